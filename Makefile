@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A command that the tests are run through, such as a network sandbox.
+WRAP ?=
+
+.PHONY: setup test lint demo constraints
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+test: setup
+	$(WRAP) $(BIN)/pytest -q
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: setup
+	$(BIN)/longrein demo
+
+# Records the versions in .venv as the ones that `make setup` installs.
+constraints:
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

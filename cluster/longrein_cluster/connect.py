@@ -1,0 +1,106 @@
+"""Joining the Ray cluster that a command runs in, or starting the embedded one."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from longrein_cluster.head import LOCAL_ONLY, PROXY_SHIELD, embedded_head
+from longrein_policy.errors import InputError, LongreinError
+
+# Storage credentials that the command has and a joined cluster's workers may lack.
+_FORWARDED_PREFIXES = ("AWS_", "GOOGLE_APPLICATION_CREDENTIALS")
+
+
+def in_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def ray_is_running() -> bool:
+    """Whether this process is connected already."""
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+@contextmanager
+def connect(
+    address: str | None = None, *, head_env: Mapping[str, str] | None = None, ship_folder: bool = False
+) -> Iterator[bool]:
+    """Be connected to Ray, and yield whether it is the embedded one. A caller's own connection is left as it is.
+
+    `head_env` is set for an embedded Ray and for this process. `ship_folder` uploads the working folder to a joined
+    cluster, for an environment that is defined there.
+    """
+    if ray_is_running():
+        yield False
+        return
+    address = address or os.environ.get("RAY_ADDRESS")
+    embedded = not address or address == "local"
+    with ExitStack() as stack:
+        # Under `uv run`, Ray would otherwise build a new environment for each worker.
+        stack.enter_context(environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}))
+        runtime_env: dict[str, Any] = {}
+        if address and not embedded:
+            _check_reachable(address)
+            if not in_ray_job():  # A job's workers inherit its runtime environment.
+                runtime_env["env_vars"] = {k: v for k, v in os.environ.items() if k.startswith(_FORWARDED_PREFIXES)}
+                if ship_folder:
+                    runtime_env["working_dir"] = "."
+        else:
+            stack.enter_context(environment({**LOCAL_ONLY, **(head_env or {})}))
+            wait_for_address = stack.enter_context(embedded_head())
+            runtime_env["env_vars"] = {name: os.environ.get(name, "") for name in PROXY_SHIELD}
+
+        import ray
+
+        stack.callback(ray.shutdown)
+        try:
+            with _keeping_signal_handlers():
+                ray.init(wait_for_address() if embedded else address, runtime_env=runtime_env)
+        except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+            raise LongreinError(f"Cannot join the Ray cluster at {address or 'this machine'}: {error}") from None
+        yield embedded
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for a while."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself retries a wrong address for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(
+            f"The Ray address {address!r} is not HOST:PORT or 'auto'. To reach a cluster from outside, "
+            "use `ray job submit --address URL --working-dir . -- longrein ...`."
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except OSError as error:
+        raise InputError(f"No Ray cluster answers at {address} ({error.strerror or error}).") from None
+
+
+@contextmanager
+def _keeping_signal_handlers() -> Iterator[None]:
+    """`ray.init` replaces the handler of SIGTERM with one that exits at once."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,3 @@
+from longrein._cli import main
+
+main()

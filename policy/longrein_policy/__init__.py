@@ -1,0 +1,1 @@
+"""The policy file, its NumPy runtime, importers and exporters. Private: users import `longrein`."""

@@ -1,0 +1,142 @@
+"""The policy file: safetensors arrays, and a JSON description in its metadata. See docs/policy-file.md."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from longrein_policy.errors import InputError
+from longrein_policy.heads import HEAD_KINDS
+from longrein_policy.inputs import Input, Normalizer
+from longrein_policy.layers import LAYER_KINDS, Array
+from longrein_policy.policy import Policy, Probes
+from longrein_policy.probes import verify
+from longrein_policy.storage import Location
+
+FORMAT_VERSION = 1
+MAX_BYTES = 2**30
+_MAX_HEADER_BYTES = 2**22
+_KEY = "longrein_policy"
+
+
+def version_of(policy: Policy) -> str:
+    """A short name for exactly this content."""
+    return _checksum(*_take_apart(policy))[:12]
+
+
+def describe(policy: Policy) -> dict[str, Any]:
+    """The description that the file holds: everything but the arrays."""
+    return json.loads(_take_apart(policy)[0])
+
+
+def to_bytes(policy: Policy) -> bytes:
+    verify(policy)
+    description, arrays = _take_apart(policy)
+    # One metadata entry, because safetensors writes several in a random order.
+    return safetensors.numpy.save(arrays, {_KEY: f"{_checksum(description, arrays)} {description}"})
+
+
+def save_policy(policy: Policy, location: Location) -> None:
+    location.write_bytes(to_bytes(policy))
+
+
+def is_policy_file(start: bytes) -> bool:
+    """Whether a file that starts with these bytes (64 are enough) is one of ours, whole or damaged."""
+    return start[8:].startswith(b'{"__metadata__":{"' + _KEY.encode())
+
+
+def read_policy(location: Location) -> Policy:
+    return from_bytes(location.read_bytes(limit=MAX_BYTES), str(location))
+
+
+def from_bytes(data: bytes, name: str) -> Policy:
+    """Check and load a policy file. `name` is for messages."""
+    header_size = int.from_bytes(data[:8], "little")
+    try:
+        if header_size > _MAX_HEADER_BYTES:
+            raise ValueError
+        checksum, description = json.loads(data[8 : 8 + header_size])["__metadata__"][_KEY].split(" ", 1)
+        version = json.loads(description)["format_version"]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        problem = "is damaged: its header is cut short or changed" if is_policy_file(data) else "is not a policy file"
+        raise InputError(f"{name} {problem}.") from None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{name} has policy format {version}, and this Longrein reads up to {FORMAT_VERSION}. Upgrade Longrein."
+        )
+    try:
+        arrays = safetensors.numpy.load(data)
+        if _checksum(description, arrays) != checksum:
+            raise ValueError("its content does not match its checksum")
+        policy = _put_together(json.loads(description), arrays)
+        verify(policy)
+    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise InputError(f"{name} is damaged: {str(error).rstrip('.')}. Copy or export it again.") from None
+    return policy
+
+
+def _checksum(description: str, arrays: Mapping[str, Array]) -> str:
+    digest = hashlib.sha256(description.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
+    arrays: dict[str, Array] = {}
+
+    def split(part: Any, prefix: str) -> dict[str, Any]:
+        facts = {"kind": part.kind} if hasattr(part, "kind") else {}
+        for field in fields(part):
+            value = getattr(part, field.name)
+            if isinstance(value, np.ndarray):
+                arrays[f"{prefix}.{field.name}"] = value
+            else:
+                facts[field.name] = value
+        return facts
+
+    description = {
+        "format_version": FORMAT_VERSION,
+        "inputs": [asdict(spec) for spec in policy.inputs],
+        "normalizer": policy.normalizer and split(policy.normalizer, "normalizer"),
+        "layers": [split(layer, f"layers.{index}") for index, layer in enumerate(policy.layers)],
+        "head": split(policy.head, "head"),
+        "env": policy.env,
+        "env_kwargs": dict(policy.env_kwargs),
+        "control_period": policy.control_period,
+        "origin": dict(policy.origin),
+    }
+    if policy.probes:
+        for index, spec in enumerate(policy.inputs):
+            arrays[f"probes.inputs.{index}"] = np.ascontiguousarray(policy.probes.observations[spec.name])
+        arrays["probes.actions"] = np.ascontiguousarray(policy.probes.actions)
+    return json.dumps(description, separators=(",", ":")), arrays
+
+
+def _put_together(description: dict[str, Any], arrays: Mapping[str, Array]) -> Policy:
+    def join(cls: Any, facts: dict[str, Any], prefix: str) -> Any:
+        stored = {field.name: arrays[key] for field in fields(cls) if (key := f"{prefix}.{field.name}") in arrays}
+        return cls(**{name: value for name, value in facts.items() if name != "kind"}, **stored)
+
+    inputs = tuple(Input(**facts) for facts in description["inputs"])
+    head, normalizer, period = description["head"], description["normalizer"], description["control_period"]
+    layers = enumerate(description["layers"])
+    return Policy(
+        inputs=inputs,
+        normalizer=None if normalizer is None else join(Normalizer, normalizer, "normalizer"),
+        layers=tuple(join(LAYER_KINDS[facts["kind"]], facts, f"layers.{index}") for index, facts in layers),
+        head=join(HEAD_KINDS[head["kind"]], head, "head"),
+        env=description["env"] and str(description["env"]),
+        env_kwargs=dict(description["env_kwargs"]),
+        control_period=period and float(period),
+        origin=dict(description["origin"]),
+        probes=Probes(
+            {spec.name: arrays[f"probes.inputs.{index}"] for index, spec in enumerate(inputs)}, arrays["probes.actions"]
+        ),
+    )

@@ -1,0 +1,97 @@
+"""A policy: the whole path from a raw observation to the action, in NumPy."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from longrein_policy.errors import InputError
+from longrein_policy.heads import Head
+from longrein_policy.inputs import Input, Normalizer, encode
+from longrein_policy.layers import Array, Layer, Recurrent, output_width, run_layers
+
+_NO_STATE = np.zeros(0, np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Probes:
+    """Raw observations with the actions that they must give. For a policy with memory they are one episode."""
+
+    observations: Mapping[str, Array]  # By input name: [count, *shape]
+    actions: Array  # [count, *action shape]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    """A deterministic policy. It keeps nothing between calls, so threads may share it."""
+
+    inputs: tuple[Input, ...]
+    normalizer: Normalizer | None
+    layers: tuple[Layer, ...]
+    head: Head
+    env: str | None = None
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    control_period: float | None = None  # Seconds between actions.
+    origin: Mapping[str, Any] = field(default_factory=dict)  # JSON: tool, algo, steps, assumptions and so on.
+    probes: Probes | None = None
+
+    def __post_init__(self) -> None:
+        names = [spec.name for spec in self.inputs]
+        if not names or len(set(names)) < len(names):
+            raise InputError(f"A policy needs inputs with different names, not {names}.")
+        width = sum(spec.width for spec in self.inputs)
+        if self.normalizer and len(self.normalizer.mean) != width:
+            raise InputError(f"The normaliser has {len(self.normalizer.mean)} values, but the inputs have {width}.")
+        width = output_width(self.layers, width)
+        if width != self.head.width:
+            raise InputError(f"The network gives {width} values, but the action needs {self.head.width}.")
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{spec.name}{list(spec.shape)}" for spec in self.inputs)
+        return f"<Policy {inputs} -> action{list(self.head.shape)}>"
+
+    @cached_property
+    def state_size(self) -> int:
+        """The length of the memory vector; 0 for a policy without memory."""
+        return sum(layer.state_size for layer in self.layers if isinstance(layer, Recurrent))
+
+    def act(self, observation: Any) -> Array:
+        """The action for one observation, or the actions for a batch."""
+        if self.state_size:
+            raise InputError("This policy has memory. Call `action, state = policy.step(observation, state)`.")
+        return self._forward(encode(self.inputs, observation), _NO_STATE)[0]
+
+    def step(self, observation: Any, state: Any = None) -> tuple[Array, Array | None]:
+        """The action and the state to pass next. None starts an episode, and is the state of a memoryless policy."""
+        features = encode(self.inputs, observation)
+        if not self.state_size:
+            return self._forward(features, _NO_STATE)[0], None
+        return self._forward(features, self._checked_state(state, (*features.shape[:-1], self.state_size)))
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+    ) -> tuple[Array, Array | None]:
+        """`step` with Stable-Baselines3's signature. `episode_start` clears the state where it is true."""
+        if not deterministic:
+            warnings.warn("A Longrein policy always acts deterministically.", stacklevel=2)
+        if state is not None and episode_start is not None:
+            state = np.where(np.reshape(episode_start, (*np.shape(state)[:-1], 1)), 0, state)
+        return self.step(observation, state)
+
+    def _forward(self, features: Array, state: Array) -> tuple[Array, Array]:
+        output, state = run_layers(self.layers, self.normalizer(features) if self.normalizer else features, state)
+        if not np.isfinite(output).all():
+            raise InputError("The observation is so large that the network overflows.")
+        return self.head(output), state
+
+    @staticmethod
+    def _checked_state(state: Any, shape: tuple[int, ...]) -> Array:
+        if state is None:
+            return np.zeros(shape, np.float32)
+        memory = encode([Input(shape[-1:], ("state",))], {"state": state})
+        if memory.shape != shape:
+            raise InputError(f"The state has shape {memory.shape}; this observation needs {shape}.")
+        return memory

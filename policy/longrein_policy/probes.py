@@ -1,0 +1,71 @@
+"""Probes: a few observations stored with their right actions, so that any machine can verify a policy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from longrein_policy.errors import InputError
+from longrein_policy.heads import BoxHead
+from longrein_policy.inputs import Input, Normalizer
+from longrein_policy.layers import Array
+from longrein_policy.policy import Policy, Probes
+
+# In deviations from the mean. The last rows pass the observation clip and saturate the head.
+_SPREADS = np.array([0, 0.3, 1, 1, 1, 3, 10, 100], np.float32)
+TOLERANCE = 1e-3  # Of an action's scale: far above rounding between machines, far below any real fault.
+
+
+def probe_observations(inputs: Sequence[Input], normalizer: Normalizer | None) -> dict[str, Array]:
+    """Seeded raw observations by input name, from typical to far out."""
+    rng = np.random.default_rng(0)
+    count, start, observations = len(_SPREADS), 0, {}
+    for spec in inputs:
+        if spec.categories:
+            values = rng.integers(spec.categories, size=(count, spec.size)) + spec.start
+        else:
+            values = rng.standard_normal((count, spec.size), np.float32) * _SPREADS[:, None]
+            if normalizer:
+                part = slice(start, start + spec.size)
+                values = normalizer.mean[part] + values * normalizer.std[part]
+        observations[spec.name] = values.reshape(count, *spec.shape)
+        start += spec.width
+    return observations
+
+
+def play(policy: Policy, observations: Mapping[str, Array]) -> Array:
+    """The policy's actions when the rows are fed to it as one episode."""
+    state, actions = None, []
+    for row in zip(*observations.values(), strict=True):
+        action, state = policy.step(dict(zip(observations, row, strict=True)), state)
+        actions.append(action)
+    return np.array(actions)
+
+
+def with_own_probes(policy: Policy) -> Policy:
+    """The policy with probes from this runtime, for weights whose trainer is not at hand."""
+    observations = probe_observations(policy.inputs, policy.normalizer)
+    return replace(policy, probes=Probes(observations, play(policy, observations)))
+
+
+def check_actions(policy: Policy, actions: Array, runtime: str) -> None:
+    """Refuse `actions`, which `runtime` gave for the policy's probe observations, unless they are the right ones."""
+    if policy.probes is None:
+        raise InputError("The policy has no probes, so it cannot be verified.")
+    expected = policy.probes.actions.astype(np.float64)
+    if actions.shape != expected.shape:
+        raise InputError(f"{runtime} gives probe actions of shape {actions.shape}, not {expected.shape}.")
+    allowed = np.zeros(())
+    if isinstance(policy.head, BoxHead):
+        scale = np.maximum(policy.head.affine[0].reshape(policy.head.shape), 1)
+        rounding = np.dtype(policy.head.dtype)
+        last_place = float(np.finfo(rounding).eps) * np.abs(expected) if rounding.kind == "f" else 1
+        allowed = TOLERANCE * (scale + np.abs(expected)) + last_place
+    error = np.abs(actions - expected)
+    if not (error <= allowed).all():
+        raise InputError(f"{runtime} does not reproduce the policy's probe actions (off by {error.max():.3g}).")
+
+
+def verify(policy: Policy) -> None:
+    """Refuse a policy that does not give its probes' actions on this machine."""
+    check_actions(policy, play(policy, policy.probes.observations if policy.probes else {}), "This machine")

@@ -1,0 +1,34 @@
+"""Small random policies."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from longrein_policy.heads import BoxHead
+from longrein_policy.inputs import Input, Normalizer
+from longrein_policy.layers import GRU, LSTM, Activation, Dense
+from longrein_policy.policy import Policy
+from longrein_policy.probes import with_own_probes
+
+
+def random_policy(inputs=None, hidden=(64, 64), head=None, memory=None, seed=0, **facts):
+    """By default 17-64-64-6, which fits HalfCheetah."""
+    rng = np.random.default_rng(seed)
+    inputs = inputs or (Input((17,)),)
+    head = head or BoxHead("rescale", -np.ones(6), np.ones(6))
+    widths = [sum(spec.width for spec in inputs), *hidden]
+
+    def weights(*shape):
+        return rng.normal(size=shape) / np.sqrt(shape[0])
+
+    layers = []
+    for takes, gives in pairwise(widths):
+        layers += [Dense(weights(takes, gives), weights(gives)), Activation("tanh")]
+    n = widths[-1]
+    if memory == "gru":
+        layers.append(GRU(weights(n, 3 * n), weights(n, 3 * n), weights(3 * n), weights(3 * n)))
+    if memory == "lstm":
+        layers.append(LSTM(weights(n, 4 * n), weights(n, 4 * n), weights(4 * n)))
+    layers.append(Dense(weights(n, head.width), weights(head.width)))
+    normalizer = Normalizer(rng.normal(size=widths[0]), rng.uniform(0.5, 2, widths[0]), 10)
+    return with_own_probes(Policy(inputs, normalizer, tuple(layers), head, **facts))

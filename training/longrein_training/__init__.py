@@ -1,0 +1,1 @@
+"""Settings, environments, learners, checkpoints and rendering. Private: users import `longrein`."""
