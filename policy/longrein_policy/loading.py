@@ -1,12 +1,31 @@
-"""A policy from a stored file or folder."""
+"""A policy from a stored file or folder: our own policy file, or else another tool's checkpoint."""
 
+from dataclasses import replace
 from typing import Any
 
+from longrein_policy.errors import InputError
 from longrein_policy.file import read_policy
+from longrein_policy.importers.facts import DescribeEnv, Facts, flag, parse_facts
 from longrein_policy.policy import Policy
 from longrein_policy.storage import Location
 
 
-def load_stored(location: Location, **facts: Any) -> tuple[Policy, tuple[str, ...]]:
-    """The policy, and notes for the user on what was chosen or assumed."""
-    return read_policy(location), ()
+def load_stored(
+    location: Location, *, describe_env: DescribeEnv | None = None, **given: Any
+) -> tuple[Policy, tuple[str, ...]]:
+    """The policy, and notes for the user on what was chosen or assumed. `given` are the fields of `Facts`."""
+    facts = parse_facts(given)
+    return _with_facts(read_policy(location), facts, describe_env)
+
+
+def _with_facts(policy: Policy, facts: Facts, describe_env: DescribeEnv | None) -> tuple[Policy, tuple[str, ...]]:
+    if refused := [flag(name) for name, value in vars(facts).items() if value is not None and name != "env"]:
+        raise InputError(
+            f"Leave out {' and '.join(refused)}: a Longrein policy already holds its whole path to the action."
+        )
+    if facts.env in (None, policy.env):
+        return policy, ()
+    notes = [f"Using {facts.env} in place of {policy.env}."] if policy.env else []
+    if policy.env_kwargs:
+        notes.append(f"The arguments {dict(policy.env_kwargs)} belong to {policy.env}, and are left out.")
+    return replace(policy, env=facts.env, env_kwargs={}), tuple(notes)

@@ -1,0 +1,67 @@
+"""`longrein export` and `longrein inspect`, and the fact flags of every command that takes a SOURCE."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from longrein._cli.options import json_option
+from longrein_cluster.console import printable
+
+_FACTS = {
+    "activation": ("NAME", "The hidden layers' activation, such as tanh, relu, elu or swish."),
+    "env": ("ID", "The environment. It supplies the spaces and action bounds that a file lacks."),
+    "action_bounds": ("LOW,HIGH", "The action's bounds, as in --action-bounds=-1,1."),
+    "head": ("clip|tanh|argmax|none", "How the network's output becomes the action."),
+    "layers": ("A,B,C", "The names of the actor's layers, in order."),
+    "network": ("N", "Which network to take, where a checkpoint holds several."),
+    "obs_key": ("KEY", "The key of a dict observation that the actor reads."),
+    "normalizer": ("FILE", "The file with the observation statistics, or `none`."),
+}
+
+
+def fact_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags for what another tool's file does not hold. The command gets those given as one `facts` dict."""
+
+    @functools.wraps(command)
+    def with_facts(*args: Any, **options: Any) -> None:
+        facts = {name: value for name in _FACTS if (value := options.pop(name)) is not None}
+        command(*args, facts=facts, **options)
+
+    decorated: Callable[..., None] = with_facts
+    for name, (metavar, text) in reversed(_FACTS.items()):
+        decorated = click.option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)(decorated)
+    return decorated
+
+
+@click.command()
+@click.argument("source")
+@click.option("-o", "--output", required=True, metavar="FILE", help="A .safetensors, .onnx or .pt2 file.")
+@fact_options
+def export(source: str, output: str, facts: dict[str, Any]) -> None:
+    """Write a policy as a file that runs on any CPU.
+
+    SOURCE is a run, a trial, a checkpoint, a policy file or another tool's checkpoint.
+    """
+    from longrein import _convert
+
+    _convert.export(source, output, **facts)
+    click.echo(printable(f"Wrote {output}"))
+
+
+@click.command()
+@click.argument("source")
+@json_option
+@fact_options
+def inspect(source: str, as_json: bool, facts: dict[str, Any]) -> None:
+    """Show a policy's inputs, layers, action and origin.
+
+    SOURCE is a run, a trial, a checkpoint, a policy file or another tool's checkpoint.
+    """
+    from longrein._convert import load_policy
+    from longrein_policy.exporters.summary import summarize, summary_text
+
+    policy = load_policy(source, **facts)
+    click.echo(json.dumps(summarize(policy), indent=2) if as_json else printable(summary_text(policy)))

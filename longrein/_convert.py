@@ -1,0 +1,37 @@
+"""Loading a policy from any source, and writing it in any format."""
+
+import os
+from typing import Any
+
+from longrein_cluster.console import say
+from longrein_cluster.sources import load_source
+from longrein_policy.errors import InputError
+from longrein_policy.exporters import exporter_for
+from longrein_policy.policy import Policy
+from longrein_policy.storage import Location
+
+
+def load_policy(source: str | os.PathLike[str], **facts: Any) -> Policy:
+    """The policy in a run, a trial, a checkpoint, a policy file or another tool's checkpoint.
+
+    `facts` supply what another tool's file does not hold: `activation`, `env`, `action_bounds`, `head`, `layers`,
+    `network`, `obs_key` and `normalizer`. Whatever is chosen or assumed is printed to stderr.
+    """
+    loaded = load_source(source, **facts)
+    for note in loaded.notes:
+        say(note)
+    return loaded.policy
+
+
+def export(source: str | os.PathLike[str], output: str | os.PathLike[str], **facts: Any) -> Policy:
+    """Write the source's policy to a `.safetensors`, `.onnx` or `.pt2` file, and return it.
+
+    The file is run against the policy's probes first, and appears whole or not at all. See `load_policy` for `facts`.
+    """
+    target = Location.parse(output)
+    to_bytes = exporter_for(target)
+    if target.absolute() == Location.parse(source).absolute():
+        raise InputError(f"{target} is the source itself. Give the output another name.")
+    policy = load_policy(source, **facts)
+    target.write_bytes(to_bytes(policy))
+    return policy

@@ -1,0 +1,73 @@
+"""What a policy takes, does and gives, as JSON and as text. Exported files carry the JSON."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from longrein_policy.file import describe, version_of
+from longrein_policy.heads import BoxHead, ChoiceHead, Head
+from longrein_policy.layers import Activation, Array, Dense, Layer, Recurrent
+from longrein_policy.policy import Policy
+
+
+def summarize(policy: Policy) -> dict[str, Any]:
+    """The policy file's description, with names, sizes and bounds filled in. An infinite bound is null."""
+    summary = describe(policy)
+    for facts, spec in zip(summary["inputs"], policy.inputs, strict=True):
+        facts["name"] = spec.name
+    for facts, layer in zip(summary["layers"], policy.layers, strict=True):
+        if isinstance(layer, (Dense, *Recurrent)):
+            facts["width"] = len(layer.bias) if isinstance(layer, Dense) else layer.width
+    if isinstance(head := policy.head, BoxHead):
+        low, high = (np.where(np.isfinite(bound), bound.astype(object), None) for bound in (head.low, head.high))  # type: ignore[call-overload]
+        summary["head"].update(shape=list(head.shape), low=low.tolist(), high=high.tolist())
+    sizes = {"state_size": policy.state_size, "parameters": _count_parameters(policy)}
+    return {"version": version_of(policy), **summary, **sizes}
+
+
+def summary_text(policy: Policy) -> str:
+    normalizer, period, origin = policy.normalizer, policy.control_period, dict(policy.origin)
+    lists = {label: origin.pop(key, []) for label, key in (("Assumed", "assumptions"), ("Warning", "warnings"))}
+    clip = f", clipped to ±{normalizer.clip:g}" if normalizer and normalizer.clip else ""
+    rows = [
+        *(("Input", f"{spec.name} {list(spec.shape)}{', one-hot' * bool(spec.categories)}") for spec in policy.inputs),
+        ("Normaliser", f"mean and deviation{clip}" if normalizer else "none"),
+        ("Layers", ", ".join(map(_layer_text, policy.layers))),
+        ("Parameters", f"{_count_parameters(policy):,}"),
+        ("Memory", f"{policy.state_size} values" if policy.state_size else "none"),
+        ("Action", _head_text(policy.head)),
+        ("Environment", f"{policy.env or 'unknown'} {dict(policy.env_kwargs) or ''}".rstrip()),
+        ("Control period", f"{period:g} s" if period else "unknown"),
+        ("Origin", ", ".join(f"{key} {value}" for key, value in origin.items()) or "unknown"),
+        *((label, text) for label, texts in lists.items() for text in (texts if isinstance(texts, list) else [texts])),
+        ("Version", version_of(policy)),
+    ]
+    return "\n".join(f"{label:<16}{text}" for label, text in rows)
+
+
+def _count_parameters(policy: Policy) -> int:
+    return sum(value.size for layer in policy.layers for value in vars(layer).values() if isinstance(value, np.ndarray))
+
+
+def _layer_text(layer: Layer) -> str:
+    if isinstance(layer, Activation):
+        return layer.function if layer.parameter is None else f"{layer.function} {layer.parameter:g}"
+    if isinstance(layer, Dense):
+        return f"dense {len(layer.bias)}"
+    return f"{layer.kind} {layer.width}" if isinstance(layer, Recurrent) else "layer norm"
+
+
+def _head_text(head: Head) -> str:
+    if isinstance(head, ChoiceHead):
+        ranges = (f"{low}..{low + n - 1}" for low, n in zip(head.start, head.categories, strict=True))
+        return f"the largest output's position, in {', '.join(ranges)}"
+    if head.squash != "tanh" and (head.low == -math.inf).all() and (head.high == math.inf).all():
+        return f"{list(head.shape)} {head.dtype}, unbounded"
+    how = {"clip": "clipped to", "rescale": "rescaled and clipped to", "tanh": "tanh, rescaled to"}[head.squash]
+    return f"{list(head.shape)} {head.dtype}, {how} {_bound_text(head.low)}..{_bound_text(head.high)}"
+
+
+def _bound_text(bound: Array) -> str:
+    values = [f"{value:g}" for value in bound.flat]
+    return values[0] if len(set(values)) == 1 else f"[{', '.join(values)}]"
