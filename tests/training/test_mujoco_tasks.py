@@ -1,0 +1,81 @@
+"""The tuned path against Gymnasium's own environments."""
+
+import mujoco
+import numpy as np
+import pytest
+
+from longrein_training.envs.builtin import TASKS
+from longrein_training.envs.loading import make_env
+from longrein_training.envs.sources import env_source
+
+CHANGED = [
+    ("Hopper-v5", {"healthy_z_range": [0.9, 2], "frame_skip": 2, "ctrl_cost_weight": 0.3, "healthy_reward": 2}),
+    ("Walker2d-v5", {"terminate_when_unhealthy": False, "exclude_current_positions_from_observation": False}),
+    ("HalfCheetah-v5", {"forward_reward_weight": 3, "max_episode_steps": 70, "reset_noise_scale": 0.3}),
+    ("Ant-v5", {"include_cfrc_ext_in_observation": False, "contact_force_range": [-9, 9], "main_body": "aux_1"}),
+    ("Humanoid-v5", {"include_cvel_in_observation": False, "contact_cost_range": [0, 0.01]}),
+    ("InvertedDoublePendulum-v5", {"healthy_reward": 3}),
+]
+
+
+@pytest.mark.parametrize(("name", "kwargs"), [(name, {}) for name in TASKS] + CHANGED)
+def test_the_tuned_path_matches_gymnasium_step_for_step(name, kwargs):
+    source = env_source(name, kwargs, 2, 2)
+    assert "tuned" in source.spec.route
+    ours, theirs = source.open(0), make_env(name, kwargs)
+    theirs.action_space.seed(0)
+
+    def start_from_our_state(features):
+        theirs.reset()
+        mujoco.mj_resetData(theirs.unwrapped.model, theirs.unwrapped.data)
+        theirs.unwrapped.set_state(ours.sim.qpos[1], ours.sim.qvel[1])
+        np.testing.assert_array_equal(features[1], theirs.unwrapped._get_obs().astype(np.float32))
+
+    start_from_our_state(ours.reset())
+    contacts = ends = 0
+    for _ in range(300):
+        actions = np.array([theirs.action_space.sample() for _ in range(2)])
+        step = ours.step(actions)
+        observation, reward, terminated, truncated, _ = theirs.step(actions[1])
+        np.testing.assert_array_equal(step.reached[1], observation.astype(np.float32))
+        assert step.reward[1] == pytest.approx(reward, abs=1e-6)
+        assert (step.terminated[1], step.ended[1]) == (terminated, terminated or truncated)
+        contacts += theirs.unwrapped.data.ncon
+        if step.ended[1]:
+            ends += 1
+            start_from_our_state(step.features)
+    assert contacts or name.startswith(("Swimmer", "Inverted"))
+    assert ends or name.startswith(("Swimmer", "HalfCheetah", "Ant")) or "terminate_when_unhealthy" in kwargs
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_episodes_start_from_the_same_distribution_as_gymnasium(name):
+    ours, theirs = env_source(name, {}, 400, 1).open(0), make_env(name, {}).unwrapped
+    ours.reset()
+    expected = np.array([(theirs.reset(seed=seed), theirs.state_vector())[1] for seed in range(400)])
+    states = np.hstack([ours.sim.qpos, ours.sim.qvel])
+    np.testing.assert_allclose(states.std(0), expected.std(0), rtol=0.2)
+    assert (np.abs(states.mean(0) - expected.mean(0)) < 0.3 * expected.std(0)).all()
+
+
+def test_an_argument_that_the_tuned_path_cannot_honour_goes_to_gymnasium():
+    route = env_source("Hopper-v5", {"width": 64}, 2, 1).spec.route
+    assert "Gymnasium's vector environments" in route
+    assert "env_kwargs.width" in route
+
+
+@pytest.mark.parametrize("name", ["Ant-v5", "Humanoid-v5", "InvertedDoublePendulum-v5"])
+def test_a_restored_simulation_goes_on_bit_for_bit_on_other_threads(name):
+    kwargs = {"max_episode_steps": 40}
+    first, second = env_source(name, kwargs, 4, 2).open(3), env_source(name, kwargs, 4, 1).open(3)
+    actions = np.random.default_rng(0).uniform(-0.4, 0.4, (90, 4, first.task.model.nu)).astype(np.float32)
+    first.reset()
+    for action in actions[:25]:
+        first.step(action)
+    if name == "Ant-v5":
+        assert first.sim.cfrc_ext.any()
+    second.reset()
+    assert second.restore(first.save()) == {}
+    for action in actions[25:]:
+        for expected, found in zip(first.step(action), second.step(action), strict=True):
+            np.testing.assert_array_equal(found, expected)

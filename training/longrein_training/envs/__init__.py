@@ -1,0 +1,1 @@
+"""One batched environment interface, and the MuJoCo and Gymnasium sources behind it."""

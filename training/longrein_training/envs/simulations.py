@@ -1,0 +1,113 @@
+"""A task's simulations: a `mujoco.batch.Batch` that knows everything which must be saved."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import mujoco
+import numpy as np
+from gymnasium import spaces
+from mujoco.batch import Batch
+
+from longrein_policy.errors import InputError
+from longrein_policy.layers import Array
+from longrein_training.envs.task import MujocoTask
+
+# A step computes these only for sensors. In a Batch they would hold zeros or another simulation's values.
+_NOT_COMPUTED = {"cacc", "cfrc_int", "qfrc_inverse", "subtree_angmom", "subtree_linvel"}
+
+
+class Simulations(Batch):
+    def __init__(self, task: MujocoTask, count: int, threads: int) -> None:
+        if not isinstance(getattr(task, "model", None), mujoco.MjModel):
+            raise InputError(f"{type(task).__name__}.__init__ must set self.model to a mujoco.MjModel.")
+        super().__init__(task.model, count, threads, persistent=task.contact_forces)
+        self.memory = {name: np.zeros((count, *shape)) for name, shape in task.memory.items()}
+        self._task = task
+        self._derived: dict[str, Array] = {}  # The derived fields that the task reads.
+        self._randomized: dict[str, Array] = {}
+        if task.contact_forces:
+            self._derived["cfrc_ext"] = np.zeros((count, task.model.nbody, 6))
+            self._scratch = mujoco.MjData(task.model)
+
+    def bind(self, name: str) -> Array:
+        if name in self._derived:
+            array = self._derived[name]
+        elif name == "cfrc_ext":
+            raise InputError("Set `contact_forces = True` on the task to read sim.cfrc_ext.")
+        elif name in _NOT_COMPUTED:
+            raise InputError(f"A step does not compute sim.{name}. Add a sensor for it and read sim.sensordata.")
+        elif not (array := super().bind(name)).flags.writeable:
+            self._derived[name] = array
+            self.forward()  # A field is zero until the first call after it is bound.
+        self.__dict__[name] = array  # Later reads of `sim.name` skip the lookup.
+        return array
+
+    def expand(self, name: str) -> Array:
+        self._randomized[name] = super().expand(name)
+        return self._randomized[name]
+
+    def start_episodes(self, ids: Array, rng: np.random.Generator) -> None:
+        self.reset(ids, stage=mujoco.mjtStage.mjSTAGE_NONE.value)
+        for array in self.memory.values():
+            array[ids] = 0
+        self._task.reset(self, ids, rng)
+        if self._randomized:
+            self.set_const(ids)
+        if self._derived:
+            self.forward(ids)
+        if self._task.contact_forces:
+            self._derived["cfrc_ext"][ids] = 0
+
+    def advance(self, action: Array) -> tuple[Array, Array]:
+        """Rewards and true ends."""
+        self._task.control(self, action)
+        self.step(nstep=self._task.frame_skip)
+        if self._task.contact_forces:
+            # A force sensor would make the Batch compute these, but at another substep than Gymnasium's.
+            forces, data, computed = self._derived["cfrc_ext"], self._scratch, self._scratch.cfrc_ext
+            for index in range(self.nsim):
+                mujoco.mj_rnePostConstraint(self.model, self.get_data(index, data))
+                forces[index] = computed
+        return np.array(self._task.reward(self, action), np.float64), np.array(self._task.terminated(self), bool)
+
+    def rehearse(self) -> spaces.Space[Any]:
+        """Run the task once, which binds the fields that it reads, and give its observation space."""
+        task = self._task
+        self.start_episodes(np.arange(self.nsim), np.random.default_rng(0))
+        shape = task.action_space.shape
+        results = self.advance(np.broadcast_to(task.action_space.low.clip(0, task.action_space.high), (self.nsim, *shape)))
+        for method, result in zip(("reward", "terminated"), results, strict=True):
+            if result.shape != (self.nsim,):
+                raise InputError(f"{method}() gave shape {result.shape}, not one value a simulation: ({self.nsim},).")
+        return self._space_of(task.observe(self))
+
+    def arrays(self) -> dict[str, Array]:
+        """Everything that differs between simulations, as live arrays."""
+        groups = {"memory": self.memory, "derived": self._derived, "model": self._randomized}
+        named = {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
+        return {"state": self.state, **named}
+
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        for key in saved:
+            group, _, name = key.partition("/")
+            if group == "model":
+                self.expand(name)[...] = saved[key]
+            elif group == "derived":
+                self.bind(name)
+        if self._randomized:
+            self.set_const()
+        # Derived fields lag the state by a substep, so they cannot be computed from it.
+        for key, array in self.arrays().items():
+            if key not in saved or saved[key].shape != array.shape:
+                raise InputError(f"The task has changed since the checkpoint: its {key} no longer fits.")
+            writeable, array.flags.writeable = array.flags.writeable, True
+            array[...] = saved[key]
+            array.flags.writeable = writeable
+
+    def _space_of(self, observation: Any) -> spaces.Space[Any]:
+        if isinstance(observation, Mapping):
+            return spaces.Dict({key: self._space_of(part) for key, part in observation.items()})
+        shape = np.shape(observation)
+        if shape[:1] != (self.nsim,):
+            raise InputError(f"observe() gave shape {shape}, not one row a simulation: ({self.nsim}, ...).")
+        return spaces.Box(-np.inf, np.inf, shape[1:], np.float64)

@@ -1,0 +1,15 @@
+"""Random streams. Each is a function of the trial's seed and a counter, so the counters are all there is to save."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    WEIGHTS = 0
+    LEARNER = 1
+    RESETS = 2
+
+
+def stream(seed: int, purpose: Stream, *counters: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *counters)))
