@@ -1,0 +1,117 @@
+"""Joins sources and the Ray connection to the server, which may import neither."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from longrein_cluster.connect import connect
+from longrein_cluster.console import chatter_to, say
+from longrein_cluster.signals import interrupt, on_stop_signal
+from longrein_cluster.sources import load_source, source_stamp
+from longrein_policy.errors import InputError, Interrupted, LongreinError
+from longrein_policy.file import to_bytes, version_of
+from longrein_policy.policy import Policy
+from longrein_serving.access import check_exposure, reserved_port, resolve
+from longrein_serving.plan import Arguments, Plan, check_name, name_sources
+from longrein_serving.watch import Feed
+
+
+def serve_app(args: Mapping[str, Any]) -> Any:
+    """The Ray Serve application, for `serve deploy` or a RayService. See docs/serving.md for the arguments."""
+    given = Arguments.parse(args)
+    plan = _plan(given.policies, given.facts, given.watch, given.replicas)
+
+    from longrein_serving.deployment import application
+
+    return application(plan)
+
+
+@contextmanager
+def _serving(policy: Policy) -> Iterator[str]:
+    """Serve one policy as `default` on a free loopback port, inside `connect()`. Yields the URL."""
+    from longrein_serving.launch import launch
+
+    with launch(Plan({"default": to_bytes(policy)}, {}), "127.0.0.1", 0, no_auth=False) as server:
+        yield server.url
+
+
+def _serve_until_stopped(
+    words: Sequence[str],
+    *,
+    host: str,
+    port: int,
+    replicas: int,
+    watch: bool,
+    no_auth: bool,
+    address: str | None,
+    facts: Mapping[str, Any],
+) -> None:
+    host = resolve(host)
+    check_exposure(host, no_auth)
+    if (address or os.environ.get("RAY_ADDRESS") or "local") == "local":  # A cluster's own Serve may hold the port.
+        with reserved_port(host, port):
+            pass
+    plan = _plan(name_sources(words), facts, watch, replicas)
+    say("Starting Ray Serve...")
+    with _logged(), _stopping(), connect(address) as embedded:
+        from longrein_serving.launch import launch
+
+        with launch(plan, host, port, no_auth, own_ray=embedded) as server:
+            if server.fallback:
+                say(f"Not using the fast proxy: {server.fallback}.")
+            routes = "".join(f"\n  POST {server.url}/v1/policies/{name}/act" for name in plan.files)
+            say(f"Serving at {server.url} with {replicas} replica{'s' * (replicas > 1)}. Ctrl-C stops.{routes}")
+            server.follow(say, watch)
+
+
+def _plan(sources: Mapping[str, str], facts: Mapping[str, Any], watch: bool, replicas: int) -> Plan:
+    files = {}
+    for name, source in sources.items():
+        check_name(name)
+        loaded = load_source(source, **facts)
+        files[name] = to_bytes(loaded.policy)
+        say("\n  ".join([f"{name}: version {version_of(loaded.policy)} from {source}", *loaded.notes]))
+    feeds = {name: Feed(partial(_load, s, facts), partial(source_stamp, s)) for name, s in sources.items() if watch}
+    return Plan(files, feeds, replicas)
+
+
+def _load(source: str, facts: Mapping[str, Any]) -> Policy:
+    return load_source(source, **facts).policy
+
+
+@contextmanager
+def _logged() -> Iterator[None]:
+    """Keep Ray's output in a file, which stays only after a failure."""
+    with ExitStack() as cleanup:
+        descriptor, log = tempfile.mkstemp(prefix="longrein-serve-", suffix=".log")
+        os.close(descriptor)
+        cleanup.callback(Path(log).unlink, missing_ok=True)
+        try:
+            with chatter_to(Path(log)):
+                yield
+        except InputError:
+            raise
+        except LongreinError as error:
+            cleanup.pop_all()
+            raise LongreinError(f"{error}\nRay's output is in {log}") from None
+
+
+@contextmanager
+def _stopping() -> Iterator[None]:
+    """Keep the signal's number, which Ray drops from an interruption that arrives inside one of its calls."""
+    signals: list[int] = []
+
+    def stop(number: int) -> None:
+        signals.append(number)
+        say("Stopping...")
+        interrupt(number)
+
+    try:
+        with on_stop_signal(stop):
+            yield
+    except KeyboardInterrupt:
+        raise Interrupted(signals[0]) from None

@@ -1,0 +1,151 @@
+"""A policy on a server, called like a local one. Loads only NumPy and the standard library."""
+
+import http.client
+import json
+import math
+import threading
+import time
+from typing import Any, Self
+from urllib.parse import quote, urlsplit
+
+import numpy as np
+
+from longrein_policy.errors import InputError, LongreinError
+from longrein_policy.inputs import Input
+from longrein_policy.layers import Array
+from longrein_serving.access import read_token
+
+_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+_ROUTE = "/v1/policies"
+
+
+class Client:
+    """`act` and `step` on a served policy, over one kept connection. Threads that share it take turns.
+
+    `name` may be left out if the server has one policy. `token` defaults to LONGREIN_TOKEN. A call is tried again
+    after a lost connection or a server's failure, and raises LongreinError once `timeout` seconds have passed.
+    """
+
+    version: str  # Of the policy that gave the last answer.
+    control_period: float | None
+    state_size: int
+
+    def __init__(self, url: str, name: str | None = None, *, token: str | None = None, timeout: float = 10.0) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            self._connection = _CONNECTIONS[parts.scheme](parts.netloc)
+            valid = parts.hostname and parts.port != 0 and not parts.username
+        except (KeyError, ValueError, http.client.InvalidURL):
+            valid = False
+        if not valid:
+            raise InputError("The server's URL must look like http://HOST:PORT, with no user name or password.")
+        if not 0 < timeout < math.inf:
+            raise InputError(f"The timeout must be a number of seconds above zero, not {timeout}.")
+        self._url, self._timeout, self._lock = url, timeout, threading.Lock()
+        self._headers = {"Content-Type": "application/json"}
+        if token := read_token(token):
+            self._headers["Authorization"] = f"Bearer {token}"
+
+        prefix, _, rest = parts.path.partition(_ROUTE)
+        root, name = quote(prefix.rstrip("/"), "/%") + _ROUTE, name or rest.strip("/").partition("/")[0]
+        try:
+            facts = self._describe(root, name)
+        except BaseException:
+            self.close()
+            raise
+        self._path = f"{root}/{facts['name']}/act"
+        self._inputs = [Input(spec["shape"], spec["path"]) for spec in facts["inputs"]]
+        self._dtype = np.dtype(facts["action"]["dtype"])
+        self.version, self.state_size = facts["version"], facts["state_size"]
+        self.control_period = facts["control_period"]
+
+    def act(self, observation: Any) -> Array:
+        """The action for one observation, or the actions for a batch."""
+        if self.state_size:
+            raise InputError("This policy has memory. Call `action, state = client.step(observation, state)`.")
+        return self.step(observation)[0]
+
+    def step(self, observation: Any, state: Any = None) -> tuple[Array, Array | None]:
+        """The action and the state to pass next. None starts an episode."""
+        arrays = {spec.name: _numbers(spec.pick(observation), spec.name) for spec in self._inputs}
+        first = self._inputs[0]
+        plural = "s" * (arrays[first.name].ndim > len(first.shape))
+        request: dict[str, Any] = {f"observation{plural}": {name: array.tolist() for name, array in arrays.items()}}
+        if self.state_size and state is not None:
+            request["state"] = _numbers(state, "state").tolist()
+        answer = self._call("POST", self._path, json.dumps(request).encode())
+        self.version, state = answer["version"], answer.get("state")
+        return np.array(answer[f"action{plural}"], self._dtype)[()], state and np.array(state, np.float32)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _describe(self, root: str, name: str) -> dict[str, Any]:
+        answer = self._call("GET", f"{root}/{quote(name, '')}" if name else root, retry=False)
+        policies = [answer] if name else answer.get("policies")
+        if not policies or not all(isinstance(facts, dict) and "state_size" in facts for facts in policies):
+            raise LongreinError(f"{self._url} is not a Longrein server.")
+        chosen = [facts for facts in policies if len(policies) == 1 or facts["name"] == "default"]
+        if not chosen:
+            names = ", ".join(facts["name"] for facts in policies)
+            raise InputError(f"{self._url} serves several policies. Name one, as in Client(url, name): {names}.")
+        return chosen[0]
+
+    def _call(self, method: str, path: str, body: bytes | None = None, retry: bool = True) -> dict[str, Any]:
+        """Any call is safe to repeat, because the caller carries the state."""
+        deadline, pause = time.monotonic() + self._timeout, 0.0
+        while True:
+            with self._lock:
+                try:
+                    return self._exchange(method, path, body, max(deadline - time.monotonic(), 1e-4))
+                except InputError:
+                    raise
+                except (OSError, http.client.HTTPException) as error:
+                    problem = error
+                    self.close()
+                except BaseException:
+                    self.close()  # Or the next call would read this one's answer.
+                    raise
+            if isinstance(problem, TimeoutError) or time.monotonic() + pause >= deadline:
+                raise LongreinError(f"No answer from {self._url} within {self._timeout:g} s: {problem}.")
+            if not retry:
+                raise LongreinError(f"No Longrein server answers at {self._url}: {problem}.")
+            time.sleep(pause)
+            pause = min(2 * pause + 0.001, 0.1)
+
+    def _exchange(self, method: str, path: str, body: bytes | None, seconds: float) -> dict[str, Any]:
+        connection = self._connection
+        connection.timeout = seconds
+        if connection.sock:
+            connection.sock.settimeout(seconds)
+        try:
+            connection.request(method, path, body, self._headers)
+        except (BrokenPipeError, ConnectionResetError):
+            if not connection.sock:  # Otherwise the server may have refused a large body early, and said why.
+                raise
+        response = connection.getresponse()
+        try:
+            answer = json.loads(response.read())
+        except ValueError:
+            answer = None
+        if isinstance(answer, dict) and response.status == 200:
+            return answer
+        if isinstance(answer, dict) and "error" in answer and 400 <= response.status < 500:
+            raise InputError(answer["error"])
+        raise http.client.HTTPException(f"HTTP {response.status} {response.reason}")
+
+
+def _numbers(value: Any, name: str) -> Array:
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "fiub":
+            return array
+    except (ValueError, TypeError):
+        pass
+    raise InputError(f"Input {name!r} must be an array of numbers, with rows of equal length.")

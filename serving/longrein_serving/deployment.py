@@ -1,0 +1,98 @@
+"""The Ray Serve application: replicas that answer, and the hub that keeps them alike."""
+
+import asyncio
+import copy
+import logging
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import ray
+from ray import serve
+
+from longrein_serving.access import token_digest
+from longrein_serving.app import MAX_SOCKETS, App
+from longrein_serving.hub import REPORT_SECONDS, Hub
+from longrein_serving.metrics import Counts
+from longrein_serving.plan import Plan
+from longrein_serving.served import Served
+from longrein_serving.wire import Refusal
+
+HUB = "hub"
+_HUB_SECONDS = 5
+_logger = logging.getLogger("ray.serve")
+# An actor that asks for no GPU still sees the node's GPUs.
+_CPU_ONLY = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+_COMMON = {
+    "max_ongoing_requests": MAX_SOCKETS + 4096,  # Each open socket holds one, and HTTP hangs when none is left.
+    "health_check_period_s": 2,
+    "graceful_shutdown_wait_loop_s": 0.1,
+    "logging_config": {"enable_access_log": False},
+}
+
+
+class Replica:
+    async def __init__(self, files: Mapping[str, bytes], digest: bytes | None, hub: Any, watch: bool) -> None:  # type: ignore[misc]
+        self._hub = hub
+        policies = [Served.load(name, file) for name, file in files.items()]
+        self._app = App(policies, digest or token_digest(), self._totals if hub else None)
+        self._tasks = []
+        if watch:
+            await self._update(wait=False)  # A restarted replica takes no request before it is current.
+            self._tasks.append(asyncio.create_task(_repeat(self._update, 0)))
+        if hub:
+            self._tasks.append(asyncio.create_task(_repeat(self._totals, REPORT_SECONDS)))
+
+    async def __serve_build_asgi_app__(self) -> App:
+        return self._app
+
+    async def _update(self, wait: bool = True) -> None:
+        for name, file in (await self._hub.changes.remote(self._app.versions, wait)).items():
+            self._app.policies[name] = await asyncio.to_thread(Served.load, name, file)
+
+    async def _totals(self) -> Counts:
+        replica = serve.get_replica_context().replica_id.unique_id
+        try:
+            # Serve pickles arguments later, and perhaps in another thread.
+            return await asyncio.wait_for(
+                self._hub.totals.remote(replica, copy.deepcopy(self._app.counts)), _HUB_SECONDS
+            )
+        except (TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException):
+            raise Refusal(503, "The metrics are not available while their collector restarts.") from None
+
+
+async def _repeat(call: Callable[[], Awaitable[object]], pause: float) -> None:
+    while True:
+        await asyncio.sleep(pause)
+        try:
+            await call()
+        except Exception as error:  # Serve restarts a lost hub, and the replica goes on with what it has.
+            _logger.warning("No update from the hub: %s", error)
+            await asyncio.sleep(1)
+
+
+def application(plan: Plan, command_env: Mapping[str, str] | None = None) -> Any:
+    """`command_env`, the replicas' variables, is given by a command that runs the application itself.
+
+    Its replicas reserve no CPU, so they start beside a training run, and its sources are read where the command runs.
+    """
+    from_command = command_env is not None
+    hub = None
+    if plan.feeds or plan.replicas > 1 or not from_command:  # A Serve config can add replicas later.
+        options: dict[str, Any] = {"num_cpus": 0, "runtime_env": {"env_vars": _CPU_ONLY}}
+        if from_command:
+            options["label_selector"] = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        hub = serve.deployment(Hub, name=HUB, ray_actor_options=options, graceful_shutdown_timeout_s=0, **_COMMON)
+        watched = {name: plan.files[name] for name in plan.feeds}
+        hub = hub.bind(watched, plan.feeds, os.getcwd() if from_command else None)  # noqa: PTH109
+    # Over gRPC, which Serve's fast mode prefers, the hub could not send a policy of more than 4 MB.
+    env = {**_CPU_ONLY, "OMP_NUM_THREADS": "1", "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0", **(command_env or {})}
+    replicas = serve.deployment(
+        serve.ingress()(Replica),
+        name="policies",
+        num_replicas=plan.replicas,
+        ray_actor_options={"num_cpus": 0 if from_command else 1, "runtime_env": {"env_vars": env}},
+        graceful_shutdown_timeout_s=5,
+        **_COMMON,
+    )
+    return replicas.bind(plan.files, token_digest(), hub, bool(plan.feeds))

@@ -1,0 +1,95 @@
+"""Running the application on the Ray that this process is connected to, beside whatever Serve already runs."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import NoReturn
+
+import ray
+from ray import serve
+from ray.serve.context import _get_global_client  # No public call tells where a running Serve listens.
+
+from longrein_policy.errors import LongreinError
+from longrein_serving import fast_proxy
+from longrein_serving.access import check_exposure, reserved_port
+from longrein_serving.deployment import HUB, application
+from longrein_serving.plan import Plan
+
+_RAY_ERRORS = (RuntimeError, TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException)
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    app_name: str
+    fallback: str | None  # Why the fast proxy is not used.
+
+    def follow(self, report: Callable[[str], None], watch: bool) -> NoReturn:
+        """Report new versions and changes of health for as long as the application exists."""
+        hub, known = serve.get_deployment_handle(HUB, self.app_name) if watch else None, "RUNNING"
+        while True:
+            time.sleep(1)
+            try:
+                app = serve.status().applications.get(self.app_name)
+            except _RAY_ERRORS as error:
+                raise LongreinError(f"The server has lost its Ray cluster: {error}") from None
+            if app is None:
+                raise LongreinError(f"The application {self.app_name!r} is gone from Ray Serve.")
+            if app.status != known:
+                known = app.status
+                report("All replicas are up." if known == "RUNNING" else f"Ray Serve: {known.value}. {app.message}")
+            if hub and known == "RUNNING":
+                with suppress(*_RAY_ERRORS):
+                    for line in hub.news.remote().result(timeout_s=5):
+                        report(line)
+
+
+@contextmanager
+def launch(plan: Plan, host: str, port: int, no_auth: bool, own_ray: bool = False) -> Iterator[Server]:
+    """Serve until the block ends, then drain. `own_ray` says that Ray ends next, so Serve need not be shut down."""
+    with ExitStack() as stack:
+        name, prefix = "longrein", ""
+        try:
+            if running := _get_global_client(raise_if_no_controller_running=False):
+                fallback: str | None = "this cluster's Serve was already running, so its own proxy and port apply"
+                host, port = running.http_config.host, running.http_config.port
+                if not host:
+                    raise LongreinError("This cluster's Ray Serve runs with HTTP turned off.")
+                check_exposure(host, no_auth)
+                apps = serve.status().applications
+                name = next(free for n in count(1) if (free := f"{name}-{n}".removesuffix("-1")) not in apps)
+                prefix = f"/{name}"
+            else:
+                port = stack.enter_context(reserved_port(host, port))
+                folder = tempfile.mkdtemp(prefix="lr-", dir="/tmp")  # Short, because it holds Unix sockets.
+                stack.callback(_stop_serve, folder, own_ray)
+                fallback = fast_proxy.obstacle(host)
+                env = {} if fallback else stack.enter_context(fast_proxy.controller_env(plan.replicas, folder))
+                controller = {"runtime_env": {"env_vars": env}}
+                serve.start(http_options={"host": host, "port": port}, controller_options=controller)
+            stack.callback(_drain, name)
+            app = application(plan, {} if fallback else fast_proxy.REPLICA_ENV)
+            serve.run(app, name=name, route_prefix=prefix or "/")
+        except _RAY_ERRORS as error:
+            raise LongreinError(f"Ray Serve did not start: {error}") from None
+        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        yield Server(f"http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}{prefix}", name, fallback)
+
+
+def _drain(name: str) -> None:
+    with suppress(*_RAY_ERRORS):
+        serve.delete(name)
+
+
+def _stop_serve(folder: str, own_ray: bool) -> None:
+    """End the Serve that we started, unless someone has deployed on it since."""
+    with suppress(*_RAY_ERRORS):
+        if not own_ray:
+            if serve.status().applications:
+                return
+            serve.shutdown()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,48 @@
+"""One version of a policy, and what callers are told about it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from longrein_policy.errors import InputError
+from longrein_policy.file import from_bytes, version_of
+from longrein_policy.heads import BoxHead
+from longrein_policy.policy import Policy
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    policy: Policy
+    version: str
+
+    @classmethod
+    def load(cls, name: str, file: bytes) -> Self:
+        """Verifies the policy against its probes on this machine."""
+        policy = from_bytes(file, name)
+        return cls(name, policy, version_of(policy))
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "version": self.version, **_interface(self.policy), "env": self.policy.env}
+
+
+def check_compatible(old: Policy, new: Policy) -> None:
+    """Refuse a new version that the callers of the old one could not use unchanged."""
+    before, after = _interface(old), _interface(new)
+    for key in before:
+        if before[key] != after[key] and None not in (before[key], after[key]):
+            raise InputError(f"It is incompatible: {key!r} would change from {before[key]} to {after[key]}.")
+
+
+def _interface(policy: Policy) -> dict[str, Any]:
+    head = policy.head
+    action: dict[str, Any] = {"shape": head.shape, "dtype": head.dtype}
+    if isinstance(head, BoxHead):
+        action |= {"low": head.low.tolist(), "high": head.high.tolist()}
+    else:
+        action |= {"categories": head.categories, "start": head.start}
+    return {
+        "inputs": [{"name": spec.name, **asdict(spec)} for spec in policy.inputs],
+        "action": action,
+        "state_size": policy.state_size,
+        "control_period": policy.control_period,
+    }

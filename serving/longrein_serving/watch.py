@@ -1,0 +1,44 @@
+"""Following a source, and keeping its newest version that is fit to serve."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from longrein_policy.errors import InputError
+from longrein_policy.file import to_bytes, version_of
+from longrein_policy.policy import Policy
+from longrein_serving.served import Served, check_compatible
+
+
+@dataclass(frozen=True)
+class Feed:
+    load: Callable[[], Policy]
+    stamp: Callable[[], str]  # Cheap, and different whenever `load` may give something else.
+
+
+class Watch:
+    def __init__(self, first: Served, feed: Feed) -> None:
+        # Empty until the source has been read, so a restarted watch never turns replicas back to the first version.
+        self.newest: tuple[str, bytes] | None = None  # The version and its policy file.
+        self._first = first
+        self._feed = feed
+        self._stamp: str | None = None
+        self._problem: str | None = None
+
+    def poll(self) -> str | None:
+        """Look at the source once. Returns a line for the log if there is news."""
+        name, version = self._first.name, self.newest[0] if self.newest else self._first.version
+        stamp = None
+        try:
+            stamp = self._feed.stamp()  # Taken first, so a write during the load is seen next time.
+            if stamp == self._stamp:
+                return None
+            policy = self._feed.load()
+            check_compatible(self._first.policy, policy)
+            self.newest = version_of(policy), to_bytes(policy)
+        except Exception as error:  # Whatever a source does, the server goes on.
+            # A bad file stays bad until it changes. A failed read is worth another try.
+            self._stamp = stamp if isinstance(error, InputError) else None
+            known, self._problem = self._problem, str(error) or repr(error)
+            return None if known == self._problem else f"{name}: keeping version {version}. {self._problem}"
+        self._stamp, self._problem = stamp, None
+        return None if self.newest[0] == version else f"{name}: now serving version {self.newest[0]}."

@@ -1,0 +1,115 @@
+"""From untrusted bytes to JSON objects and arrays, within stated limits."""
+
+import json
+import re
+from array import array
+from collections.abc import Collection
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from pydantic_core import ValidationError, from_json
+from starlette.types import Receive
+
+from longrein_policy.errors import InputError, did_you_mean
+from longrein_policy.layers import Array
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_DEPTH = 32
+MAX_BATCH = 4096
+
+_STRINGS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_BRACKET_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+
+
+class Refusal(InputError):
+    """Bad input whose HTTP status is not 400."""
+
+    def __init__(self, status: int, message: str, *headers: tuple[bytes, bytes]) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers
+
+
+def quoted(text: str) -> str:
+    """A caller's text, cut to a length that suits a message."""
+    return repr(text[:80])
+
+
+def first_problem(error: ValidationError) -> str:
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc']))}: {first['msg']}."
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise Refusal(413, f"The request is larger than the limit of {MAX_BODY_BYTES:,} bytes.")
+
+
+def check_depth(start: bytes | bytearray) -> None:
+    """Refuse JSON, or the start of it, that nests too deep."""
+    if start.count(b"[") + start.count(b"{") > MAX_DEPTH:
+        steps = np.frombuffer(_STRINGS.sub(b"", start).translate(_BRACKET_STEPS, _NOT_BRACKETS), np.int8)
+        if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+            raise InputError(f"The JSON is nested deeper than the limit of {MAX_DEPTH} levels.")
+
+
+async def read_body(receive: Receive) -> bytes:
+    """A request's body. One that passes a limit is refused without waiting for its end."""
+    body, checked = bytearray(), 0
+    while True:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise InputError("The connection closed before the request was whole.")
+        body += message.get("body", b"")
+        check_size(len(body))
+        if not message.get("more_body"):
+            return bytes(body)
+        if len(body) >= 2 * checked:  # Checking at each doubling keeps the work linear however small the pieces.
+            check_depth(body)
+            checked = len(body)
+
+
+def parse_object(body: bytes, keys: Collection[str]) -> dict[str, Any]:
+    """A JSON object that has no keys but these. NaN passes, so that the policy can name the input that holds it."""
+    try:
+        if not body.startswith(b'{"') and (encoding := json.detect_encoding(body)) != "utf-8":
+            body = body.decode(encoding).encode()  # Windows tools write byte order marks and UTF-16.
+        check_depth(body)
+        value = from_json(body, cache_strings=False)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"The request is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"The request must be a JSON object with keys from: {', '.join(keys)}.")
+    for key in value:
+        if key not in keys:
+            hint = did_you_mean(key, keys) or f" The keys are: {', '.join(keys)}."
+            raise InputError(f"Unknown key {quoted(key)}.{hint}")
+    return value
+
+
+def to_array(value: Any, name: str) -> Array:
+    """Nested lists of numbers as float32. NumPy's own conversion would widen every element to the longest string."""
+    shape, items = [], [value]
+    while items and isinstance(items[0], list):
+        shape.append(len(items[0]))
+        if not all(isinstance(item, list) and len(item) == shape[-1] for item in items):
+            raise InputError(f"Input {name!r} has rows of different shapes.")
+        items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+    try:
+        return np.frombuffer(array("f", items), np.float32).reshape(shape)
+    except TypeError:
+        found = next(item for item in items if not isinstance(item, int | float))
+        raise InputError(f"Input {name!r} must hold only numbers, not {json.dumps(found)[:40]}.") from None
+    except OverflowError:
+        raise InputError(f"Input {name!r} holds a number too large for float32.") from None
+
+
+def check_batch(size: int) -> None:
+    if size == 0:
+        raise InputError("The batch is empty.")
+    if size > MAX_BATCH:
+        raise Refusal(413, f"The batch has {size:,} observations, and the limit is {MAX_BATCH:,}.")
