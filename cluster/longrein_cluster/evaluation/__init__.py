@@ -1,0 +1,6 @@
+"""Seeded episodes as a Ray batch job, with scores, videos and a page."""
+
+from longrein_cluster.evaluation.job import evaluate
+from longrein_cluster.evaluation.scores import Evaluation
+
+__all__ = ["Evaluation", "evaluate"]

@@ -1,0 +1,125 @@
+"""`evaluate`, from the arguments to the finished folder."""
+
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Literal
+
+from longrein_cluster.connect import connect
+from longrein_cluster.console import chatter_to, say
+from longrein_cluster.evaluation.folder import PAGE, Folder
+from longrein_cluster.evaluation.records import Record
+from longrein_cluster.evaluation.scores import Evaluation, by_policy, summarize
+from longrein_cluster.evaluation.subjects import Subject, load_subjects
+from longrein_cluster.pages import write_page
+from longrein_cluster.sources import Pathlike
+from longrein_policy.errors import InputError, LongreinError
+from longrein_policy.storage import Location
+from longrein_training.envs.loading import is_local
+
+_LOG = "evaluate.log"
+
+
+def evaluate(
+    source: Pathlike,
+    out: Pathlike,
+    *,
+    env: str | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    episodes: int = 10,
+    videos: int = 1,
+    seed: int = 0,
+    each: Literal["trial", "checkpoint"] | None = None,
+    max_steps: int | None = None,
+    full_quality: bool = False,
+    gpus: float = 0,
+    address: str | None = None,
+    **facts: Any,
+) -> Evaluation:
+    """Play episodes with the seeds `seed`, `seed + 1`, ... and write their scores, videos and a page to `out`.
+
+    The first `videos` episodes are filmed. Episodes that `out` already holds are not played again. `env_kwargs` are
+    laid over the policy's own. `each` takes every trial or kept checkpoint of a run. `max_steps` cuts episodes short,
+    and `gpus` is each worker's share. See `load_policy` for `facts`.
+    """
+    _check_arguments(episodes, videos, seed, max_steps, gpus, env_kwargs)
+    origin, location, seeds = Location.parse(source), Location.parse(out), range(seed, seed + episodes)
+    sources = {origin.absolute().name: origin}
+    subjects = load_subjects(sources, env_kwargs or {}, max_steps, {**facts, "env": env})
+    folder = Folder(location, subjects, seeds, videos, full_quality)
+
+    missing = folder.missing(workers=1)
+    asked, left = episodes * len(subjects), sum(len(batch.seeds) for batch in missing)
+    if left < asked:
+        say(f"Skipping {asked - left:,} of {asked:,} episodes, which {location} already holds.")
+    if missing:
+        say(f"Playing {left:,} episode{'s' * (left > 1)} of {', '.join(dict.fromkeys(s.env for s in subjects))}.")
+        _play(folder, location, any(is_local(subject.env) for subject in subjects), gpus, address)
+
+    records = folder.records()
+    evaluation, warnings = summarize(records, location), _warnings(subjects, records, videos, max_steps)
+    for warning in warnings:
+        say(f"Warning: {warning}")
+    ranked = sorted(evaluation.policies, key=lambda score: -score.return_mean)
+    groups, returns = by_policy(records), [record.total_reward for record in records]
+    write_page(
+        location / PAGE,
+        "evaluation.html",
+        title=origin.absolute().name,
+        envs=dict.fromkeys(f"{s.env} {json.dumps(s.policy.env_kwargs)}".removesuffix(" {}") for s in subjects),
+        seeds=seeds,
+        ranked=ranked,
+        groups=groups,
+        records=records,
+        videos=[(record.video, record) for score in ranked for record in groups[score.name] if record.video],
+        low=min(returns),
+        high=max(returns),
+        warnings=warnings,
+    )
+    return evaluation
+
+
+def _check_arguments(episodes: Any, videos: Any, seed: Any, max_steps: Any, gpus: Any, env_kwargs: Any) -> None:
+    counts = {"episodes": (episodes, 1, 10**7), "videos": (videos, 0, episodes), "seed": (seed, 0, 2**62)}
+    if max_steps is not None:
+        counts["max-steps"] = max_steps, 1, 2**62
+    for name, (value, least, most) in counts.items():
+        if not isinstance(value, Integral) or int(value) < least:
+            raise InputError(f"--{name} takes a whole number of at least {least}, not {value!r}.")
+        if int(value) > most:
+            reason = ", the number of episodes" if name == "videos" else ""
+            raise InputError(f"--{name} can be at most {most:,}{reason}.")
+    if not isinstance(gpus, Real) or not (gpus == 0 or 0.001 <= float(gpus) <= 1):
+        raise InputError(f"--gpus takes a worker's share of one GPU, from 0 to 1, not {gpus!r}.")
+    try:
+        json.dumps({**({} if env_kwargs is None else env_kwargs)})
+    except (TypeError, ValueError):
+        raise InputError(f"--env-kwargs takes names with plain values, as in {{g: 5}}; not {env_kwargs!r}.") from None
+
+
+def _play(folder: Folder, location: Location, ship_folder: bool, gpus: float, address: str | None) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        log = Path(scratch, _LOG)
+        try:
+            with chatter_to(log), connect(address, ship_folder=ship_folder):
+                from longrein_cluster.evaluation.tasks import play_missing  # Ray may only be imported by now.
+
+                play_missing(folder, gpus)
+        except LongreinError as error:
+            if not isinstance(error, InputError) and log.stat().st_size:
+                (location / _LOG).write_bytes(log.read_bytes())
+                say(f"The output of Ray and the environment is in {location / _LOG}.")
+            raise
+
+
+def _warnings(subjects: Sequence[Subject], records: Sequence[Record], videos: int, max_steps: int | None) -> list[str]:
+    warnings = [
+        f"{env} has no videos: it has neither a MuJoCo model nor the render mode 'rgb_array'."
+        for env in dict.fromkeys(subject.env for subject in subjects if videos and not subject.can_record)
+    ]
+    if cut := [record for record in records if record.ending == "cut"]:
+        advice = "" if max_steps else " --max-steps changes that limit."
+        warnings.append(f"{len(cut):,} of {len(records):,} episodes were cut at {cut[0].length:,} steps.{advice}")
+    return warnings

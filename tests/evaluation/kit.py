@@ -1,0 +1,71 @@
+"""Policies, videos and evaluation folders, made without Ray."""
+
+import io
+
+import av
+import numpy as np
+
+from longrein_cluster.evaluation.folder import Folder
+from longrein_cluster.evaluation.subjects import load_subjects
+from longrein_cluster.evaluation.worker import play_batch
+from longrein_policy.file import save_policy
+from longrein_policy.heads import BoxHead, ChoiceHead
+from longrein_policy.inputs import Input
+from longrein_policy.storage import Location
+from policies import random_policy
+
+CORRIDOR = "own_envs:Corridor"
+
+
+def corridor_policy(memory="gru", env=CORRIDOR, **facts):
+    inputs = Input((2,), ("z",)), Input((), ("a",), (3,))
+    return random_policy(inputs, (8,), ChoiceHead((3,), start=(-1,)), memory, env=env, **facts)
+
+
+def pendulum_policy(env="Pendulum-v1", **facts):
+    return random_policy((Input((3,)),), (48, 24), BoxHead("tanh", [-2], [2]), env=env, **facts)
+
+
+def saved(policy, path):
+    save_policy(policy, Location.parse(path))
+    return path
+
+
+def fill(source, out, episodes, videos=0, seed=0, max_steps=None, **facts):
+    """Do in this process what `evaluate` does on Ray. Gives the seeds that had to be played."""
+    subjects = load_subjects({"policy": Location.parse(source)}, {}, max_steps, facts)
+    folder, seeds = Folder(Location.parse(out), subjects, range(seed, seed + episodes), videos, False), []
+    for batch in folder.missing(workers=2):
+        results, failure = play_batch(batch)
+        assert failure is None
+        seeds += batch.seeds
+        for played in results:
+            folder.add(batch.subject, played)
+    folder.save()
+    return sorted(seeds)
+
+
+def by_hand(policy, env, seed):
+    """The return and the length of an episode, from a plain loop."""
+    observation, state, rewards, over = env.reset(seed=seed)[0], None, [], False
+    while not over:
+        action, state = policy.step(observation, state)
+        observation, reward, terminated, truncated, _ = env.step(action)
+        rewards.append(float(reward))
+        over = terminated or truncated
+    return sum(rewards), len(rewards)
+
+
+def decode(video):
+    """The frames [time, y, x, 3] and the seconds that each is shown."""
+    with av.open(io.BytesIO(video)) as container:
+        stream = container.streams.video[0]
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt) == ("h264", "yuv420p")  # What browsers play.
+        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(stream)]
+        return np.array(frames, np.int16), 1 / float(stream.average_rate)
+
+
+def assert_shows_motion(video):
+    frames, _ = decode(video)
+    assert min(frame.std() for frame in frames) > 10
+    assert (np.abs(frames[-1] - frames[0]) > 30).mean() > 0.002

@@ -1,0 +1,192 @@
+"""Everything about `evaluate` that needs no Ray. With all episodes done, or on bad input, it starts none."""
+
+import random
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from evaluation.kit import CORRIDOR, by_hand, corridor_policy, fill, pendulum_policy, saved
+from longrein import InputError, evaluate
+from longrein_cluster.evaluation.subjects import load_subjects
+from longrein_cluster.evaluation.worker import Batch, play_batch
+from longrein_policy.heads import ChoiceHead
+from longrein_policy.inputs import Input
+from longrein_policy.storage import Location
+from longrein_training.envs.loading import make_env
+from policies import random_policy
+
+
+@pytest.fixture(autouse=True)
+def no_ray(project, monkeypatch):
+    monkeypatch.setattr("longrein_cluster.evaluation.job.connect", lambda *_, **__: pytest.fail("Ray was started"))
+
+
+def column(name, file="out/episodes.parquet"):
+    return pq.read_table(file)[name].to_pylist()
+
+
+def test_scores_come_from_the_policys_own_environment_and_arguments():
+    policy = pendulum_policy(env_kwargs={"g": 5})
+    fill(saved(policy, "p.safetensors"), "out", episodes=3, seed=7)
+    result = evaluate("p.safetensors", "out", episodes=3, seed=7, videos=0)
+    returns = [by_hand(policy, gymnasium.make("Pendulum-v1", g=5), seed)[0] for seed in (7, 8, 9)]
+    assert (column("seed"), column("return"), column("ending")) == ([7, 8, 9], returns, ["truncated"] * 3)
+    assert (result.episodes, result.videos) == (3, ())
+    assert (result.return_mean, result.return_std) == pytest.approx((np.mean(returns), np.std(returns)))
+
+
+@pytest.mark.parametrize("memory", [None, "gru", "lstm"])
+def test_each_episode_starts_from_empty_memory_and_its_own_seed(memory):
+    policy = corridor_policy(memory)
+    fill(saved(policy, "p.safetensors"), "out", episodes=24, env=CORRIDOR)
+    expected = []
+    for seed in range(24):
+        random.seed(seed)
+        expected.append(by_hand(policy, make_env(CORRIDOR, {}), seed)[0])
+    assert column("return") == expected
+
+
+def test_a_file_from_elsewhere_does_not_choose_what_is_imported():
+    saved(corridor_policy(), "p.safetensors")
+    with pytest.raises(InputError, match=r"runs the module 'own_envs'.*--env"):
+        evaluate("p.safetensors", "out")
+    assert not Path("imported").exists()
+    assert not Path("out").exists()
+    fill("p.safetensors", "out", episodes=1, env=CORRIDOR)
+    assert Path("imported").exists()
+
+
+def test_an_endless_environment_is_cut_and_the_user_is_told(capsys):
+    saved(corridor_policy(None, env_kwargs={"length": None}), "p.safetensors")
+    fill("p.safetensors", "out", episodes=1, videos=1, env=CORRIDOR)
+    evaluate("p.safetensors", "out", episodes=1, env=CORRIDOR)
+    assert (column("length"), column("ending")) == ([10_000], ["cut"])
+    for text in (capsys.readouterr().err, Path("out/index.html").read_text()):
+        assert "1 of 1 episodes were cut at 10,000 steps" in text
+        assert "has no videos" in text
+
+
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        ("raise", ['own_envs.py", line', "ZeroDivisionError: the wheel came off"]),
+        ("observation", ["step 3 of seed 1", "'z' holds NaN"]),
+        ("reward", ["reward at step 3 of seed 1 is nan"]),
+    ],
+)
+def test_a_faulty_environment_is_named_and_earlier_episodes_are_kept(trouble, message):
+    source = Location.parse(saved(corridor_policy(), "p.safetensors"))
+    (subject,) = load_subjects({"p": source}, {"trouble": trouble}, None, {"env": CORRIDOR})
+    played, failure = play_batch(Batch(subject, (0, 1, 2)))
+    assert [result.episode.seed for result in played] == [0]
+    assert all(part in failure for part in message)
+
+
+def test_only_what_is_missing_is_played():
+    drawn = {"env": "own_envs:Drawn"}
+    saved(corridor_policy(), "p.safetensors")
+    assert fill("p.safetensors", "out", episodes=3, videos=1, **drawn) == [0, 1, 2]
+    assert fill("p.safetensors", "out", episodes=5, videos=2, **drawn) == [1, 3, 4]
+    Path("out", column("video")[0]).unlink()
+    assert fill("p.safetensors", "out", episodes=5, videos=2, **drawn) == [0]
+    Path("out").rename("moved here")
+    result = evaluate("p.safetensors", "moved here", episodes=5, videos=2, **drawn)
+    assert sorted(result.videos) == sorted(map(str, Path("moved here").glob("*.mp4")))
+    assert len(result.videos) == 2
+
+
+def test_another_policy_in_the_same_folder_is_played_anew_and_nothing_is_lost():
+    drawn = {"env": "own_envs:Drawn"}
+    fill(saved(corridor_policy(seed=0), "p.safetensors"), "out", episodes=3, videos=1, **drawn)
+    first = column("return")
+    assert fill(saved(corridor_policy(seed=1), "p.safetensors"), "out", episodes=2, videos=1, **drawn) == [0, 1]
+    assert column("return") != first[:2]
+    assert column("return", "out/earlier.parquet") == first
+    assert len(list(Path("out").glob("*.mp4"))) == 2
+    assert fill(saved(corridor_policy(seed=0), "p.safetensors"), "out", episodes=3, videos=1, **drawn) == []
+    assert column("return") == first
+
+
+def test_an_edited_environment_is_played_anew():
+    saved(corridor_policy(), "p.safetensors")
+    fill("p.safetensors", "out", episodes=1, env=CORRIDOR)
+    Path("own_envs.py").write_text(Path("own_envs.py").read_text().replace("length=12", "length=13"))
+    assert fill("p.safetensors", "out", episodes=1, env=CORRIDOR) == [0]
+
+    model = Path(gymnasium.__file__).with_name("envs").joinpath("mujoco/assets/half_cheetah.xml").read_text()
+    saved(random_policy(env="HalfCheetah-v5", env_kwargs={"xml_file": "./robot.xml"}), "p.safetensors")
+    for gravity, played in (("-9.81", [0]), ("-9.81", []), ("-3", [0])):
+        Path("robot.xml").write_text(model.replace("-9.81", gravity))
+        assert fill("p.safetensors", "out", episodes=1, max_steps=2) == played
+
+
+def test_users_text_stays_text_in_the_page():
+    name = "<b onload=x>&.safetensors"
+    saved(corridor_policy(env_kwargs={"trouble": "<script>"}), name)
+    fill(name, "out", episodes=1, env=CORRIDOR)
+    evaluate(name, "out", episodes=1, env=CORRIDOR)
+    page = Path("out/index.html").read_text()
+    assert "&lt;b onload=x&gt;&amp;" in page
+    assert "&lt;script&gt;" in page
+    assert "<b on" not in page
+    assert "<script" not in page
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"episodes": 0}, "--episodes takes a whole number of at least 1"),
+        ({"episodes": 2.5}, "--episodes takes a whole number"),
+        ({"episodes": 2, "videos": 3}, "--videos can be at most 2"),
+        ({"seed": -1}, "--seed"),
+        ({"max_steps": 0}, "--max-steps"),
+        ({"gpus": -1}, "--gpus"),
+        ({"gpus": float("nan")}, "--gpus"),
+        ({"env_kwargs": "g=5"}, "--env-kwargs"),
+        ({"env_kwargs": {"gg": 5}}, "env_kwargs.g'"),
+        ({"env": "Pendulm-v1"}, "Did you mean 'Pendulum-v1'"),
+        ({"env": "CartPole-v1"}, r"shape \(3,\), and the environment's is continuous of shape \(4,\)"),
+        ({"env": CORRIDOR}, "it reads 'observation', and the environment gives"),
+        ({"episode": 3}, "Unknown option 'episode'"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(options, message):
+    with pytest.raises(InputError, match=message):
+        evaluate(saved(pendulum_policy(), "p.safetensors"), "out", **options)
+    assert not Path("out").exists()
+
+
+def test_a_policy_needs_an_environment_whose_actions_it_gives():
+    saved(random_policy((Input((4,)),), head=ChoiceHead((3,))), "p.safetensors")
+    with pytest.raises(InputError, match="Add --env"):
+        evaluate("p.safetensors", "out")
+    with pytest.raises(InputError, match=r"discrete \(0..2\), and the environment's is discrete \(0..1\)"):
+        evaluate("p.safetensors", "out", env="CartPole-v1")
+
+
+def parquet(metadata=None):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({"mine": [1]}, metadata=metadata), sink)
+    return sink.getvalue().to_pybytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("out", b"notes", "is a file"),
+        ("out/index.html", b"<p>My site", "Longrein did not write it"),
+        ("out/episodes.parquet", parquet(), "not from `longrein evaluate`"),
+        ("out/episodes.parquet", parquet()[:50], "damaged"),
+        ("out/episodes.parquet", parquet({"longrein_evaluation_format": "2"}), "Upgrade Longrein"),
+    ],
+    ids=["file", "page", "foreign", "torn", "newer"],
+)
+def test_files_that_are_not_ours_are_never_replaced(name, content, message):
+    Location.parse(name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        evaluate(saved(pendulum_policy(), "p.safetensors"), "out")
+    assert Path(name).read_bytes() == content

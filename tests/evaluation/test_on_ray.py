@@ -1,0 +1,52 @@
+import json
+import signal
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from commands import longrein, start, wait_for
+from evaluation.kit import CORRIDOR, assert_shows_motion, by_hand, corridor_policy, fill, saved
+from longrein_training.envs.loading import make_env
+from policies import random_policy
+
+pytestmark = pytest.mark.ray
+
+
+def test_a_headless_worker_scores_and_films(project, ray_address, monkeypatch):
+    for name in ("DISPLAY", "MUJOCO_GL"):
+        monkeypatch.delenv(name, raising=False)
+    policy = random_policy(env="HalfCheetah-v5", env_kwargs={"max_episode_steps": 10})
+    saved(policy, "p.safetensors")
+    command = ["evaluate", "p.safetensors", "--out", "my eval", "--episodes", 2, "--seed", 3, "--json"]
+    result = json.loads(longrein(*command, "--address", ray_address).stdout)
+
+    returns = [by_hand(policy, make_env(policy.env, policy.env_kwargs), seed)[0] for seed in (3, 4)]
+    assert pq.read_table("my eval/episodes.parquet")["return"].to_pylist() == returns
+    assert (result["episodes"], result["return_mean"]) == (2, pytest.approx(sum(returns) / 2))
+    (video,) = map(Path, result["videos"])
+    assert_shows_motion(video.read_bytes())
+    assert f'src="{video.name}"' in Path("my eval/index.html").read_text()
+    assert {path.name for path in project.iterdir()} == {"own_envs.py", "p.safetensors", "my eval"}
+
+
+def test_a_killed_worker_and_a_stopped_job_lose_no_episode(project, ray_address, tmp_path):
+    (tmp_path / "hold").touch()
+    saved(corridor_policy(env_kwargs={"diary": str(tmp_path)}), "p.safetensors")
+    command = ["evaluate", "p.safetensors", "--env", CORRIDOR, "--out", "out", "--episodes", 7, "--videos", 0]
+    command += ["--address", ray_address]
+    with start(*command) as process:
+        try:
+            wait_for(lambda: Path("out/episodes.parquet").exists() and len(pq.read_table("out/episodes.parquet")) == 5)
+        finally:
+            process.send_signal(signal.SIGTERM)
+        assert "Stopped after 5 of 7 episodes" in process.communicate()[1]
+    assert process.returncode == 128 + signal.SIGTERM
+    assert (tmp_path / "killed").exists()
+
+    (tmp_path / "hold").unlink()
+    (tmp_path / "seeds").unlink()
+    assert "Skipping 5 of 7 episodes" in longrein(*command).stderr
+    assert sorted((tmp_path / "seeds").read_text().splitlines()) == ["5 ''", "6 ''"]  # With no GPU in sight.
+    fill("p.safetensors", "unbroken", episodes=7, env=CORRIDOR)
+    assert pq.read_table("out/episodes.parquet")["return"] == pq.read_table("unbroken/episodes.parquet")["return"]

@@ -1,0 +1,115 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from evaluation.kit import assert_shows_motion, by_hand, corridor_policy, decode, pendulum_policy, saved
+from longrein_policy.heads import BoxHead
+from longrein_policy.inputs import Input
+from longrein_training.envs.loading import make_env
+from longrein_training.episodes import play
+from longrein_training.rendering import backends
+from longrein_training.rendering.recorder import Recorder
+from policies import random_policy
+
+
+def film(policy, env, steps, seed=0, **options):
+    recorder = Recorder(env, **options)
+    episode = play(policy, env, seed, steps, recorder.watch)
+    return episode, recorder.finish(), recorder
+
+
+def test_videos_stay_whole_when_environments_come_and_go(renderer):
+    videos = []
+    for seeds in ([0, 1, 2], [3]):
+        with make_env("HalfCheetah-v5", {}) as env:
+            videos += [film(random_policy(), env, 5, seed) for seed in seeds]
+    for _, video, recorder in videos:
+        assert recorder.renderer == renderer
+        assert_shows_motion(video)
+
+
+def test_a_video_keeps_real_time_and_changes_no_score(renderer):
+    policy = random_policy((Input((11,)),), head=BoxHead("rescale", -np.ones(3), np.ones(3)))
+    env = make_env("Hopper-v5", {"terminate_when_unhealthy": False, "max_episode_steps": 50})
+    episode, video, _ = film(policy, env, 1000)
+    frames, frame_seconds = decode(video)
+    assert (len(frames) - 1) * frame_seconds == pytest.approx(50 * 0.008)
+    assert len(frames) == 11
+    assert (episode.total_reward, episode.length) == by_hand(policy, env, 0)
+
+
+def test_the_floor_goes_on_under_a_robot_that_has_run_far(renderer):
+    env = make_env("HalfCheetah-v5", {})
+    env.unwrapped.init_qpos[0] = 500
+    bottom = decode(film(random_policy(), env, 1)[1])[0][0, -30]
+    assert np.ptp(bottom[:, 1]) > 25  # Light and dark tiles.
+
+
+def test_the_camera_follows_a_users_own_robot(project, renderer):
+    policy = random_policy((Input((3,)),), head=BoxHead("rescale", [-1], [1]))
+    env = make_env("own_envs:Ball", {})
+    frames, _ = decode(film(policy, env, 1000)[1])
+    assert env.unwrapped.data.qpos[0] > 2
+    red, green, _ = frames[:, 240, 240].T
+    assert (red > green + 60).all()
+
+
+def test_full_quality_smooths_edges_of_the_same_view(renderer):
+    policy = random_policy((Input((4,)),), head=BoxHead("rescale", [-3], [3]))
+    env = make_env("InvertedPendulum-v5", {})
+    fast, full = (decode(film(policy, env, 1, full_quality=quality)[1])[0][0] for quality in (False, True))
+    cart_fast, cart_full = (frame[..., 0] > frame[..., 2] + 60 for frame in (fast, full))
+    assert (cart_fast & cart_full).sum() > 0.8 * cart_fast.sum() > 100
+    assert np.abs(fast - full).max() > 30
+
+
+def test_classic_control_is_drawn_by_its_own_render(monkeypatch):
+    monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    with make_env("Pendulum-v1", {}, "rgb_array") as env:
+        video = film(pendulum_policy(), env, 10)[1]
+    assert_shows_motion(video)
+    assert decode(video)[1] == pytest.approx(0.05)  # Its `dt`, where its metadata claims 30 frames a second.
+
+
+def test_frames_of_odd_size_are_encoded(project):
+    frames, frame_seconds = decode(film(corridor_policy(), make_env("own_envs:Drawn", {}, "rgb_array"), 99)[1])
+    assert frames.mean(axis=(1, 2, 3)) == pytest.approx(20 * np.arange(13), abs=4)
+    assert frame_seconds == 0.25
+
+
+def test_a_failure_to_draw_does_not_cost_the_episode(project):
+    episode, video, recorder = film(corridor_policy(), make_env("own_envs:Drawn", {"broken": True}, "rgb_array"), 99)
+    assert (episode.length, video, recorder.problem) == (12, None, "RuntimeError: out of paint")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="hides libraries from Linux's loader")
+def test_without_any_gl_library_there_is_still_a_video(tmp_path):
+    for name in ("EGL.so.1", "GL.so.1", "GLX.so.0", "OpenGL.so.0", "OSMesa.so.8", "OSMesa.so.6"):
+        for spelling in (name, name.rpartition(".")[0]):
+            (tmp_path / f"lib{spelling}").touch()  # The loader gives up at an empty file.
+    source = saved(random_policy(env="HalfCheetah-v5"), tmp_path / "policy.safetensors")
+    code = f"""
+from evaluation.kit import fill
+from longrein_training.rendering.backends import find_backend
+fill({str(source)!r}, "out", episodes=1, videos=1, max_steps=5)
+assert find_backend(False).backend is None
+"""
+    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1]), "MUJOCO_GL": ""}
+    subprocess.run([sys.executable, "-c", code], env=env, cwd=tmp_path, check=True)
+    (video,) = tmp_path.glob("out/*.mp4")
+    assert_shows_motion(video.read_bytes())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="EGL is for Linux")
+def test_nvidias_driver_is_hidden_unless_a_gpu_is_asked_for(tmp_path, monkeypatch):
+    for name in ("10_nvidia.json", "50_mesa.json"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(backends, "_EGL_VENDOR_FOLDERS", [tmp_path])
+    monkeypatch.delenv("MUJOCO_GL", raising=False)
+    vendors = [backends.candidates(gpu)[0].variables.get("__EGL_VENDOR_LIBRARY_FILENAMES") for gpu in (False, True)]
+    assert vendors == [str(tmp_path / "50_mesa.json"), None]

@@ -1,0 +1,115 @@
+"""MuJoCo's own renderer, off screen. Run as a module, it tries the backend that is named."""
+
+import copy
+import sys
+from functools import cache
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from longrein_training.rendering.camera import HAZE, SIZE, ZENITH, camera_for
+
+_SKY = (HAZE + (ZENITH - HAZE) * np.linspace(-0.8, 0.8, SIZE).clip(0)[:, None, None]).astype(np.uint8)  # Bottom up.
+
+
+@cache
+def _context(backend: str) -> Any:
+    """One for the life of the process, because freeing a context can turn another's frames black."""
+    return import_module(f"mujoco.{backend}").GLContext(SIZE, SIZE)
+
+
+class OpenGL:
+    """Frames of a `simulation`, which has MuJoCo's `model` and `data`, and is never changed."""
+
+    def __init__(self, simulation: Any, backend: str, full_quality: bool) -> None:
+        self._simulation, self._camera, self._gl = simulation, camera_for(simulation), _context(backend)
+        self._model = model = copy.copy(simulation.model)
+        model.vis.global_.offwidth = model.vis.global_.offheight = SIZE
+        self._scene, self._options = mujoco.MjvScene(model, model.ngeom + model.nsite + 1000), mujoco.MjvOption()
+        self._depth = None if full_quality else np.empty((SIZE, SIZE), np.float32)
+        if not full_quality:
+            _simplify(model, self._scene)
+        self._gl.make_current()
+        self._buffers = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._buffers)
+
+    def frame(self) -> np.ndarray:
+        model, data = self._model, self._simulation.data
+        model.geom_rgba, model.site_rgba = self._simulation.model.geom_rgba, self._simulation.model.site_rgba
+        mujoco.mjv_updateScene(model, data, self._options, None, self._camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene)
+        if self._camera.type != mujoco.mjtCamera.mjCAMERA_FREE:
+            _bring_the_scenery_along(model, self._scene)
+        if not model.nlight:  # The headlight alone leaves the scene dim.
+            self._scene.lights[0].ambient, self._scene.lights[0].diffuse = np.full(3, 0.3), np.full(3, 0.7)
+        pixels, viewport = np.empty((SIZE, SIZE, 3), np.uint8), mujoco.MjrRect(0, 0, SIZE, SIZE)
+        self._gl.make_current()
+        mujoco.mjr_render(viewport, self._scene, self._buffers)
+        mujoco.mjr_readPixels(pixels, self._depth, viewport, self._buffers)
+        if self._depth is not None:  # Paint the sky where nothing was drawn. As three-byte items it is much faster.
+            np.copyto(pixels.view("V3"), _SKY.view("V3"), where=self._depth[..., None] == 1)
+        return pixels[::-1]
+
+    def close(self) -> None:
+        self._gl.make_current()
+        self._buffers.free()
+
+
+def _simplify(model: mujoco.MjModel, scene: mujoco.MjvScene) -> None:
+    """Leave out what software GL is slow at: second passes, the sky's texture, and finely divided shapes."""
+    for effect in ("SHADOW", "REFLECTION", "SKYBOX"):
+        scene.flags[getattr(mujoco.mjtRndFlag, f"mjRND_{effect}")] = False
+    quality = model.vis.quality
+    quality.offsamples, quality.shadowsize, quality.numslices, quality.numstacks, quality.numquads = 0, 0, 16, 8, 2
+    reach = max(20, 10 * model.stat.extent)
+    for plane in np.flatnonzero(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE.value):
+        size, material = model.geom_size[plane], model.geom_matid[plane]
+        if not size[:2].any():  # MuJoCo draws an endless plane as 40,000 squares.
+            size[:2] = reach
+            if material >= 0:
+                model.mat_texuniform[material] = True  # Keeps the tiles' size.
+        size[2] = max(size[2], size[:2].max() / 12)
+    scene.flags[mujoco.mjtRndFlag.mjRND_FOG] = True  # It hides the floor's edge, and distant flicker.
+    model.vis.rgba.fog = (*HAZE / 255, 1)
+    model.vis.map.fogstart, model.vis.map.fogend = np.array([0.25, 1]) * max(20 / model.stat.extent, 8)
+
+
+def _bring_the_scenery_along(model: mujoco.MjModel, scene: mujoco.MjvScene) -> None:
+    """A plane is endless to the physics but drawn finite, and a good HalfCheetah leaves it within seconds.
+
+    So a wide floor moves under the camera by whole tiles, which cannot be seen, and the sun's shadows move with it.
+    """
+    eye = scene.camera[0].pos
+    for index in range(scene.ngeom):
+        geom = scene.geoms[index]
+        if geom.type == mujoco.mjtGeom.mjGEOM_PLANE and geom.size[:2].min() >= 2 and geom.mat[2, 2] > 0.999:
+            tile = np.ones(2)
+            if geom.matid >= 0:
+                span = 1 if model.mat_texuniform[geom.matid] else geom.size[:2]
+                tile = 2 * span / np.maximum(model.mat_texrepeat[geom.matid], 1e-3)
+            axes = geom.mat[:, :2]
+            geom.pos += axes @ (np.round((eye - geom.pos) @ axes / tile) * tile)
+    for light in scene.lights[: scene.nlight]:
+        if light.type == mujoco.mjtLightType.mjLIGHT_DIRECTIONAL and not light.headlight:
+            light.pos[:2] = (eye + scene.camera[0].forward * min(model.stat.extent, 3))[:2] - light.dir[:2] * light.pos[
+                2
+            ]
+
+
+def _try(backend: str) -> None:
+    model = mujoco.MjModel.from_xml_string('<mujoco><worldbody><geom size="1" rgba="1 0 0 1"/></worldbody></mujoco>')
+    simulation = SimpleNamespace(model=model, data=mujoco.MjData(model))
+    mujoco.mj_forward(model, simulation.data)
+    red, green, _ = OpenGL(simulation, backend, full_quality=False).frame()[SIZE // 2, SIZE // 2]
+    if red <= green:
+        raise RuntimeError("it draws an empty picture")
+
+
+if __name__ == "__main__":
+    try:
+        _try(sys.argv[1])
+    except Exception as error:
+        print(" ".join(str(error).split())[:200])
+        sys.exit(1)

@@ -1,0 +1,88 @@
+"""Recording an episode at real-time speed, with whichever renderer works here."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import mujoco
+
+from longrein_training.envs.loading import control_period
+from longrein_training.rendering.backends import find_backend
+from longrein_training.rendering.opengl import OpenGL
+from longrein_training.rendering.raycast import RayCaster
+from longrein_training.rendering.video import video_writer
+
+RAY_CASTING = "ray casting"
+
+
+def is_mujoco(env: gymnasium.Env[Any, Any]) -> bool:
+    parts = (getattr(env.unwrapped, name, None) for name in ("model", "data"))
+    return all(map(isinstance, parts, (mujoco.MjModel, mujoco.MjData)))
+
+
+def needs_render_mode(env: gymnasium.Env[Any, Any]) -> bool:
+    """Whether the environment draws its own frames, but only if it is made with `render_mode="rgb_array"`."""
+    return not is_mujoco(env) and env.render_mode != "rgb_array" and "rgb_array" in env.metadata.get("render_modes", ())
+
+
+def can_record(env: gymnasium.Env[Any, Any]) -> bool:
+    return is_mujoco(env) or env.render_mode == "rgb_array" or needs_render_mode(env)
+
+
+def step_seconds(env: gymnasium.Env[Any, Any]) -> float:
+    return control_period(env) or 1 / (env.metadata.get("render_fps") or 30)
+
+
+class Recorder:
+    """Call `watch` after the reset and after each step, then `finish`.
+
+    A failure to draw never costs the episode: it ends the recording and is kept in `problem`.
+    """
+
+    def __init__(self, env: gymnasium.Env[Any, Any], full_quality: bool = False, gpu: bool = False) -> None:
+        self.renderer = ""
+        self.problem: str | None = None
+        self._env, self._full_quality, self._gpu = env, full_quality, gpu
+        # Every frame is a whole number of steps, so the video keeps real time without judder.
+        self._stride = max(1, round(1 / (step_seconds(env) * (60 if full_quality else 25))))
+        self._steps = 0
+        self._folder, self._stack = tempfile.TemporaryDirectory(), ExitStack()
+        self._path = Path(self._folder.name, "video.mp4")
+
+    def watch(self, last: bool = False) -> None:
+        if self.problem:
+            return
+        try:
+            if not self._steps:  # Only now, because a reset may replace the model.
+                self._draw = self._open_renderer()
+                seconds = self._stride * step_seconds(self._env)
+                self._append = self._stack.enter_context(video_writer(self._path, seconds, self._full_quality))
+            if last or self._steps % self._stride == 0:
+                self._append(self._draw())
+        except Exception as error:
+            self.problem = f"{type(error).__name__}: {error}"
+        self._steps += 1
+
+    def finish(self) -> bytes | None:
+        """The mp4 file, unless there was a problem."""
+        with self._folder:
+            self._stack.close()
+            return self._path.read_bytes() if self._steps and not self.problem else None
+
+    def _open_renderer(self) -> Callable[[], Any]:
+        if not is_mujoco(self._env):
+            self.renderer = "the environment's render()"
+            return self._env.render
+        if backend := find_backend(self._gpu).backend:
+            os.environ.update(backend.variables)
+            with suppress(Exception):  # The environment's own imports may have tied PyOpenGL to another backend.
+                renderer = OpenGL(self._env.unwrapped, backend.name, self._full_quality)
+                self._stack.callback(renderer.close)
+                self.renderer = backend.name
+                return renderer.frame
+        self.renderer = RAY_CASTING
+        return RayCaster(self._env.unwrapped, self._full_quality).frame
