@@ -1,6 +1,6 @@
 """Seconds to make a video of one episode: Gymnasium's defaults against Longrein's renderers.
 
-    python benchmarks/render.py [--envs HalfCheetah-v5 Hopper-v5] [--seconds 4]
+    python benchmarks/render.py [--envs HalfCheetah-v5 Hopper-v5] [--seconds 2]
 
 Every row steps the same episode and encodes it with the same encoder. Gymnasium's row draws each step with
 `env.render()`, as its RecordVideo does. Drivers are warmed up first, and each video opens its own renderer.
@@ -14,8 +14,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-import gymnasium
-
+from longrein_training.envs.loading import make_env
 from longrein_training.rendering.backends import find_backend
 from longrein_training.rendering.recorder import Recorder
 from longrein_training.rendering.video import video_writer
@@ -55,8 +54,8 @@ def ray_cast_video(env, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--envs", nargs="+", default=["HalfCheetah-v5", "Hopper-v5", "Ant-v5"])
-    parser.add_argument("--seconds", type=float, default=4, help="simulated seconds in each video")
+    parser.add_argument("--envs", nargs="+", default=["HalfCheetah-v5", "Hopper-v5"])
+    parser.add_argument("--seconds", type=float, default=2, help="simulated seconds in each video")
     options = parser.parse_args()
     backend = find_backend().backend
     if backend is None:
@@ -72,7 +71,7 @@ def main():
     for name in options.envs:
         timings = {}
         for label, make_video in makers.items():
-            with gymnasium.make(name, render_mode="rgb_array") as env:
+            with make_env(name, {}, "rgb_array") as env:
                 make_video(env, 0)
                 start = time.perf_counter()
                 make_video(env, options.seconds)
