@@ -1,0 +1,99 @@
+"""Latency and throughput of `longrein serve`, beside stock Ray Serve and bare uvicorn. Exits 1 on a missed target."""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from serve_load import OBSERVATION, http_caller, load, server, socket_caller, write_policy
+
+import longrein
+
+PEERS = Path(__file__).with_name("serve_peers.py")
+PERIOD = 1 / 500
+
+
+class Figures(NamedTuple):
+    http_p50: float  # Milliseconds.
+    http_p99: float
+    per_second: float
+    socket_p50: float
+    socket_p99: float
+
+
+def latency(call: Callable[[], object], expected: np.ndarray, seconds: float) -> list[float]:
+    """The median and p99 in milliseconds, one call at a time."""
+    for _ in range(50):
+        np.testing.assert_allclose(call(), expected, atol=1e-5)
+    ticks = [time.perf_counter()]
+    while ticks[-1] < ticks[0] + seconds:
+        call()
+        ticks.append(time.perf_counter())
+    return list(np.percentile(np.diff(ticks), [50, 99]) * 1000)
+
+
+def measure(port: int, expected: np.ndarray, seconds: float) -> Figures:
+    with http_caller(port) as call:
+        http = latency(call, expected, seconds)
+    with socket_caller(port) as call:
+        frames = latency(call, expected, seconds)
+    start = time.perf_counter()
+    answered = load(port, 32, seconds)[200]
+    return Figures(*http, answered / (time.perf_counter() - start), *frames)
+
+
+def missed_deadlines(port: int, seconds: float) -> int:
+    """The ticks of a fixed 500 Hz schedule whose action was not back by the next tick. A stall costs all it spans."""
+    missed = 0
+    with socket_caller(port) as call:
+        start = time.perf_counter()
+        for tick in range(round(seconds / PERIOD)):
+            due = start + (tick + 1) * PERIOD
+            if time.perf_counter() < due:
+                call()
+            missed += time.perf_counter() > due
+            time.sleep(max(0, due - time.perf_counter()))
+    return missed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=4, help="of each measurement")
+    parser.add_argument("--loop-seconds", type=float, default=60, help="of the 500 Hz loop")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "policy.safetensors")
+        write_policy(path)
+        expected = longrein.load_policy(path).act(OBSERVATION)
+        with server(PEERS, "stock", path) as (port, _):
+            stock = measure(port, expected, args.seconds)
+        with server(PEERS, "bare", path) as (bare_port, _):
+            bare = measure(bare_port, expected, args.seconds)
+            with server("-m", "longrein", "serve", path) as (port, _):
+                ours = measure(port, expected, args.seconds)
+                with longrein.Client(f"http://127.0.0.1:{port}") as client:
+                    through_client = latency(lambda: client.act(OBSERVATION), expected, args.seconds)
+                with ProcessPoolExecutor(2) as pool:  # At the same time, so that both meet the machine's own pauses.
+                    missed = list(pool.map(missed_deadlines, [port, bare_port], [args.loop_seconds] * 2))
+
+    print("| Server | HTTP p50, ms | p99 | Requests/s, 32 connections | WebSocket p50, ms | p99 |\n" + "|---" * 6 + "|")
+    for name, figures in {"Longrein": ours, "Stock Ray Serve, FastAPI": stock, "Bare uvicorn": bare}.items():
+        print("| {} | {:.3f} | {:.2f} | {:,.0f} | {:.3f} | {:.2f} |".format(name, *figures))
+    print("\nThrough longrein.Client: p50 {:.3f} ms, p99 {:.2f} ms".format(*through_client))
+    ticks = round(args.loop_seconds / PERIOD)
+    print(f"Missed deadlines at 500 Hz, of {ticks:,}: Longrein {missed[0]}, bare uvicorn {missed[1]}")
+    quicker, busier = stock.http_p50 / ours.http_p50, ours.per_second / stock.per_second
+    slower = ours.socket_p50 / bare.socket_p50
+    print(f"HTTP median: {quicker:.1f} times lower than stock (target 8)")
+    print(f"Requests/s: {busier:.1f} times stock (target 15)")
+    print(f"WebSocket median: {slower:.2f} times bare uvicorn's (target at most 3)")
+    sys.exit(0 if quicker >= 8 and busier >= 15 and slower <= 3 else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,260 @@
+"""`longrein serve` and the application builder on real Ray. The tests of each server run in order and share it."""
+
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import yaml
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+from commands import longrein, start, wait_for
+from longrein import Client
+from longrein_policy.file import save_policy, version_of
+from longrein_policy.probes import play
+from longrein_policy.storage import Location
+from longrein_serving.access import reserved_port
+from longrein_serving.app import MAX_SOCKETS
+from policies import random_policy
+
+pytestmark = pytest.mark.ray
+TOKEN = "a secret"
+ZEROS = [0] * 17
+
+
+@contextmanager
+def command(caller, folder, *args, token=""):
+    log = folder / "stderr.txt"
+    with (
+        log.open("w") as stderr,
+        start("serve", *args, cwd=folder, stderr=stderr, env={"LONGREIN_TOKEN": token}) as process,
+    ):
+        try:
+            wait_for(lambda: "Serving at" in log.read_text() or process.poll() is not None, 400)
+            assert process.poll() is None, log.read_text()
+            server = caller(re.search(r"Serving at (\S+)", log.read_text())[1], token)
+            server.process, server.log, server.folder = process, log, folder
+            yield server
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(60)
+            process.kill()
+
+
+def publish(folder, policy):
+    save_policy(policy, Location(str(folder / "live.safetensors")))
+    return version_of(policy)
+
+
+def replicas(server):
+    found = []
+    for process in psutil.Process(server.process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if " ".join(process.cmdline()).startswith("ray::ServeReplica:longrein:policies"):
+                found.append(process)
+    return found
+
+
+def each_replica(server, caller):
+    """Callers that go past HAProxy, straight to each replica's own port."""
+    sockets = [c for process in replicas(server) for c in process.net_connections() if c.status == "LISTEN"]
+    return [caller(f"http://127.0.0.1:{c.laddr.port}", TOKEN) for c in sockets if 30000 <= c.laddr.port <= 31000]
+
+
+@contextmanager
+def under_load(call):
+    """Repeats `call` in two threads. Yields the results so far, and raises what any call raised."""
+    stop, results = threading.Event(), []
+
+    def repeat():
+        while not stop.wait(0.002) and len(results) < 200_000:
+            results.append(call())
+
+    with ThreadPoolExecutor(2) as pool:
+        loops = [pool.submit(repeat) for _ in range(2)]
+        try:
+            yield results
+        finally:
+            stop.set()
+    for loop in loops:
+        loop.result()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="HAProxy mode exists only on Linux.")
+class TestEmbedded:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, caller, policies, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("embedded")
+        publish(folder, policies["plain"])
+        save_policy(policies["memory"], Location(str(folder / "memory.safetensors")))
+        args = ["arm=live.safetensors", "memory.safetensors", "--port", 0, "--replicas", 2, "--watch"]
+        with command(caller, folder, *args, token=TOKEN) as running:
+            yield running
+
+    def test_a2_the_fast_proxy_gives_the_files_actions_to_those_with_the_token(
+        self, server, caller, policies, observations
+    ):
+        assert "Not using the fast proxy" not in server.log.read_text()
+        answer = server.act("arm", observations=observations.tolist())
+        np.testing.assert_allclose(answer["actions"], policies["plain"].act(observations), atol=1e-5)
+        for stranger in map(caller, [server.url, *(replica.url for replica in each_replica(server, caller))]):
+            assert stranger.get("/v1/policies").status_code == 401
+            assert stranger.get("/v2/health/ready").status_code == 200
+
+    def test_a6_two_clients_interleave_episodes_over_two_replicas(self, server, caller, policies, observations):
+        first, second = each_replica(server, caller)
+        episodes, states, actions = (observations[:20], observations[12:]), [None, None], ([], [])
+        for step in range(20):
+            for who in (0, 1):
+                state = None if (who, step) == (1, 10) else states[who]
+                answer = (first, second)[(step + who) % 2].act(
+                    "memory", observation=list(episodes[who][step]), state=state
+                )
+                states[who] = answer["state"]
+                actions[who].append(answer["action"])
+        offline = [play(policies["memory"], {"observation": rows}) for rows in (episodes[0], *np.split(episodes[1], 2))]
+        np.testing.assert_allclose(np.concatenate(actions), np.concatenate(offline), atol=1e-5)
+
+    def test_every_replica_reports_the_metrics_of_all(self, server, caller):
+        first, second = each_replica(server, caller)
+        series = 'longrein_errors_total{policy="memory",status="405"}'
+        for replica in (first, second, second):
+            replica.get("/v1/policies/memory/act")
+        assert wait_for(lambda: first.metric(series) == 3, 60)
+        assert second.metric(series) == 3
+
+    def test_replicas_load_no_learner_or_simulator(self, server):
+        assert len(replicas(server)) == 2
+        for process in replicas(server):
+            libraries = " ".join(region.path for region in process.memory_maps())
+            assert "/numpy/" in libraries
+            assert not re.search("/(jaxlib|torch|mujoco)/", libraries)
+
+    def test_a_second_server_on_the_same_port_is_refused(self, server):
+        assert (
+            "is in use"
+            in longrein("serve", "live.safetensors", "--port", server.port, cwd=server.folder, code=2).stderr
+        )
+
+    def test_idle_sockets_are_limited_and_do_not_starve_http(self, server):
+        with ExitStack() as idle:
+            for _ in range(2 * MAX_SOCKETS):
+                idle.enter_context(server.stream("arm"))
+            with pytest.raises(InvalidStatus, match="429"), server.stream("arm"):
+                pass
+            assert len(server.act("arm", observation=ZEROS)["action"]) == 6
+
+    def test_swaps_under_load_fail_no_request_and_spare_an_open_episode(self, server, policies):
+        # The last is past the 4 MB that a gRPC message can hold.
+        swaps = [random_policy(seed=1), random_policy(seed=2), random_policy(hidden=(1100, 1100))]
+        actions = {version_of(policy): policy.act(ZEROS) for policy in (policies["plain"], *swaps)}
+        with server.stream("arm") as socket, under_load(lambda: server.act("arm", observation=ZEROS)) as answers:
+            for policy in swaps:
+                version = publish(server.folder, policy)
+                wait_for(lambda version=version: answers and answers[-1]["version"] == version, 60)
+            socket.send(json.dumps({"observation": ZEROS}))
+            assert json.loads(socket.recv(30))["version"] == version_of(policies["plain"])
+        for answer in answers:
+            np.testing.assert_allclose(answer["action"], actions[answer["version"]], atol=1e-5)
+
+    def test_a_killed_replica_is_hidden_and_returns_with_the_last_good_version(self, server, caller):
+        version = publish(server.folder, random_policy(seed=3))
+        wait_for(lambda: f"now serving version {version}" in server.log.read_text(), 60)
+        (server.folder / "live.safetensors").write_bytes(b"broken")
+        wait_for(lambda: f"keeping version {version}" in server.log.read_text(), 60)
+        with Client(server.url, "arm", token=TOKEN) as client, under_load(lambda: client.act(ZEROS)) as actions:
+            wait_for(lambda: len(actions) > 20, 60)
+            victim = replicas(server)[0]
+            victim.kill()
+            wait_for(lambda: victim not in replicas(server) and len(each_replica(server, caller)) == 2)
+        assert [replica.act("arm", observation=ZEROS)["version"] for replica in each_replica(server, caller)] == [
+            version
+        ] * 2
+
+    def test_sigterm_finishes_a_request_closes_sockets_and_leaves_no_process(self, server):
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        body = json.dumps({"observation": ZEROS}).encode()
+        with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as slow:
+            slow.request("POST", "/v1/policies/arm/act", body[:10], server.headers | {"Content-Length": len(body)})
+            with server.stream("arm") as socket:
+                os.killpg(server.process.pid, signal.SIGTERM)
+                with pytest.raises(ConnectionClosed, match="1012"):
+                    socket.recv(60)
+            slow.send(body[10:])
+            assert len(json.load(slow.getresponse())["action"]) == 6
+        assert server.process.wait(60) == 128 + signal.SIGTERM
+        assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+        assert "Traceback" not in server.log.read_text()
+
+
+class TestOnACluster:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def deployed(cls, ray_address, caller, policies, tmp_path_factory):
+        """An application from a Serve config, behind Serve's default proxy."""
+        folder = tmp_path_factory.mktemp("cluster")
+        publish(folder, policies["plain"])
+        with reserved_port("127.0.0.1", 0) as port:
+            pass
+        app = {
+            "name": "robots",
+            "import_path": "longrein:serve_app",
+            "route_prefix": "/robots",
+            "args": {"policies": {"arm": str(folder / "live.safetensors")}, "watch": True},
+            "runtime_env": {"env_vars": {"LONGREIN_TOKEN": TOKEN}},
+        }
+        config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [app]}
+        (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+        server = caller(f"http://127.0.0.1:{port}/robots", TOKEN)
+        server.folder = folder
+        try:
+            run = [
+                Path(sys.executable).with_name("serve"),
+                "run",
+                "serve.yaml",
+                "--address",
+                ray_address,
+                "--non-blocking",
+            ]
+            subprocess.run(run, cwd=folder, check=True, timeout=400)
+            wait_for(lambda: server.get("/v2/health/ready").status_code == 200)
+            yield server
+        finally:
+            clean = f"import ray; from ray import serve; ray.init({ray_address!r}); serve.shutdown()"
+            subprocess.run([sys.executable, "-c", clean], check=True, timeout=400)
+
+    def test_the_builder_serves_and_watches_under_a_route_prefix(self, deployed, caller, policies):
+        with Client(deployed.url, token=TOKEN) as client:
+            np.testing.assert_array_equal(client.act(ZEROS), policies["plain"].act(ZEROS))
+        assert deployed.get("/openapi.json").json()["servers"] == [{"url": "/robots"}]
+        assert deployed.metric('longrein_requests_total{policy="arm"}') == 1
+        with pytest.raises(InvalidStatus, match="401"), caller(deployed.url).stream("arm"):
+            pass
+        with ExitStack() as stack:
+            sockets = [stack.enter_context(deployed.stream("arm")) for _ in range(10)]  # Serve's own limit is 5.
+            version = publish(deployed.folder, random_policy(seed=1))
+            wait_for(lambda: deployed.act("arm", observation=ZEROS)["version"] == version, 60)
+            sockets[-1].send(bytes(68))
+            assert sockets[-1].recv(30) == policies["plain"].act(ZEROS).tobytes()
+
+    def test_the_command_falls_back_beside_it_and_ctrl_c_leaves_it_alone(self, deployed, caller, ray_address):
+        with command(caller, deployed.folder, "live.safetensors", "--address", ray_address) as server:
+            assert "Not using the fast proxy: this cluster's Serve was already running" in server.log.read_text()
+            assert server.url == f"http://127.0.0.1:{deployed.port}/longrein"
+            answer = server.act("default", observation=ZEROS)
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(60) == 128 + signal.SIGINT
+        assert server.get("/v1/policies").status_code == 404
+        assert deployed.act("arm", observation=ZEROS) == answer
