@@ -1,0 +1,170 @@
+"""What an importer finds in a checkpoint, and how the user's facts and the environment complete it to a policy."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from longrein_policy.errors import LongreinError
+from longrein_policy.heads import BoxHead, ChoiceHead, Head
+from longrein_policy.importers.conversion import Conversion
+from longrein_policy.importers.facts import DescribeEnv
+from longrein_policy.importers.normalizers import read_normalizer
+from longrein_policy.inputs import Input, Normalizer
+from longrein_policy.layers import Dense, Layer, Recurrent, output_width
+from longrein_policy.policy import Policy
+from longrein_policy.storage import Location
+
+
+@dataclass(frozen=True)
+class Actor:
+    layers: Sequence[Layer]
+    head: str | None  # clip, rescale, tanh, argmax or none. None where the checkpoint gives no sign.
+    inputs: tuple[Input, ...] | None = None  # Where the checkpoint has the spaces.
+    action_space: Head | None = None
+    normalizer: Normalizer | None = None
+    normalizer_clip: float | None = None  # The tool's clip, for statistics from --normalizer.
+    env: Any = None
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    control_period: float | None = None
+    algo: str | None = None
+
+
+@dataclass(frozen=True)
+class _Env:
+    name: str | None = None
+    inputs: tuple[Input, ...] | None = None
+    head: Head | None = None
+    control_period: float | None = None
+
+
+def first_outputs(layer: Dense, count: int) -> Dense:
+    """The layer with only the means, where it also gives their deviations."""
+    return Dense(layer.weight[:, :count], layer.bias[:count])
+
+
+def input_width(layers: Sequence[Layer]) -> int:
+    sizes = (
+        len(x.weight if isinstance(x, Dense) else x.input_weight) for x in layers if isinstance(x, (Dense, *Recurrent))
+    )
+    return next(sizes, 0)
+
+
+def env_in_path(job: Conversion) -> str | None:
+    """An environment's id in the name of the checkpoint or of a folder just above it."""
+    names = " ".join(place.name for place in (job.location, *job.folders(2)))
+    match = re.search(r"[A-Z][A-Za-z0-9]*-v\d+", names)
+    return match[0] if match else None
+
+
+def complete(actor: Actor, job: Conversion, describe_env: DescribeEnv | None) -> Policy:
+    takes = input_width(actor.layers)
+    if not takes:
+        raise job.refuse("it holds no layer with weights where the tool keeps its actor.")
+    gives = output_width(tuple(actor.layers), takes)
+    env = _environment(actor, job, describe_env, takes, gives)
+    inputs = _inputs(actor, job, env, takes)
+    normalizer = actor.normalizer
+    if given := job.take("normalizer"):
+        normalizer = None if given == "none" else read_normalizer(Location.parse(given), inputs, actor.normalizer_clip)
+    return Policy(
+        inputs=inputs,
+        normalizer=normalizer,
+        layers=tuple(actor.layers),
+        head=_head(actor, job, env, gives),
+        env=env.name,
+        env_kwargs=actor.env_kwargs if env.name and env.name == actor.env else {},
+        control_period=actor.control_period or env.control_period,
+    )
+
+
+def _environment(actor: Actor, job: Conversion, describe_env: DescribeEnv | None, takes: int, gives: int) -> _Env:
+    keys = {job.facts.obs_key} if job.facts.obs_key else {spec.name for spec in actor.inputs or () if spec.path}
+
+    def described(name: str) -> tuple[_Env, str]:
+        """The environment, and how it differs from the network if it does."""
+        if describe_env is None or (name == actor.env and actor.env_kwargs):
+            return _Env(name), ""
+        inputs, head, period = describe_env(name)
+        inputs = tuple(spec for spec in inputs if spec.name in keys) or inputs
+        sizes = sum(spec.width for spec in inputs), head.width
+        misfit = f"{name} has {sizes[0]} inputs and {sizes[1]} outputs, but the network has {takes} and {gives}."
+        return _Env(name, inputs, head, period), "" if sizes == (takes, gives) else misfit
+
+    if given := job.take("env"):
+        env, misfit = described(given)
+        if misfit:
+            raise job.refuse(misfit)
+        return env
+    # Only a plain id is looked up: `module:name` from a file would import that module.
+    match = re.fullmatch(r"([A-Za-z][\w-]{0,80})-v(\d{1,3})", actor.env) if isinstance(actor.env, str) else None
+    if not match:
+        return _Env()
+    for newer in (0, 3, 2, 1):
+        with suppress(LongreinError):
+            env, misfit = described(f"{match[1]}-v{int(match[2]) + newer}")
+            if not misfit:
+                if newer:
+                    job.assumptions.append(f"{env.name} stands in for {actor.env}, which is not installed. See --env.")
+                return env
+            if not newer:
+                job.warnings.append(f"{misfit} It was probably trained with wrappers, which you must apply yourself.")
+                return _Env()
+    return _Env(actor.env)
+
+
+def _inputs(actor: Actor, job: Conversion, env: _Env, takes: int) -> tuple[Input, ...]:
+    if actor.inputs:
+        return actor.inputs
+    if key := job.take("obs_key"):
+        return tuple(spec for spec in env.inputs or () if spec.name == key) or (Input((takes,), (key,)),)
+    if env.inputs and len(env.inputs) > 1:
+        job.assumptions.append(f"The network reads {', '.join(spec.name for spec in env.inputs)} in this order.")
+    return env.inputs or (Input((takes,)),)
+
+
+def _head(actor: Actor, job: Conversion, env: _Env, gives: int) -> Head:
+    space, bounds, given = actor.action_space or env.head, job.take("action_bounds"), job.take("head")
+    kind = given or actor.head or _guess_head(job, space, bounds is not None, gives)
+    if given and actor.head and given != actor.head:
+        job.warnings.append(f"The head is {given}, as given, but the checkpoint's own is {actor.head}.")
+    if space and isinstance(space, ChoiceHead) != (kind == "argmax") and not (given == "none" or bounds):
+        raise job.refuse(
+            f"the head {kind} does not fit the {'discrete' if kind != 'argmax' else 'continuous'} actions."
+        )
+    if bounds and (kind == "argmax" or given == "none"):
+        raise job.refuse(f"--action-bounds does not go with the head {kind}.")
+    if kind == "argmax":
+        return space or ChoiceHead((gives,))
+    box = space if isinstance(space, BoxHead) else BoxHead("clip", np.full(gives, -np.inf), np.full(gives, np.inf))
+    squash: Any = "clip" if kind == "none" else kind
+    if bounds:
+        if bounds[0].size not in (1, gives):
+            raise job.refuse(f"--action-bounds has {bounds[0].size} values, but the action has {gives}.")
+        # Rounded as the action will be, so that a saturated action equals its bound.
+        low, high = (np.resize(bound, box.shape).astype(box.dtype) for bound in bounds)
+        return BoxHead(squash, low, high, box.dtype)
+    if given == "none" or (kind == "none" and actor.action_space):
+        return BoxHead("clip", np.full(box.shape, -np.inf), np.full(box.shape, np.inf), box.dtype)
+    if space is None and kind == "tanh":
+        job.assumptions.append("Actions lie in -1..1. For other bounds, give --action-bounds or --env.")
+        return BoxHead("tanh", -np.ones(gives), np.ones(gives))
+    if space is None and kind != "none":
+        if given:
+            raise job.refuse(f"--head {kind} needs the bounds. Give --action-bounds=LOW,HIGH or --env.")
+        job.warnings.append("Actions are not clipped, as the bounds are not stored. Give --action-bounds or --env.")
+    elif space and not actor.action_space:
+        job.assumptions.append(f"Actions are {'scaled' if kind == 'tanh' else 'clipped'} to the bounds of {env.name}.")
+    return replace(box, squash=squash)
+
+
+def _guess_head(job: Conversion, space: Head | None, has_bounds: bool, gives: int) -> str:
+    if isinstance(space, ChoiceHead):
+        return "argmax"
+    if space or has_bounds or gives == 1:
+        raise job.refuse("it does not say how the output becomes the action. Give --head clip, tanh or none.")
+    job.assumptions.append("The action is discrete: the position of the largest output, from 0. If not, give --head.")
+    return "argmax"

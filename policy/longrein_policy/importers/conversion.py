@@ -1,0 +1,83 @@
+"""One checkpoint being converted: the user's facts, the side files, and what we must tell the user."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from longrein_policy.errors import InputError
+from longrein_policy.importers.activations import activation_layers, is_activation
+from longrein_policy.importers.facts import Facts
+from longrein_policy.importers.readers.files import read_settings
+from longrein_policy.layers import Layer
+from longrein_policy.storage import Location
+
+
+@dataclass
+class Conversion:
+    location: Location
+    facts: Facts
+    notes: list[str] = field(default_factory=list)  # Printed.
+    assumptions: list[str] = field(default_factory=list)  # Printed, and recorded in the policy.
+    warnings: list[str] = field(default_factory=list)  # Likewise.
+    used: set[str] = field(default_factory=set)
+
+    def take(self, fact: str) -> Any:
+        """A fact from the user, or None. One that nobody takes is refused in the end, so none is ignored."""
+        self.used.add(fact)
+        return getattr(self.facts, fact)
+
+    def refuse(self, problem: str) -> InputError:
+        return InputError(f"Cannot convert {self.location}: {problem}")
+
+    def activation(
+        self, stored: Any, default: str | None = None, reason: str = "", approximate_gelu: bool = False
+    ) -> list[Layer]:
+        """The user's activation, else the stored one, else the default, for which `reason` says why."""
+        if given := self.take("activation"):
+            layers = activation_layers(given, approximate_gelu)
+            if is_activation(stored) and repr(layers) != repr(activation_layers(stored, approximate_gelu)):
+                self.warnings.append(f"The activation is {given}, as given, but the checkpoint says {stored}.")
+            return layers
+        if stored is not None:
+            if not is_activation(stored):
+                name = stored[:80] if isinstance(stored, str) else "a custom function"
+                raise self.refuse(
+                    f"its activation is {name}, which is unknown. If one of ours equals it, give --activation."
+                )
+            return activation_layers(stored, approximate_gelu)
+        if default is None:
+            raise self.refuse("it does not store its activation. Give --activation, such as tanh or relu.")
+        self.assumptions.append(f"The activation is {default}, {reason}. If not, give --activation.")
+        return activation_layers(default, approximate_gelu)
+
+    def choose(self, networks: Mapping[str, str]) -> int:
+        """The position of the network that --network picks, by number or by name. Values describe them."""
+        names, given = list(networks), self.take("network")
+        numbers = [str(number) for number in range(len(names))]
+        if given is None and len(names) == 1:
+            return 0
+        if given not in names + numbers:
+            rows = [f"  {number}: {name} {networks[name]}".rstrip() for number, name in enumerate(names)]
+            problem = f"it holds {len(names)} networks" if given is None else f"it has no network {given}"
+            shown = rows if len(rows) <= 100 else [*rows[:90], "  ...", *rows[-9:]]
+            raise self.refuse(f"{problem}. Choose one with --network N:\n" + "\n".join(shown))
+        index = numbers.index(given) if given in numbers else names.index(given)
+        self.notes.append(f"Network {index} is {names[index]}.")
+        return index
+
+    def folders(self, count: int) -> Iterator[Location]:
+        """The folders above the checkpoint, nearest first."""
+        folder = self.location
+        for _ in range(count):
+            if not folder.is_local and "/" not in folder.path:
+                return
+            folder = folder.parent
+            yield folder
+
+    def side_file(self, location: Location) -> Any:
+        """The tree of a settings file, or None if it is absent or, with a warning, damaged."""
+        try:
+            return read_settings(location) if location.is_file() else None
+        except InputError as error:
+            self.warnings.append(f"{str(error).replace(str(location), location.name)} Its settings are not used.")
+            return None

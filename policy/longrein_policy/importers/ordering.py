@@ -1,0 +1,13 @@
+"""Names in the order of the numbers in them, so that model_1000 comes after model_900."""
+
+import re
+
+
+def natural_key(name: str) -> list[tuple[str, int]]:
+    return [(text, int(number or -1)) for text, number in re.findall(r"([^0-9]*)([0-9]{0,30})", name)]
+
+
+def step_in(name: str) -> int:
+    """The last number that stands by itself in a name, unlike those in Hopper-v4 and go1; or -1."""
+    numbers = re.findall(r"(?:(?<![A-Za-z0-9])|(?<=step)|(?<=iter)|(?<=model)|(?<=ckpt))[0-9]{1,30}", name)
+    return int(numbers[-1]) if numbers else -1

@@ -1,0 +1,80 @@
+"""What `torch.save` writes, in its zip and its legacy container, without torch. A storage's device is only a label."""
+
+import io
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from longrein_policy.importers.readers.pickles import parse, simplify
+from longrein_policy.importers.readers.trees import Instance, Unreadable, array_from, kind_of, settle
+from longrein_policy.layers import Array
+
+LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_DTYPES = {
+    "FloatStorage": "<f4",
+    "DoubleStorage": "<f8",
+    "HalfStorage": "<f2",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "<i8",
+    "IntStorage": "<i4",
+    "ShortStorage": "<i2",
+    "CharStorage": "i1",
+    "ByteStorage": "u1",
+    "BoolStorage": "?",
+}
+
+
+def read_torch_zip(member: Callable[[str], bytes], file_size: int) -> Any:
+    """`member` reads a file of the archive by its name below the top folder."""
+    return _with_tensors(parse(io.BytesIO(member("data.pkl"))), lambda key: member(f"data/{key}"), file_size)
+
+
+def read_torch_legacy(data: bytes) -> Any:
+    stream = io.BytesIO(data)
+    *_, root, keys = (parse(stream) for _ in range(5))  # Magic, version, system, object, storage keys.
+    item_sizes = {}
+
+    def note_storage(node: Instance) -> Instance:
+        if node.name == "persistent" and node.args[0][0] == "storage":
+            dtype = _DTYPES[kind_of(node.args[0][1])]
+            item_sizes[node.args[0][2]] = 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+        return node
+
+    settle([root, keys], len(data), note_storage)
+    storages = {}
+    for key in keys:
+        header = stream.read(8)
+        size = int.from_bytes(header, "little") * item_sizes[key]
+        storages[key] = stream.read(min(size, len(data)))
+        if len(header) < 8 or len(storages[key]) < size:
+            raise Unreadable("is cut short")
+    return _with_tensors(root, storages.__getitem__, len(data))
+
+
+def _with_tensors(root: Any, read_storage: Callable[[str], bytes], file_size: int) -> Any:
+    @cache
+    def storage(key: str, dtype: str) -> Array:
+        return array_from(read_storage(key), dtype)
+
+    def build(node: Instance) -> Any:
+        if kind_of(node) in ("_rebuild_parameter", "_rebuild_parameter_with_state") and node.args:
+            return node.args[0]
+        if kind_of(node) not in ("_rebuild_tensor", "_rebuild_tensor_v2") or not node.args:
+            return simplify(node)
+        source, offset, shape, strides = node.args[:4]
+        _, storage_type, key, *_ = source.args[0]
+        if kind_of(storage_type) not in _DTYPES:
+            return node
+        flat = storage(key, _DTYPES[kind_of(storage_type)])
+        if 0 in shape:
+            return np.zeros(0, flat.dtype)
+        if not all(isinstance(n, int) and 0 <= n < 2**31 for n in (offset, *shape, *strides)):
+            raise Unreadable("is damaged: a tensor has an impossible shape")
+        if offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)) >= flat.size:
+            raise Unreadable("is damaged: a tensor reaches past the end of its storage")
+        steps = [step * flat.itemsize for step in strides]
+        return np.lib.stride_tricks.as_strided(flat[offset:], shape, steps, writeable=False)
+
+    return settle(root, file_size, build)

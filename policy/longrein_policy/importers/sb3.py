@@ -1,0 +1,156 @@
+"""Stable-Baselines3 and sb3-contrib: a zip, or its unpacked folder, of `data` and `policy.pth`."""
+
+import base64
+import re
+from typing import Any
+
+import numpy as np
+
+from longrein_policy.errors import InputError
+from longrein_policy.heads import ChoiceHead
+from longrein_policy.importers.actor import Actor, env_in_path
+from longrein_policy.importers.conversion import Conversion
+from longrein_policy.importers.normalizers import read_normalizer
+from longrein_policy.importers.readers.files import START_BYTES
+from longrein_policy.importers.readers.pickles import read_pickle
+from longrein_policy.importers.readers.trees import Instance, fields_of, kind_of
+from longrein_policy.importers.spaces import head_of, inputs_of, space_kind
+from longrein_policy.importers.state_dicts import StateDict
+from longrein_policy.inputs import Input, Normalizer
+from longrein_policy.layers import Activation, Dense, Layer
+from longrein_policy.storage import Location
+
+TOOL = "Stable-Baselines3"
+_UNNEEDED = (
+    r"log_std|value_net|mlp_extractor\.value_net|vf_features_extractor|lstm_critic|critic|sde_features_extractor"
+    r"|actor\.(log_std|sde_features_extractor)|actor_target|q_net_target"
+)
+
+
+def recognises(tree: Any) -> bool:
+    return fields_of(tree).keys() == {"data", "policy.pth"}
+
+
+def convert(tree: Any, job: Conversion) -> Actor:
+    data, weights = tree["data"], StateDict(tree["policy.pth"], job)
+    options, observations, actions = (
+        _value(data, key) for key in ("policy_kwargs", "observation_space", "action_space")
+    )
+    options, inputs, space = options or {}, inputs_of(observations, sort_keys=False), head_of(actions)
+    _check_standard(data, options, observations, job)
+    is_on_policy = "action_net" in weights
+    function = options.get("activation_fn") or Instance(f"torch.nn.{'Tanh' if is_on_policy else 'ReLU'}")
+    activation = job.activation(kind_of(function) if function.name.startswith("torch.nn.") else function.name)
+
+    layers: list[Layer]
+    if is_on_policy:
+        algo, layers = "ppo" if "clip_range" in data else None, weights.recurrent("lstm_actor")
+        for part in ("shared_net", "policy_net"):
+            layers += weights.sequential(f"mlp_extractor.{part}", activation, ends_activated=True)
+        last = weights.dense("action_net")
+        layers.append(_as_pairs(last) if space_kind(actions) == "multibinary" else last)
+        head = "clip" if not options.get("squash_output") else "tanh" if data.get("use_sde") else "rescale"
+    elif "actor.log_std" in weights:
+        algo, head = "sac", "tanh"
+        layers = weights.sequential("actor.latent_pi", activation, ends_activated=True)
+        if "actor.mu.0" in weights:  # gSDE
+            layers += [weights.dense("actor.mu.0"), Activation("clip", options.get("clip_mean", 2.0))]
+        else:
+            layers.append(weights.dense("actor.mu"))
+    else:  # TD3, DDPG and DQN.
+        algo, head = None, "tanh"
+        layers = weights.sequential("actor.mu", activation) or weights.sequential("q_net.q_net", activation)
+    weights.check_rest(_UNNEEDED)
+
+    normalizer = None if job.facts.normalizer else _normalizer(data, is_on_policy, inputs, job)
+    head = "argmax" if isinstance(space, ChoiceHead) else head
+    return Actor(layers, head, inputs, space, normalizer, 10.0, env=env_in_path(job), algo=algo)
+
+
+def _value(data: dict[str, Any], key: str) -> Any:
+    value = data.get(key)
+    return read_pickle(base64.b64decode(value[":serialized:"])) if ":serialized:" in fields_of(value) else value
+
+
+def _check_standard(data: dict[str, Any], options: dict[str, Any], observations: Any, job: Conversion) -> None:
+    extractor = kind_of(options.get("features_extractor_class"))
+    if extractor not in ("", "FlattenExtractor", "CombinedExtractor"):
+        raise job.refuse(f"Longrein cannot express its features extractor, {extractor}.")
+    for space in fields_of(fields_of(observations).get("spaces")).values() or [observations]:
+        low = fields_of(space).get("low")
+        if isinstance(low, np.ndarray) and low.ndim == 3 and low.dtype == np.uint8:
+            raise job.refuse("its observations are images, which Longrein cannot express.")
+    policy_class = getattr(_value(data, "policy_class"), "name", "")
+    if not policy_class.startswith(("stable_baselines3.", "sb3_contrib.")):
+        job.warnings.append(f"The policy class {policy_class} is custom. Only its standard layers are converted.")
+    if "Maskable" in policy_class:
+        job.warnings.append("It was trained with action masks, and the converted policy applies none.")
+
+
+def _as_pairs(layer: Dense) -> Dense:
+    """Each binary action's logit as a choice between an output of zero and that logit."""
+    weight, bias = (np.stack([np.zeros_like(x), x], -1).reshape(*x.shape[:-1], -1) for x in (layer.weight, layer.bias))
+    return Dense(weight, bias)
+
+
+def _normalizer(
+    data: dict[str, Any], is_on_policy: bool, inputs: tuple[Input, ...], job: Conversion
+) -> Normalizer | None:
+    folder = job.location.parent
+    folders = [folder, *(child for child in folder.children()[:200] if _belongs(child, job.location))]
+    zoo: dict[str, Any] = {}
+    for place in folders:
+        zoo = zoo or fields_of(job.side_file(place / "config.yml"))
+    if wrappers := [key for key in ("env_wrapper", "vec_env_wrapper", "frame_stack") if zoo.get(key)]:
+        job.warnings.append(f"config.yml sets {' and '.join(wrappers)}. Apply the same to the environment.")
+
+    # On-policy models keep a last raw observation only when VecNormalize wraps the environment.
+    was_wrapped = is_on_policy and data.get("_last_original_obs") is not None
+    found = _nearest([file for place in folders for file in place.children() if _is_vecnormalize(file)], job)
+    if found:
+        job.assumptions.append(f"{found.name} holds this model's observation statistics. If not, give --normalizer.")
+        if is_on_policy and not was_wrapped and data.get("_last_obs") is not None:
+            job.warnings.append("It seems to have been trained without VecNormalize. If so, give --normalizer none.")
+        try:
+            return read_normalizer(found, inputs, 10.0)
+        except InputError as error:
+            raise InputError(f"{error} Give --normalizer with the right file, or --normalizer none.") from None
+    if was_wrapped or zoo.get("normalize"):
+        job.warnings.append(
+            "It was trained with VecNormalize, but vecnormalize.pkl is missing, so its actions are probably wrong. "
+            "Give --normalizer FILE, or --normalizer none if only rewards were normalised."
+        )
+    else:
+        job.assumptions.append("Observations are not normalised, as no vecnormalize.pkl is near. See --normalizer.")
+    return None
+
+
+def _belongs(folder: Location, model: Location) -> bool:
+    """Whether this is a subfolder that may hold the model's side files, and not another model's folder."""
+    is_candidate = folder.is_dir() and not folder.name.startswith(".")
+    return is_candidate and (folder == model or not any(file.name.endswith(".zip") for file in folder.children()))
+
+
+def _is_vecnormalize(file: Location) -> bool:
+    if not re.search(r"(?i)norm|stats|\.(pkl|pickle)$", file.name) or not file.is_file():
+        return False
+    with file.open() as stream:
+        start = stream.read(START_BYTES)
+    # A damaged file or an LFS pointer of that name must be reported, not passed over.
+    return b"VecNormalize" in start[:200] or bool(re.search(r"(?i)vec_?norm.*\.pkl$", file.name))
+
+
+def _nearest(files: list[Location], job: Conversion) -> Location | None:
+    """The file that shares the most words and numbers with the model's name, and has no other step in its own."""
+
+    def words(location: Location) -> set[str]:
+        text = location.path.removeprefix(job.location.parent.path)
+        return set(re.findall(r"[a-z]+\d*|\d+", text.lower())) - {"zip", "pkl", "vec", "normalize", "vecnormalize"}
+
+    own = words(job.location)
+    same_step = [file for file in files if not any(word.isdigit() for word in words(file) - own)]
+    scores = [(len(words(file) & own), -len(words(file) - own)) for file in same_step]
+    if files and (not scores or scores.count(max(scores)) > 1):
+        names = ", ".join(map(str, (same_step or files)[:5]))
+        raise job.refuse(f"it is unclear whether its statistics are in {names}. Give --normalizer FILE, or none.")
+    return same_step[scores.index(max(scores))] if files else None

@@ -1,0 +1,78 @@
+"""Finding checkpoints below a folder, and reading one, whether it is a file or a folder itself."""
+
+import json
+import re
+import zipfile
+from contextlib import suppress
+from typing import Any
+
+from longrein_policy.errors import InputError
+from longrein_policy.file import is_policy_file
+from longrein_policy.importers import rllib
+from longrein_policy.importers.ordering import natural_key, step_in
+from longrein_policy.importers.readers import orbax
+from longrein_policy.importers.readers.files import DAMAGED, START_BYTES, read_file, reader_for, reading
+from longrein_policy.storage import Location
+
+_MAX_ENTRIES = 50_000
+_MAX_DEPTH = 10
+_MAX_JSON_BYTES = 2**26
+# Side files, logs and media, which need not be opened.
+_NOT_CHECKPOINTS = re.compile(
+    r"(?i)^\.|obs_moments|vec_?normalize|replay_buffer|tfevents|_logs\.pkl$|orbax-checkpoint-tmp|__pycache__"
+    r"|\.(json|ya?ml|csv|txt|md|log|py|png|jpg|gif|mp4|onnx|pt2)$"
+)
+
+
+def folder_kind(names: set[str]) -> str | None:
+    """Which tool's checkpoint a folder with these files is, if any."""
+    if names & orbax.MARKERS or ("checkpoint" in names and any(name.endswith(".kernel") for name in names)):
+        return "orbax"
+    if any(map(rllib.MARKER.fullmatch, names)):
+        return "rllib"
+    return "sb3" if {"data", "policy.pth"} <= names else None
+
+
+def whole_checkpoint(file: Location) -> Location:
+    """The folder, if the file is one part of a checkpoint that is a folder; else the file."""
+    is_part = file.name in (*orbax.MARKERS, "policy.pth", "data", "checkpoint") or rllib.MARKER.fullmatch(file.name)
+    return file.parent if is_part and folder_kind({child.name for child in file.parent.children()}) else file
+
+
+def read_checkpoint(location: Location) -> Any:
+    if not location.is_dir():
+        with location.open() as file:
+            start = file.read(START_BYTES)
+        return read_file(location) if reader_for(start) and not is_policy_file(start) else None
+    kind = folder_kind({child.name for child in location.children()})
+    if kind == "sb3":
+        with reading(location / "data"):
+            data = json.loads((location / "data").read_bytes(limit=_MAX_JSON_BYTES))
+        return {"data": data, "policy.pth": read_file(location / "policy.pth")}
+    return orbax.read_orbax(location) if kind == "orbax" else rllib.FOLDER
+
+
+def candidates(root: Location) -> list[Location]:
+    """Whatever may be a checkpoint in or below the folder, highest step first."""
+    found, folders, seen = [], [(root, 0)], 0
+    for folder, depth in folders:
+        children = folder.children()
+        seen += len(children)
+        if seen > _MAX_ENTRIES:
+            raise InputError(f"{root} holds more than {_MAX_ENTRIES:,} files. Name a folder nearer to the checkpoint.")
+        if folder_kind({child.name for child in children}):
+            found.append(folder)
+            continue
+        for child in (child for child in children if not _NOT_CHECKPOINTS.search(child.name)):
+            if child.is_file():
+                found.append(child)
+            elif depth < _MAX_DEPTH and child.is_dir():
+                folders.append((child, depth + 1))
+    return sorted(found, key=lambda place: (_step(place), natural_key(place.path)), reverse=True)
+
+
+def _step(location: Location) -> int:
+    if location.name.endswith(".zip"):  # Stable-Baselines3's final and best models have no number in their names.
+        with suppress(*DAMAGED), location.open() as file, zipfile.ZipFile(file).open("data") as data:
+            return int(json.loads(data.read(_MAX_JSON_BYTES))["num_timesteps"])
+    return step_in(location.name)
