@@ -7,19 +7,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from longrein._convert import export as export
+    from longrein._convert import load_policy as load_policy
+    from longrein._serve import serve_app as serve_app
+    from longrein_cluster.evaluation import evaluate as evaluate
+    from longrein_cluster.experiment import resume as resume
+    from longrein_cluster.experiment import train as train
+    from longrein_cluster.status import status as status
+    from longrein_cluster.tuning.trainable import Trainable as Trainable
     from longrein_policy.errors import InputError as InputError
     from longrein_policy.errors import LongreinError as LongreinError
     from longrein_policy.policy import Policy as Policy
+    from longrein_serving.client import Client as Client
+    from longrein_training.envs.task import MujocoTask as MujocoTask
 
 _HOMES = {
     "Client": "longrein_serving.client",
+    "InputError": "longrein_policy.errors",
+    "LongreinError": "longrein_policy.errors",
+    "MujocoTask": "longrein_training.envs.task",
+    "Policy": "longrein_policy.policy",
+    "Trainable": "longrein_cluster.tuning.trainable",
     "evaluate": "longrein_cluster.evaluation",
     "export": "longrein._convert",
     "load_policy": "longrein._convert",
+    "resume": "longrein_cluster.experiment",
     "serve_app": "longrein._serve",
-    "InputError": "longrein_policy.errors",
-    "LongreinError": "longrein_policy.errors",
-    "Policy": "longrein_policy.policy",
+    "status": "longrein_cluster.status",
+    "train": "longrein_cluster.experiment",
 }
 __all__ = sorted(_HOMES)
 

@@ -4,11 +4,17 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from longrein_cluster.runs import TRIAL_FILE, Run, best_trial, good_checkpoints, read_trial
+from longrein_policy.errors import InputError
+from longrein_policy.heads import Head
+from longrein_policy.inputs import Input
 from longrein_policy.loading import load_stored
 from longrein_policy.policy import Policy
 from longrein_policy.storage import Location
+from longrein_training.checkpoint import MANIFEST, POLICY
 
 Pathlike = str | os.PathLike[str] | Location
+_DEPTH_IN_RUN = 4  # RUN/checkpoints/ATTEMPT/CHECKPOINT/policy.safetensors
 
 
 @dataclass(frozen=True)
@@ -20,11 +26,50 @@ class Source:
 
 def load_source(source: Pathlike, **facts: Any) -> Source:
     """`facts` are what another tool's file does not hold, such as `activation`."""
-    location = Location.parse(source)
-    policy, notes = load_stored(location, **facts)
-    return Source(policy, notes, from_run=False)
+    location, chosen = _locate(Location.parse(source))
+    policy, notes = load_stored(location, describe_env=_describe_env, **facts)
+    return Source(policy, (*chosen, *notes), _is_in_run(location))
 
 
 def source_stamp(source: Pathlike) -> str:
     """Cheap text that changes when the source's policy may have."""
-    return str(Location.parse(source).stat())
+    location, _ = _locate(Location.parse(source))
+    return f"{location} {location.stat() if location.is_file() else [child.name for child in location.children()]}"
+
+
+def _locate(location: Location) -> tuple[Location, list[str]]:
+    """The file or foreign folder that holds the policy, and what was chosen on the way to it."""
+    if not location.is_dir():
+        return location, []
+    if (location / MANIFEST).is_file() and (location / POLICY).is_file():
+        return location / POLICY, []
+    if Run.is_at(location):
+        run = Run.open(location)
+        trials = run.trials()
+        trial, role = best_trial(trials), f", the best of {len(trials)} trials," * (len(trials) > 1)
+    elif (location / TRIAL_FILE).is_file() and Run.is_at(location.parent.parent):
+        run, trial, role = Run.open(location.parent.parent), read_trial(location), ""
+    else:
+        return location, []
+    notes: list[str] = []
+    attempts = run.attempts()[trial.name] if trial else []
+    checkpoint = next(good_checkpoints(attempts, on_damage=lambda _, why: notes.append(f"Warning: {why}")), None)
+    if not trial or not checkpoint:
+        raise InputError("\n".join([f"{location} has no good checkpoint yet.", *notes]))
+    return checkpoint.policy, [*notes, f"Using trial {trial.name}{role} at step {checkpoint.steps:,}."]
+
+
+def _is_in_run(location: Location) -> bool:
+    folders = [location.absolute()]
+    while len(folders) <= _DEPTH_IN_RUN and "/" in folders[-1].path:
+        folders.append(folders[-1].parent)
+    # Only where a run keeps its own policies: trials/NAME/best.safetensors, or in a checkpoint.
+    return any(folder.name in ("trials", "checkpoints") and Run.is_at(folder.parent) for folder in folders[2:4])
+
+
+def _describe_env(name: str) -> tuple[tuple[Input, ...], Head, float | None]:
+    from longrein_training.envs.loading import control_period, make_env
+    from longrein_training.envs.spaces import head_of, inputs_of
+
+    with make_env(name, {}) as env:
+        return inputs_of(env.observation_space), head_of(env.action_space, "clip"), control_period(env)

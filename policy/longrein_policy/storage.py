@@ -80,20 +80,20 @@ class Location:
         return _filesystem(self.scheme, self.path.split("/")[0] if self.scheme else "", self.options)
 
     def is_file(self) -> bool:
-        with self._explained("read"):
+        with self.explained("read"):
             return Path(self.path).is_file() if self.is_local else self._info().is_file
 
     def is_dir(self) -> bool:
-        with self._explained("read"):
+        with self.explained("read"):
             return Path(self.path).is_dir() if self.is_local else self._info().type.name == "Directory"
 
     def exists(self) -> bool:
-        with self._explained("read"):
+        with self.explained("read"):
             return Path(self.path).exists() if self.is_local else self._info().type.name != "NotFound"
 
     def stat(self) -> tuple[int, int]:
         """A file's size in bytes and its modification time in nanoseconds."""
-        with self._explained("read"):
+        with self.explained("read"):
             if self.is_local:
                 stat = Path(self.path).stat()
                 return stat.st_size, stat.st_mtime_ns
@@ -104,7 +104,7 @@ class Location:
 
     def children(self) -> list[Self]:
         """What a folder holds, sorted by name; nothing if there is no such folder."""
-        with self._explained("list"), suppress(FileNotFoundError, NotADirectoryError):
+        with self.explained("list"), suppress(FileNotFoundError, NotADirectoryError):
             if self.is_local:
                 return [self / name for name in sorted(child.name for child in Path(self.path).iterdir())]
             from pyarrow.fs import FileSelector
@@ -117,7 +117,7 @@ class Location:
     def open(self) -> Iterator[IO[bytes]]:
         """The file, to read and seek in."""
         with (
-            self._explained("read"),
+            self.explained("read"),
             Path(self.path).open("rb") if self.is_local else self.filesystem.open_input_file(self.path) as file,
         ):
             yield file
@@ -133,7 +133,7 @@ class Location:
         raise InputError(f"{self} is larger than the limit of {limit:,} bytes.")
 
     def write_bytes(self, data: bytes) -> None:
-        with self._explained("write"):
+        with self.explained("write"):
             if not self.is_local:
                 with self.filesystem.open_output_stream(self.path, compression=None) as stream:
                     stream.write(data)
@@ -150,9 +150,27 @@ class Location:
             finally:
                 partial.unlink(missing_ok=True)
 
+    def append_bytes(self, data: bytes) -> None:
+        """Not atomic on a local disk, where a reader may keep the file open. Object storage rewrites the file."""
+        if not self.is_local:
+            return self.write_bytes(self.read_bytes() + data)
+        with self.explained("write"), Path(self.path).open("ab") as file:
+            file.write(data)
+        return None
+
+    def sync(self) -> None:
+        """Make a local folder and its files survive a loss of power."""
+        with self.explained("write"):
+            for location in [*self.children(), self, self.parent] if self.is_local else ():
+                descriptor = os.open(location.path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
     def remove(self) -> None:
         """Delete the file or the whole folder, if it is there."""
-        with self._explained("remove"), suppress(FileNotFoundError):
+        with self.explained("remove"), suppress(FileNotFoundError):
             if self.is_local:
                 shutil.rmtree(self.path) if self.is_dir() else Path(self.path).unlink()
             else:
@@ -170,7 +188,7 @@ class Location:
             for child in self.children():
                 child.download(target)
         else:
-            with self._explained("read"):
+            with self.explained("read"):
                 copy_files(self.path, str(target), source_filesystem=self.filesystem)
         return target
 
@@ -178,7 +196,8 @@ class Location:
         return self.filesystem.get_file_info(self.path)
 
     @contextmanager
-    def _explained(self, verb: str) -> Iterator[None]:
+    def explained(self, verb: str) -> Iterator[None]:
+        """Turn the system's errors into ours, which name this place."""
         try:
             yield
         except FileNotFoundError:

@@ -34,7 +34,9 @@ class _Builtin(MujocoTask):
     def reset(self, sim: Any, ids: Array, rng: np.random.Generator) -> None:
         scale, shape = self.args.reset_noise_scale, (len(ids), self.model.nv)
         sim.qpos[ids] += rng.uniform(-scale, scale, (len(ids), self.model.nq))
-        sim.qvel[ids] = scale * (rng.standard_normal(shape) if self.normal_velocity_noise else rng.uniform(-1, 1, shape))
+        sim.qvel[ids] = scale * (
+            rng.standard_normal(shape) if self.normal_velocity_noise else rng.uniform(-1, 1, shape)
+        )
 
 
 class _Runner(_Builtin):

@@ -23,7 +23,10 @@ class Simulations(Batch):
         super().__init__(task.model, count, threads, persistent=task.contact_forces)
         self.memory = {name: np.zeros((count, *shape)) for name, shape in task.memory.items()}
         self._task = task
-        self._derived: dict[str, Array] = {}  # The derived fields that the task reads.
+        # The derived fields that the task reads. They lag the state by a substep, so a restore cannot compute them,
+        # and the Batch's own arrays cannot be written. The task therefore reads copies.
+        self._derived: dict[str, Array] = {}
+        self._outputs: dict[str, Array] = {}
         self._randomized: dict[str, Array] = {}
         if task.contact_forces:
             self._derived["cfrc_ext"] = np.zeros((count, task.model.nbody, 6))
@@ -37,8 +40,9 @@ class Simulations(Batch):
         elif name in _NOT_COMPUTED:
             raise InputError(f"A step does not compute sim.{name}. Add a sensor for it and read sim.sensordata.")
         elif not (array := super().bind(name)).flags.writeable:
-            self._derived[name] = array
             self.forward()  # A field is zero until the first call after it is bound.
+            self._outputs[name] = array
+            self._derived[name] = array = array.copy()
         self.__dict__[name] = array  # Later reads of `sim.name` skip the lookup.
         return array
 
@@ -53,8 +57,9 @@ class Simulations(Batch):
         self._task.reset(self, ids, rng)
         if self._randomized:
             self.set_const(ids)
-        if self._derived:
+        if self._outputs:
             self.forward(ids)
+            self._copy_outputs(ids)
         if self._task.contact_forces:
             self._derived["cfrc_ext"][ids] = 0
 
@@ -62,6 +67,7 @@ class Simulations(Batch):
         """Rewards and true ends."""
         self._task.control(self, action)
         self.step(nstep=self._task.frame_skip)
+        self._copy_outputs(slice(None))
         if self._task.contact_forces:
             # A force sensor would make the Batch compute these, but at another substep than Gymnasium's.
             forces, data, computed = self._derived["cfrc_ext"], self._scratch, self._scratch.cfrc_ext
@@ -74,8 +80,8 @@ class Simulations(Batch):
         """Run the task once, which binds the fields that it reads, and give its observation space."""
         task = self._task
         self.start_episodes(np.arange(self.nsim), np.random.default_rng(0))
-        shape = task.action_space.shape
-        results = self.advance(np.broadcast_to(task.action_space.low.clip(0, task.action_space.high), (self.nsim, *shape)))
+        space = task.action_space
+        results = self.advance(np.stack([np.clip(0, space.low, space.high)] * self.nsim))
         for method, result in zip(("reward", "terminated"), results, strict=True):
             if result.shape != (self.nsim,):
                 raise InputError(f"{method}() gave shape {result.shape}, not one value a simulation: ({self.nsim},).")
@@ -96,13 +102,14 @@ class Simulations(Batch):
                 self.bind(name)
         if self._randomized:
             self.set_const()
-        # Derived fields lag the state by a substep, so they cannot be computed from it.
         for key, array in self.arrays().items():
             if key not in saved or saved[key].shape != array.shape:
                 raise InputError(f"The task has changed since the checkpoint: its {key} no longer fits.")
-            writeable, array.flags.writeable = array.flags.writeable, True
             array[...] = saved[key]
-            array.flags.writeable = writeable
+
+    def _copy_outputs(self, ids: Array | slice) -> None:
+        for name, output in self._outputs.items():
+            self._derived[name][ids] = output[ids]
 
     def _space_of(self, observation: Any) -> spaces.Space[Any]:
         if isinstance(observation, Mapping):

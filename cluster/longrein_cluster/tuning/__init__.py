@@ -1,0 +1,1 @@
+"""Launching a run's trials under Ray Tune."""

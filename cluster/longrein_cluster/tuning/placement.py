@@ -1,0 +1,104 @@
+"""How much of the cluster each trial gets, and whether its nodes can all reach the run folder."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from longrein_cluster.console import say
+from longrein_cluster.runs import RUN_FILE
+from longrein_policy.errors import InputError
+from longrein_policy.storage import Location
+from longrein_training.settings.schema import ResourceSettings
+
+_MOST_AUTO_CPUS = 16  # With more threads, a step of 64 simulations is too short to share out.
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: float
+    memory: float = math.inf
+
+
+@dataclass(frozen=True)
+class Share:
+    cpus: int
+    gpus: float
+    at_once: int  # Trials that fit on the nodes that are up.
+    memory: float  # Of the largest node that fits.
+
+
+def live_nodes() -> list[Node]:
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [
+        Node(r.get("CPU", 0), r.get("GPU", 0), r.get("memory", 0) + r.get("object_store_memory", 0)) for r in resources
+    ]
+
+
+def possible_nodes() -> list[Node]:
+    """The kinds of node that an autoscaler may add. Ray has no public call for this."""
+    from ray._private.state import state
+
+    config = state.get_cluster_config()
+    groups = [group for group in config.node_group_configs if group.max_count] if config else []
+    return [Node(group.resources.get("CPU", 0), group.resources.get("GPU", 0)) for group in groups]
+
+
+def share_out(wanted: ResourceSettings, trials: int, live: list[Node], possible: list[Node], *, strict: bool) -> Share:
+    """Without `strict`, as on a resume, a request that the cluster cannot meet is lowered instead of refused."""
+    nodes = [node for node in live + possible if node.cpus >= 1]
+    if not nodes:
+        raise InputError("The Ray cluster has no node with a CPU for a trial, and no autoscaler that could add one.")
+    with_gpu = [node for node in nodes if node.gpus]
+    if wanted.gpus not in ("auto", 0) and not with_gpu:
+        if strict:
+            raise InputError(f"'resources.gpus' is {wanted.gpus:g}, but the cluster has no GPU. Set it to 0 or auto.")
+        say("This run asked for a GPU and there is none here, so it goes on on the CPU.")
+    uses_gpu = bool(with_gpu) and wanted.gpus != 0
+    nodes = with_gpu if uses_gpu else nodes
+    up = [node for node in live if node in nodes]
+    pool = up or nodes[:1]
+
+    if wanted.cpus == "auto":
+        cpus = min(int(max(node.cpus for node in pool)), _MOST_AUTO_CPUS)
+        while cpus > 1 and sum(node.cpus // cpus for node in pool) < trials:
+            cpus -= 1
+    elif wanted.cpus <= (largest := int(max(node.cpus for node in nodes))):
+        cpus = wanted.cpus
+    elif strict:
+        raise InputError(f"'resources.cpus' is {wanted.cpus}, but the cluster's largest node has {largest}.")
+    else:
+        say(f"This run asked for {wanted.cpus} cores a trial, and goes on with the {largest} that are here.")
+        cpus = largest
+
+    gpus = 0.0
+    if uses_gpu and wanted.gpus == "auto":  # As many trials to a GPU as the cores allow, up to eight.
+        side_by_side = min(trials, sum(node.cpus // cpus for node in pool))
+        gpus = math.floor(1e4 / min(8, math.ceil(side_by_side / sum(node.gpus for node in pool)))) / 1e4
+    elif uses_gpu:
+        gpus = float(wanted.gpus)
+    at_once = sum(int(min(node.cpus // cpus, node.gpus * (1 // gpus) if gpus else math.inf)) for node in up)
+    return Share(cpus, gpus, at_once, max(node.memory for node in nodes if node.cpus >= cpus))
+
+
+def check_shared(run: Location) -> None:
+    """Refuse a local folder that some worker node cannot see."""
+
+    def sees(path: str) -> bool:
+        return Path(path).exists()
+
+    here = ray.get_runtime_context().get_node_id()
+    others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here and "CPU" in node["Resources"]]
+    if not run.is_local or not others:
+        return
+    probe, marker = ray.remote(num_cpus=0)(sees), (run.absolute() / RUN_FILE).path
+    strategies = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in others]
+    answers = ray.get([probe.options(scheduling_strategy=strategy).remote(marker) for strategy in strategies])
+    for node in (node for node, answer in zip(others, answers, strict=True) if not answer):
+        raise InputError(
+            f"The worker node {node['NodeManagerHostname']} cannot see {run.absolute()}. "
+            "Give --out a folder that every node mounts, or s3://BUCKET/PATH."
+        )

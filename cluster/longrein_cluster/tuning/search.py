@@ -1,0 +1,86 @@
+"""Which trials a run has, and which stop early. Both follow from the run's records alone, so a resume goes on."""
+
+import re
+from collections.abc import Iterator, Sequence
+from statistics import fmean, median
+from typing import Any
+
+from longrein_cluster.runs import Flat, Run, Trial, by_configuration
+from longrein_training.settings.resolve import flat_settings, resolve, validate
+from longrein_training.settings.schema import Settings
+from longrein_training.settings.sweep import Axis, axes, configurations
+
+PRESET_KEYS = {"env", "algo", "preset"}
+_RUNG_SHARES = (1 / 8, 1 / 4, 1 / 2)
+_RANDOM_SUGGESTIONS = 8  # Before Optuna's model takes over.
+
+
+def swept_settings(run: Run, params: Flat) -> Settings:
+    """The preset is looked up again only where the sweep changes which one applies."""
+    base = run.given if params.keys() & PRESET_KEYS else run.settings
+    unswept = {key: value for key, value in base.items() if not key.startswith("sweep.")}
+    return (resolve if base is run.given else validate)(unswept | params)
+
+
+def missing_trials(run: Run, trials: Sequence[Trial]) -> Iterator[Trial]:
+    """The trials that are known now but have no record. Optuna's configurations are known once it suggests them."""
+    settings = validate(run.settings)
+    known = {} if settings.sweep.search == "optuna" else dict(enumerate(configurations(settings)))
+    known |= {trial.configuration: trial.params for trial in trials}
+    recorded = {(trial.configuration, trial.seed) for trial in trials}
+    for index, params in known.items():
+        yield from (trial for trial in _seeds(run, index, params) if (index, trial.seed) not in recorded)
+
+
+def suggested_trials(run: Run, trials: Sequence[Trial]) -> list[Trial]:
+    """Optuna's next configuration, from the mean returns of those whose seeds have all ended."""
+    settings, groups = validate(run.settings), by_configuration(trials)
+    if settings.sweep.search != "optuna" or len(groups) >= settings.sweep.samples:
+        return []
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    space = axes(settings)
+    forms = {key: _distribution(optuna.distributions, axis) for key, axis in space.items()}
+    choices = {key: axis.values for key, axis in space.items() if axis.kind in ("grid", "choice")}
+    sampler = optuna.samplers.TPESampler(seed=len(groups), n_startup_trials=_RANDOM_SUGGESTIONS)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    for seeds in groups.values():
+        scores = [t.return_mean for t in seeds if t.state in ("done", "stopped") and t.return_mean is not None]
+        if scores and all(trial.state in ("done", "stopped", "failed") for trial in seeds):
+            params = {k: choices[k].index(v) if k in choices else v for k, v in seeds[0].params.items()}
+            study.add_trial(optuna.trial.create_trial(params=params, distributions=forms, value=fmean(scores)))
+    params = {key: choices[key][value] if key in choices else value for key, value in study.ask(forms).params.items()}
+    return _seeds(run, max(groups, default=-1) + 1, params)
+
+
+def rungs(steps: int) -> list[int]:
+    return [round(steps * share) for share in _RUNG_SHARES]
+
+
+def falls_behind(trial: Trial, rung: int, trials: Sequence[Trial]) -> bool:
+    """Asynchronous successive halving, over configurations: is this one's mean below the median of those so far?"""
+    means = {}
+    for index, seeds in by_configuration(trials).items():
+        if scores := [seed.rungs[str(rung)] for seed in seeds if str(rung) in seed.rungs]:
+            means[index] = fmean(scores)
+    return means[trial.configuration] < median(means.values())
+
+
+def _distribution(kinds: Any, axis: Axis) -> Any:
+    if axis.kind in ("grid", "choice"):  # By position, since Optuna takes no lists as choices.
+        return kinds.CategoricalDistribution(range(len(axis.values)))
+    if axis.kind == "randint":
+        return kinds.IntDistribution(*axis.values)
+    return kinds.FloatDistribution(*axis.values, log=axis.kind == "loguniform")
+
+
+def _seeds(run: Run, index: int, params: Flat) -> list[Trial]:
+    def short(value: Any) -> str:
+        text = "x".join(map(short, value)) if isinstance(value, list) else f"{value:{'.3g' * isinstance(value, float)}}"
+        return re.sub(r"[^A-Za-z0-9.+-]+", "-", text).strip("-")[:24]
+
+    words = "".join(f"{short(key.rpartition('.')[2])}-{short(value)}_" for key, value in sorted(params.items())[:3])
+    settings = flat_settings(swept_settings(run, params))
+    prefix = f"{index:03d}_{words}" if params else ""
+    return [Trial(f"{prefix}seed-{seed}", index, seed, params, settings) for seed in run.settings["seeds"]]

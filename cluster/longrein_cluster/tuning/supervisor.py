@@ -1,0 +1,190 @@
+"""The driver's side of a launch: it hands out trials, and is the only writer of the run's records."""
+
+import json
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from longrein_cluster.runs import Run, State, Trial
+from longrein_cluster.tuning.display import Display, summary
+from longrein_cluster.tuning.metrics import MetricFiles
+from longrein_cluster.tuning.search import falls_behind, rungs, suggested_trials
+from longrein_cluster.tuning.shelf import Shelf
+from longrein_policy.errors import LongreinError
+from longrein_policy.storage import StorageError
+
+_RECORD_SECONDS = 2
+_METRICS_SECONDS = 5
+_RETRIES = 5  # In a row, without a new checkpoint in between.
+
+
+@dataclass
+class _Active:
+    """A trial that Tune has been given."""
+
+    trial: Trial
+    settings: dict[str, Any]
+    metrics: MetricFiles
+    ending: State | None = None  # Its state once the checkpoint that is under way has been stored.
+    samples: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=20))  # (seconds, steps)
+    recorded: float = -math.inf
+    metrics_written: float = -math.inf
+
+
+class Supervisor:
+    def __init__(self, run: Run, trials: list[Trial], waiting: list[Trial], display: Display) -> None:
+        self.run, self.trials, self.display = run, trials, display
+        self.stopping = False
+        self.fatal: LongreinError | None = None  # Ends the whole launch.
+        self._waiting, self._attempts = deque(waiting), run.attempts()
+        self._active: dict[str, _Active] = {}
+        self._shelves: dict[str, Shelf] = {}
+        self._retries: dict[str, int] = {}
+        self._said: set[str] = set()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._active
+
+    @property
+    def has_unsaved_work(self) -> bool:
+        return any(active.samples for active in self._active.values())
+
+    def next_config(self, key: str) -> dict[str, str] | None:
+        """The next trial's config for Tune, which calls it `key`."""
+        if self.stopping:
+            return None
+        if not self._waiting:
+            for trial in suggested_trials(self.run, self.trials):
+                self.run.save_trial(trial)
+                self.trials.append(trial)
+                self._waiting.append(trial)
+        if not self._waiting:
+            return None
+        trial = self._waiting.popleft()
+        shelf = self._shelves.setdefault(trial.name, Shelf(self.run, trial, self._attempts[trial.name]))
+        if checkpoint := shelf.newest(self.display.note):
+            self.display.note(f"{trial.name}: resuming at step {checkpoint.steps:,} from {checkpoint.location}")
+            shelf.offer_as_best(checkpoint)
+            trial.resumed_at = [*(step for step in trial.resumed_at if step < checkpoint.steps), checkpoint.steps]
+        trial.steps = trial.saved_steps = checkpoint.steps if checkpoint else 0
+        settings = trial.settings | self.run.changes | {"preset": "none", "seeds": [trial.seed]}
+        settings = {name: value for name, value in settings.items() if not name.startswith("sweep.")}
+        if settings["init_from"]:
+            settings["init_from"] = str(self.run.initial_policy.absolute())
+        self._active[key] = _Active(trial, settings, MetricFiles(self.run.metrics(trial)))
+        order = {
+            "settings": settings,
+            "checkpoint": checkpoint and str(checkpoint.location.absolute()),
+            "pauses": self._rungs(settings),
+            "remote": not self.run.location.is_local,
+        }
+        return {"name": trial.name, "folder": shelf.new_attempt().name, "order": json.dumps(order)}
+
+    def started(self, key: str) -> None:
+        active = self._active[key]
+        active.trial.state, active.trial.error = "running", None
+        self._record(active)
+
+    def reported(self, key: str, result: dict[str, Any]) -> bool:
+        """Whether the trial stops here. If so, `result` asks Tune for a last checkpoint."""
+        active = self._active[key]
+        trial = active.trial
+        if "error" in result:
+            self._end(key, "failed", result["error"])
+            return True
+        for note in result.pop("notes"):
+            if note not in self._said:
+                self._said.add(note)
+                self.display.note(note)
+        active.metrics.rows += result.pop("rows")
+        before, trial.steps, trial.return_mean = trial.steps, result["steps"], result["return_mean"]
+        active.samples.append((result["seconds"], trial.steps))
+        # The first report includes compilation, so it only marks the start, unless there will be no other.
+        seconds, steps = active.samples[0] if len(active.samples) > 1 else (0, 0)
+        if len(active.samples) > 1 or (result["done"] and trial.steps_per_second is None):
+            trial.steps_per_second = (trial.steps - steps) / (result["seconds"] - seconds)
+        is_behind = False
+        for rung in self._rungs(active.settings):
+            if before < rung <= trial.steps and trial.return_mean is not None:
+                trial.rungs[str(rung)] = trial.return_mean
+                is_behind |= falls_behind(trial, rung, self.trials)
+        active.ending = (
+            "done" if result["done"] else "stopped" if is_behind else "interrupted" if self.stopping else None
+        )
+        result["should_checkpoint"] |= bool(active.ending)
+        self.display.update(trial, active.settings["steps"])
+        if time.monotonic() - active.recorded >= _RECORD_SECONDS:
+            self._record(active)
+        return bool(active.ending)
+
+    def saved(self, key: str, folder_name: str) -> None:
+        active = self._active[key]
+        trial = active.trial
+        try:
+            checkpoint = self._shelves[trial.name].add(folder_name, active.settings["checkpoint.keep"])
+            trial.saved_steps, self._retries[trial.name] = checkpoint.steps, 0
+            self.display.note(f"{trial.name}: checkpoint at step {checkpoint.steps:,} in {checkpoint.location}")
+            active.metrics.write()
+            self.run.save_trial(trial)
+        except LongreinError as error:
+            self._storage_failed(error)
+            active.ending = active.ending and "interrupted"
+        if active.ending:
+            self._end(key, active.ending)
+
+    def lost(self, key: str, reason: str) -> None:
+        """The trial's process died, or it could not save."""
+        if key not in self._active:
+            return None
+        trial = self._active[key].trial
+        retries = self._retries[trial.name] = self._retries.get(trial.name, 0) + 1
+        if "No space left on device" in reason or "Disk quota exceeded" in reason:
+            self._storage_failed(StorageError(f"Cannot save a checkpoint of {trial.name}: the disk is full."))
+        elif retries > _RETRIES or "Training diverged" in reason:
+            return self._end(key, "failed", reason.strip().splitlines()[-1])
+        elif not self.stopping:
+            self.display.note(f"{trial.name}: its process was lost. Trying again ({retries} of {_RETRIES}).")
+            self._waiting.appendleft(trial)
+        return self._end(key, "interrupted")
+
+    def close(self) -> None:
+        for key, active in list(self._active.items()):
+            self._end(key, "interrupted" if active.trial.state == "running" else active.trial.state)
+
+    def _rungs(self, settings: dict[str, Any]) -> list[int]:
+        return rungs(settings["steps"]) if self.run.settings["sweep.early_stop"] == "asha" else []
+
+    def _record(self, active: _Active) -> None:
+        """Progress between checkpoints, for `status` and TensorBoard."""
+        active.recorded = time.monotonic()
+        try:
+            self.run.save_trial(active.trial)
+            if active.metrics.rows and active.recorded - active.metrics_written >= _METRICS_SECONDS:
+                active.metrics_written = active.recorded
+                active.metrics.write()
+        except StorageError as error:
+            self._storage_failed(error)
+
+    def _end(self, key: str, state: State, error: str | None = None) -> None:
+        trial = self._active.pop(key).trial
+        trial.state, trial.error = state, error
+        self.display.remove(trial)
+        if state in ("done", "stopped", "failed"):
+            verb = {"stopped": "stopped early"}.get(state, state)
+            self.display.note(
+                f"{trial.name}: {verb} at step {trial.steps:,}  {'' if error else summary(trial)}".strip()
+            )
+        try:
+            self.run.save_trial(trial)
+        except StorageError as failure:
+            self._storage_failed(failure)
+
+    def _storage_failed(self, error: LongreinError) -> None:
+        """Object storage may come back. A local disk will not, so stop while the older checkpoints are good."""
+        if self.run.location.is_local:
+            self.fatal, self.stopping = self.fatal or error, True
+        else:
+            self.display.note(f"Warning: {error}")

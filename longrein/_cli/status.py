@@ -1,0 +1,41 @@
+"""`longrein status`."""
+
+import json
+from dataclasses import asdict
+
+import click
+
+from longrein._cli.options import json_option
+from longrein_cluster.console import printable
+
+
+@click.command()
+@click.argument("run")
+@json_option
+def status(run: str, as_json: bool) -> None:
+    """Show where each trial of a run stands."""
+    from longrein_cluster.status import status as read_status
+
+    result = read_status(run)
+    if as_json:
+        return click.echo(json.dumps(asdict(result), indent=2))
+
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    from longrein_cluster.tuning.display import format_return
+
+    numbers = (Column(title, justify="right") for title in ("steps", "return", "steps/s"))
+    table = Table(Column("trial", overflow="fold"), "state", *numbers, box=None, pad_edge=False)
+    for trial in result.trials:
+        rate = "-" if trial.steps_per_second is None else f"{trial.steps_per_second:,.0f}"
+        table.add_row(printable(trial.name), trial.state, f"{trial.steps:,}", format_return(trial.return_mean), rate)
+    console = Console(markup=False, highlight=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+    for trial in result.trials:
+        if trial.error:
+            click.echo(printable(f"{trial.name}: {trial.error.splitlines()[-1]}"))
+        if trial.name == result.best and trial.policy:
+            click.echo(printable(f"{f'Best trial: {trial.name}. ' * (len(result.trials) > 1)}Policy: {trial.policy}"))
+    return None

@@ -1,0 +1,73 @@
+"""`longrein train` and `longrein resume`."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from longrein._cli.options import address_option
+from longrein_cluster.console import say
+
+if TYPE_CHECKING:
+    from longrein_cluster.status import RunStatus
+
+
+def _list_settings(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from longrein_training.settings.schema import FIELDS
+
+        for key, field in FIELDS.items():
+            click.echo(f"{key}{'' if field.is_required() else f'={field.default}'}\n    {field.description}")
+        context.exit()
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, metavar="[EXPERIMENT.yaml] [KEY=VALUE]...")
+@click.option(
+    "--out", metavar="RUN", help="A folder, s3:// or gs:// URI. Default: one in runs/, named by the settings."
+)
+@address_option
+@click.option(
+    "--settings", is_flag=True, is_eager=True, expose_value=False, callback=_list_settings, help="List every setting."
+)
+def train(arguments: tuple[str, ...], out: str | None, address: str | None) -> None:
+    """Train one trial or a sweep. Repeating the command resumes the run.
+
+    \b
+    longrein train env=HalfCheetah-v5 steps=1e6 --out runs/cheetah
+    longrein train experiment.yaml lr=1e-3 seeds=0,1,2
+    """
+    from longrein_cluster import experiment
+    from longrein_training.settings.text import read_assignments
+
+    first = arguments[0] if arguments else "="
+    is_file = "=" not in first or "://" in first.partition("=")[0] or (len(first) < 256 and Path(first).is_file())
+    overrides = read_assignments(arguments[is_file:])
+    _finish(experiment.train(first if is_file else {}, out, overrides=overrides, address=address))
+
+
+@click.command()
+@click.argument("run")
+@click.argument("changes", nargs=-1, metavar="[KEY=VALUE]...")
+@address_option
+def resume(run: str, changes: tuple[str, ...], address: str | None) -> None:
+    """Go on with a run, extend it, or move it to other hardware.
+
+    \b
+    longrein resume runs/cheetah steps=2e6
+    """
+    from longrein_cluster import experiment
+    from longrein_training.settings.text import read_assignments
+
+    _finish(experiment.resume(run, read_assignments(changes), address=address))
+
+
+def _finish(run: "RunStatus") -> None:
+    here = Path.cwd()
+    path = str(Path(run.path).relative_to(here)) if Path(run.path).is_relative_to(here) else run.path
+    if len(run.trials) > 1:
+        say(f"Best trial: {run.best}")
+    commands = ("evaluate {} --out eval --videos 3", "export {} -o policy.safetensors", "serve {}", "report {}")
+    say("\n  longrein ".join(["Next:", *(command.format(shlex.quote(path)) for command in commands)]))
+    click.echo(path)

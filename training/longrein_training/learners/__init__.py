@@ -1,0 +1,1 @@
+"""PPO and SAC in JAX. They know nothing of Ray, files or the command line."""

@@ -1,0 +1,191 @@
+"""Proximal policy optimisation (Schulman et al., 2017): collect, advantages, loss, update.
+
+Acting is NumPy on the host, where a small network costs less than a call into JAX. The update is one compiled call.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from longrein_policy.heads import ChoiceHead
+from longrein_policy.layers import Array, run_layers
+from longrein_policy.policy import Policy
+from longrein_training.envs.monitor import Monitor
+from longrein_training.learners.adam import Trained
+from longrein_training.learners.distributions import Categorical, Gaussian
+from longrein_training.learners.export import actor_policy
+from longrein_training.learners.moments import Moments
+from longrein_training.learners.networks import Network, Weights, fresh_network
+from longrein_training.learners.senses import Senses
+from longrein_training.plan import Plan
+from longrein_training.state import flatten, unflatten
+
+Metrics = dict[str, Any]
+
+
+class State(NamedTuple):
+    actor: Trained
+    critic: Trained
+    actor_memory: Array  # [env, size]
+    critic_memory: Array  # [env, size]
+    observations: Moments
+    returns: Moments
+    discounted_return: Array  # [env] of the episodes under way.
+
+
+class Rollout(NamedTuple):
+    features: Array  # [time, env, width]
+    starts: Array  # [time, env]
+    output: Array  # [time, env, head width]
+    sample: Array  # [time, env, head width]
+    reached: Array  # [time, env, width]
+    reward: Array  # [time, env]
+    terminated: Array  # [time, env]
+    ended: Array  # [time, env]
+
+
+def advantages(rollout: Rollout, value: Any, reached_value: Any, gamma: float, gae_lambda: float) -> jax.Array:
+    """Generalised advantages. A time limit bootstraps from the observation that it cut off; a true end does not."""
+    surprise = rollout.reward + gamma * jnp.where(rollout.terminated, 0, reached_value) - value
+
+    def earlier(later: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        surprise, ended = row
+        advantage = surprise + gamma * gae_lambda * jnp.where(ended, 0, later)
+        return advantage, advantage
+
+    return jax.lax.scan(earlier, jnp.zeros_like(surprise[0]), (surprise, rollout.ended), reverse=True)[1]
+
+
+class PPO:
+    def __init__(self, plan: Plan, envs: Monitor, rng: np.random.Generator) -> None:
+        self.plan, self.envs, self.senses = plan, envs, Senses(plan)
+        self.settings, shape, head = plan.settings.ppo, plan.settings.network, plan.head
+        self.distribution = Categorical(head) if isinstance(head, ChoiceHead) else Gaussian(head.width)
+        self.critic = fresh_network(rng, shape, len(self.senses.critic_columns), 1, critic=True, orthogonal=True)
+        fresh = fresh_network(rng, shape, len(self.senses.actor_columns), head.width, critic=False, orthogonal=True)
+        self.actor = Network(plan.start.layers) if plan.start else fresh
+        self.recurrent = bool(self.actor.memory_size or self.critic.memory_size)
+        self.state = State(
+            Trained.start(self.actor.first_weights | self.distribution.first_weights(self.settings.initial_std)),
+            Trained.start(self.critic.first_weights),
+            np.zeros((envs.count, self.actor.memory_size), np.float32),
+            np.zeros((envs.count, self.critic.memory_size), np.float32),
+            self.senses.first_moments,
+            Moments.empty(1),
+            np.zeros(envs.count),
+        )
+        self._compiled_update = jax.jit(self.update)
+
+    def iterate(self, rng: np.random.Generator, lr: float) -> Metrics:
+        before = self.state
+        rollout, actor_memory = self.collect(rng)
+        observations = self.senses.learn(before.observations, rollout.features)
+        normalize = self.senses.normalizer(observations)
+        reward, returns, discounted_return = self.scale_rewards(rollout)
+        rollout = rollout._replace(
+            features=normalize(rollout.features), reached=normalize(rollout.reached), reward=reward
+        )
+        actor, critic, critic_memory, metrics = jax.device_get(
+            self._compiled_update(*before[:4], rollout, self.minibatches(rng), np.float32(lr))
+        )
+        self.state = State(actor, critic, actor_memory, critic_memory, observations, returns, discounted_return)
+        return metrics
+
+    def collect(self, rng: np.random.Generator) -> tuple[Rollout, Array]:
+        weights, memory, columns = self.state.actor.weights, self.state.actor_memory, self.senses.actor_columns
+        layers, normalize = self.actor.numpy_layers(weights), self.senses.normalizer(self.state.observations, columns)
+        rows = []
+        for noise in self.distribution.noise(rng, weights, (self.settings.rollout, self.envs.count)):
+            features, starts = self.envs.features.copy(), self.envs.starts
+            if self.recurrent:
+                memory = memory * ~starts[:, None]
+            output, memory = run_layers(layers, normalize(features.take(columns, 1)), memory)
+            sample = output + noise
+            step = self.envs.step(self.plan.head(sample))
+            rows.append((features, starts, output, sample, step.reached, step.reward, step.terminated, step.ended))
+        return Rollout(*map(np.array, zip(*rows, strict=True))), memory
+
+    def scale_rewards(self, rollout: Rollout) -> tuple[Array, Moments, Array]:
+        returns, running = self.state.returns, self.state.discounted_return
+        if not self.settings.normalize_rewards:
+            return rollout.reward.astype(np.float32), returns, running
+        history = []
+        for reward, start in zip(rollout.reward, rollout.starts, strict=True):
+            running = reward + self.plan.settings.gamma * running * ~start
+            history.append(running)
+        returns = returns.including(np.array(history))
+        # Without the mean's share, rewards with a large constant part would all be clipped to the same value.
+        scale = max(np.sqrt(returns.variance[0]), abs(returns.mean[0]) / 3, 1e-8)
+        return (rollout.reward / scale).clip(-10, 10).astype(np.float32), returns, running
+
+    def minibatches(self, rng: np.random.Generator) -> Array:
+        """[gradient step, size] of samples, or with memory of environments. A remainder sits out that epoch."""
+        samples = self.settings.rollout * self.envs.count
+        units = self.envs.count if self.recurrent else samples
+        count = min(max(samples // self.settings.minibatch, 1), units)
+        epochs = [rng.permutation(units)[: units - units % count] for _ in range(self.settings.epochs)]
+        return np.array(epochs, np.int32).reshape(-1, units // count)
+
+    def update(
+        self, actor: Trained, critic: Trained, actor_memory: Any, memory: Any, rollout: Rollout, order: Any, lr: Any
+    ) -> tuple[Trained, Trained, jax.Array, Metrics]:
+        seen, reached = (x[..., self.senses.critic_columns] for x in (rollout.features, rollout.reached))
+        value, memories = self.critic(critic.weights, seen, memory, rollout.starts)
+        reached_value, _ = self.critic(critic.weights, reached[None], memories, jnp.zeros_like(rollout.starts)[None])
+        value, reached_value = value[..., 0], reached_value[0, ..., 0]
+        advantage = advantages(rollout, value, reached_value, self.plan.settings.gamma, self.settings.gae_lambda)
+        target = value + advantage
+        log_prob = self.distribution.log_prob(actor.weights, rollout.output, rollout.sample)
+
+        # Actor and critic share no weights, so XLA can run their two loops side by side.
+        data = (rollout.features[..., self.senses.actor_columns], rollout.starts, rollout.sample, log_prob, advantage)
+        actor, actor_metrics = self.fit(self.actor_loss, actor, actor_memory, data, order, lr)
+        critic, critic_metrics = self.fit(self.critic_loss, critic, memory, (seen, rollout.starts, target), order, lr)
+        explained = 1 - advantage.var() / (target.var() + 1e-8)
+        return actor, critic, memories[-1], {**actor_metrics, **critic_metrics, "explained_variance": explained}
+
+    def actor_loss(
+        self, weights: Weights, memory: Any, x: Any, starts: Any, sample: Any, old_log_prob: Any, advantage: Any
+    ) -> tuple[jax.Array, Metrics]:
+        output, _ = self.actor(weights, x, memory, starts)
+        # The limit keeps a stray sample from overflowing; the objective is flat long before it.
+        log_ratio = jnp.minimum(self.distribution.log_prob(weights, output, sample) - old_log_prob, 20)
+        ratio, clip = jnp.exp(log_ratio), self.settings.clip
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        objective = jnp.minimum(ratio * advantage, ratio.clip(1 - clip, 1 + clip) * advantage).mean()
+        entropy = self.distribution.entropy(weights, output)
+        metrics = {"actor_loss": -objective, "entropy": entropy, "kl": (ratio - 1 - log_ratio).mean()}
+        return -objective - self.settings.entropy * entropy, metrics
+
+    def critic_loss(self, weights: Weights, memory: Any, x: Any, starts: Any, target: Any) -> tuple[jax.Array, Metrics]:
+        loss = 0.5 * jnp.square(self.critic(weights, x, memory, starts)[0][..., 0] - target).mean()
+        return loss, {"critic_loss": loss}
+
+    def fit(
+        self, loss: Callable[..., Any], trained: Trained, memory: Any, data: tuple[Any, ...], order: Any, lr: Any
+    ) -> tuple[Trained, Metrics]:
+        def step(trained: Trained, chosen: jax.Array) -> tuple[Trained, Metrics]:
+            if self.recurrent:
+                minibatch = (memory[chosen], *(x[:, chosen] for x in data))
+            else:
+                minibatch = (None, *(x.reshape(-1, *x.shape[2:])[chosen] for x in data))
+            gradient, metrics = jax.grad(loss, has_aux=True)(trained.weights, *minibatch)
+            gradient, _ = optax.clip_by_global_norm(self.settings.max_grad_norm).update(gradient, ())
+            return trained.descend(gradient, lr, epsilon=1e-5), metrics
+
+        trained, metrics = jax.lax.scan(step, trained, order)
+        return trained, jax.tree.map(jnp.mean, metrics)
+
+    def policy(self) -> Policy:
+        normalizer = self.senses.normalizer(self.state.observations, self.senses.actor_columns)
+        return actor_policy(self.plan, self.actor, self.state.actor.weights, normalizer)
+
+    def save(self) -> dict[str, Array]:
+        return flatten(self.state)
+
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        self.state = unflatten(self.state, saved)

@@ -1,0 +1,42 @@
+"""What actor and critic see: their columns of the features, normalised."""
+
+import numpy as np
+
+from longrein_policy.inputs import Normalizer
+from longrein_policy.layers import Array
+from longrein_training.learners.moments import Moments
+from longrein_training.plan import Plan
+
+_CLIP = 10.0
+_INHERITED_SAMPLES = 1e6  # An inherited normaliser weighs this much, so that the first batches do not replace it.
+
+
+class Senses:
+    def __init__(self, plan: Plan) -> None:
+        spec, start = plan.spec, plan.start
+        self.actor_columns, self.critic_columns = spec.columns(plan.actor_inputs), spec.columns(plan.critic_inputs)
+        self.clip = (start.normalizer and start.normalizer.clip) if start else _CLIP
+        if not start and not plan.settings.normalize_observations:
+            self.clip = None
+        # One-hot features stay as they are: standardising a rare one would make it huge.
+        self._adapts = np.repeat([not one.categories for one in spec.inputs], [one.width for one in spec.inputs])
+        self._adapts &= plan.settings.normalize_observations
+        self.first_moments = Moments.empty(spec.width)
+        if start and start.normalizer:
+            self.first_moments.samples[self.actor_columns] = _INHERITED_SAMPLES
+            self.first_moments.mean[self.actor_columns] = start.normalizer.mean
+            self.first_moments.variance[self.actor_columns] = start.normalizer.std.astype(np.float64) ** 2
+        elif start:
+            self._adapts[self.actor_columns] = False
+        # An inherited actor has its deviations' epsilon already, and some are as small as 1e-6.
+        self._epsilon = np.full(spec.width, 1e-8)
+        self._epsilon[self.actor_columns] = 1e-14 if start else 1e-8
+
+    def learn(self, moments: Moments, features: Array) -> Moments:
+        if not self._adapts.any():
+            return moments
+        pairs = zip(moments.including(features), moments, strict=True)
+        return Moments(*(np.where(self._adapts, new, old) for new, old in pairs))
+
+    def normalizer(self, moments: Moments, columns: Array | slice = slice(None)) -> Normalizer:
+        return Normalizer(moments.mean[columns], np.sqrt(moments.variance + self._epsilon)[columns], self.clip)

@@ -1,0 +1,1 @@
+"""An experiment's settings: their types, how they are read, presets and sweeps."""

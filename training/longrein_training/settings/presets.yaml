@@ -1,0 +1,48 @@
+# For each algorithm: `default`, then the entry for the environment, then the user's own settings.
+ppo:
+  default:
+    num_envs: 16
+    lr: 1.0e-3
+    ppo: {rollout: 64, minibatch: 256, epochs: 10}
+  Pendulum-v1:
+    steps: 200_000
+    gamma: 0.95
+  CartPole-v1:
+    steps: 100_000
+  HalfCheetah-v5: &runner
+    num_envs: 64
+    gamma: 0.98
+    ppo: {rollout: 64, minibatch: 512, epochs: 5, gae_lambda: 0.92}
+  Ant-v5:
+    <<: *runner
+    lr: 5.0e-4
+    ppo: {rollout: 64, minibatch: 512, epochs: 5, gae_lambda: 0.9, initial_std: 0.4}
+  Hopper-v5: &walker
+    num_envs: 32
+    ppo: {rollout: 128, minibatch: 512, epochs: 8}
+  Walker2d-v5: *walker
+  Humanoid-v5:
+    <<: *runner
+    lr: 3.0e-4
+    network: {hidden: [128, 128]}
+  Swimmer-v5:
+    num_envs: 16
+    gamma: 0.9999
+    ppo: {rollout: 256, minibatch: 512, epochs: 5, gae_lambda: 0.98}
+
+sac:
+  default:
+    num_envs: 4
+    lr: 1.0e-3
+    lr_schedule: constant
+    network: {hidden: [128, 128], activation: relu, layer_norm: true}
+    sac: {batch: 128, updates_per_step: 0.5, rollout: 8, warmup: 1000, tau: 0.01, initial_temperature: 0.2}
+  Pendulum-v1:
+    steps: 20_000
+  HalfCheetah-v5: &robot
+    num_envs: 16
+    sac: {updates_per_step: 0.25, actor_every: 2, rollout: 4, warmup: 5000}
+  Ant-v5: *robot
+  Hopper-v5: *robot
+  Humanoid-v5: *robot
+  Walker2d-v5: *robot

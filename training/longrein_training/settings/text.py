@@ -1,0 +1,114 @@
+"""Settings as people type them: YAML files and KEY=VALUE."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+import yaml
+
+from longrein_policy.errors import InputError
+from longrein_policy.storage import Location
+
+MAX_BYTES = 100_000
+MAX_DEPTH = 20
+MAX_VALUES = 20_000  # Counted with aliases written out.
+
+_TAG = "tag:yaml.org,2002:"
+_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?$|[-+]?\.?(inf|Inf|INF)$")
+_TYPOGRAPHY = str.maketrans("\u00a0\u2212\u2018\u2019\u201c\u201d", " -''\"\"", "\u200b\ufeff")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 reads 3e-4 as text, 010 as 8, 1:30 as 90 and 2024-01-02 as a date, and allows a key twice."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, form) for tag, form in resolvers if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"it is nested more than {MAX_DEPTH} deep")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+    def construct_document(self, node: Any) -> Any:
+        waiting = [node]
+        for _ in range(MAX_VALUES):
+            if not waiting:
+                return super().construct_document(node)
+            part = waiting.pop()
+            if isinstance(part, yaml.MappingNode):
+                waiting += [value for _, value in part.value]
+            elif isinstance(part, yaml.SequenceNode):
+                waiting += part.value
+            if len(waiting) > MAX_VALUES:
+                break
+        raise yaml.YAMLError(f"it holds more than {MAX_VALUES:,} values")
+
+
+def _number(loader: _Loader, node: Any) -> int | float:
+    """1e6 is a whole number; 1.0 and 3e-4 are not."""
+    value = Decimal(re.sub(r"\.(?=[iI])", "", node.value))
+    is_whole = value.is_finite() and abs(value) < 10**18 and value == int(value)
+    return int(value) if is_whole and ("." not in node.value or "e" in node.value.lower()) else float(value)
+
+
+_Loader.add_implicit_resolver("!number", _NUMBER, list("-+.0123456789iI"))
+_Loader.add_constructor("!number", _number)
+
+
+def _parse(text: str, where: str) -> Any:
+    try:
+        return yaml.load(text.translate(_TYPOGRAPHY), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
+        raise InputError(f"Cannot read {where}{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, ArithmeticError, LookupError, AttributeError) as error:
+        raise InputError(f"Cannot read {where}: {error}.") from None
+
+
+def read_experiment(location: Location) -> dict[str, Any]:
+    data = location.read_bytes(limit=MAX_BYTES)
+    try:
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    # YAML forbids tabs as white space, and editors insert them all the same.
+    lines = (re.sub(r"^\s+|(?<=:)\t+|\t+(?=#|$)", lambda gap: gap[0].expandtabs(4), line) for line in text.splitlines())
+    experiment = _parse("\n".join(lines) + "\n", str(location))
+    if not isinstance(experiment, dict):
+        raise InputError(f"{location} must hold settings as `key: value` lines, such as `env: Hopper-v5`.")
+    return experiment
+
+
+def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals and text):
+            raise InputError(f"Expected KEY=VALUE, such as steps=1e6, but got {assignment!r}.")
+        if len(text) > MAX_BYTES:
+            raise InputError(f"The value of {key!r} is longer than the limit of {MAX_BYTES:,} characters.")
+        if key in ("env", "init_from") and text != "null":  # Paths may hold anything that YAML gives a meaning.
+            found[key] = text
+            continue
+        if re.fullmatch(r"\(.*\)", text):
+            text = f"[{text[1:-1]}]"
+        elif "," in text and text[0] not in "[{'\"" and not key.startswith("env_kwargs"):
+            text = f"[{text}]"
+        found[key] = _parse(text, repr(assignment))
+    return found
