@@ -1,10 +1,10 @@
-"""A policy on a server, called like a local one. Loads only NumPy and the standard library."""
+"""A policy on a server, called like a local one. Loads no Ray."""
 
-import http.client
 import json
 import math
 import threading
 import time
+from contextlib import suppress
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
@@ -14,8 +14,9 @@ from longrein_policy.errors import InputError, LongreinError
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Array
 from longrein_serving.access import read_token
+from longrein_serving.connection import Connection
 
-_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+_PORTS = {"http": 80, "https": 443}
 _ROUTE = "/v1/policies"
 
 
@@ -33,18 +34,19 @@ class Client:
     def __init__(self, url: str, name: str | None = None, *, token: str | None = None, timeout: float = 10.0) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
-            self._connection = _CONNECTIONS[parts.scheme](parts.netloc)
-            valid = parts.hostname and parts.port != 0 and not parts.username
-        except (KeyError, ValueError, http.client.InvalidURL):
-            valid = False
-        if not valid:
+            host, port = parts.hostname, parts.port or _PORTS[parts.scheme]
+            authority = parts.netloc.encode("idna").decode()
+        except (KeyError, ValueError):
+            host = None
+        if not host or parts.scheme not in _PORTS or "@" in authority:
             raise InputError("The server's URL must look like http://HOST:PORT, with no user name or password.")
         if not 0 < timeout < math.inf:
             raise InputError(f"The timeout must be a number of seconds above zero, not {timeout}.")
-        self._url, self._timeout, self._lock = url, timeout, threading.Lock()
-        self._headers = {"Content-Type": "application/json"}
+        headers = f"Host: {authority}\r\nContent-Type: application/json\r\n"
         if token := read_token(token):
-            self._headers["Authorization"] = f"Bearer {token}"
+            headers += f"Authorization: Bearer {token}\r\n"
+        self._connection = Connection(host, port, parts.scheme == "https", headers)
+        self._url, self._timeout, self._lock = url, timeout, threading.Lock()
 
         prefix, _, rest = parts.path.partition(_ROUTE)
         root, name = quote(prefix.rstrip("/"), "/%") + _ROUTE, name or rest.strip("/").partition("/")[0]
@@ -97,48 +99,32 @@ class Client:
             raise InputError(f"{self._url} serves several policies. Name one, as in Client(url, name): {names}.")
         return chosen[0]
 
-    def _call(self, method: str, path: str, body: bytes | None = None, retry: bool = True) -> dict[str, Any]:
+    def _call(self, method: str, path: str, body: bytes = b"", retry: bool = True) -> dict[str, Any]:
         """Any call is safe to repeat, because the caller carries the state."""
         deadline, pause = time.monotonic() + self._timeout, 0.0
         while True:
-            with self._lock:
-                try:
-                    return self._exchange(method, path, body, max(deadline - time.monotonic(), 1e-4))
-                except InputError:
-                    raise
-                except (OSError, http.client.HTTPException) as error:
-                    problem = error
-                    self.close()
-                except BaseException:
-                    self.close()  # Or the next call would read this one's answer.
-                    raise
-            if isinstance(problem, TimeoutError) or time.monotonic() + pause >= deadline:
-                raise LongreinError(f"No answer from {self._url} within {self._timeout:g} s: {problem}.")
-            if not retry:
-                raise LongreinError(f"No Longrein server answers at {self._url}: {problem}.")
+            try:
+                with self._lock:
+                    return _read(*self._connection.request(method, path, body, deadline))
+            except OSError as error:
+                cause = error.strerror or error
+                if time.monotonic() + pause >= deadline:
+                    raise LongreinError(f"No answer from {self._url} within {self._timeout:g} s: {cause}.") from None
+                if not retry:
+                    raise LongreinError(f"No Longrein server answers at {self._url}: {cause}.") from None
             time.sleep(pause)
             pause = min(2 * pause + 0.001, 0.1)
 
-    def _exchange(self, method: str, path: str, body: bytes | None, seconds: float) -> dict[str, Any]:
-        connection = self._connection
-        connection.timeout = seconds
-        if connection.sock:
-            connection.sock.settimeout(seconds)
-        try:
-            connection.request(method, path, body, self._headers)
-        except (BrokenPipeError, ConnectionResetError):
-            if not connection.sock:  # Otherwise the server may have refused a large body early, and said why.
-                raise
-        response = connection.getresponse()
-        try:
-            answer = json.loads(response.read())
-        except ValueError:
-            answer = None
-        if isinstance(answer, dict) and response.status == 200:
-            return answer
-        if isinstance(answer, dict) and "error" in answer and 400 <= response.status < 500:
-            raise InputError(answer["error"])
-        raise http.client.HTTPException(f"HTTP {response.status} {response.reason}")
+
+def _read(status: int, body: bytearray) -> dict[str, Any]:
+    answer = None
+    with suppress(ValueError):
+        answer = json.loads(body)
+    if isinstance(answer, dict) and status == 200:
+        return answer
+    if isinstance(answer, dict) and "error" in answer and 400 <= status < 500:
+        raise InputError(answer["error"])
+    raise ConnectionError(f"HTTP status {status}")  # From a proxy, while a replica or the application is away.
 
 
 def _numbers(value: Any, name: str) -> Array:

@@ -18,7 +18,11 @@ _MODE = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0.5",  # The default of 30 is for a cloud's load balancer.
 }
-REPLICA_ENV = {**_MODE, "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middlewares"}
+REPLICA_ENV = {
+    **_MODE,
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middlewares",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",  # It runs on the loop that answers.
+}
 _FILES = {
     "CONFIG_FILE_LOC": "haproxy.cfg",
     "SOCKET_PATH": "admin.sock",
@@ -48,6 +52,7 @@ def controller_env(replicas: int, folder: str) -> Iterator[dict[str, str]]:
         settings: dict[str, object] = {name: stack.enter_context(reserved_port("0.0.0.0", 0)) for name in _PORTS}
         settings |= {f"HAPROXY_{name}": f"{folder}/{file}" for name, file in _FILES.items()}
         settings |= {
+            "CONTROL_LOOP_INTERVAL_S": 0.25,  # On a small machine the controller takes turns with the replicas.
             "HAPROXY_NBTHREAD": 1 + replicas // 4,
             "HAPROXY_MAXCONN": 2048 + MAX_SOCKETS * replicas,
             # HAProxy reloads whenever a replica comes or goes, and would cut every older socket two minutes later.

@@ -37,8 +37,7 @@ class Hub:
         # Serve may run the constructor outside the event loop.
         self._tasks = self._tasks or [asyncio.create_task(self._follow(watch)) for watch in self._watches.values()]
         if wait and not self._newer(versions):
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), 30)
+            await self._wait_for_news(30)
         return self._newer(versions)
 
     async def totals(self, replica: str, counts: Counts) -> Counts:
@@ -48,9 +47,15 @@ class Hub:
         reports = self._reports.values()
         return add_up(part if now - at < 3 * REPORT_SECONDS else replace(part, sockets={}) for at, part in reports)
 
-    async def news(self) -> list[str]:
-        """The log lines since the last call."""
+    async def news(self, seconds: float) -> list[str]:
+        """The log lines since the last call. It waits this long for a first one."""
+        if not self._news:
+            await self._wait_for_news(seconds)
         return [self._news.popleft() for _ in range(len(self._news))]
+
+    async def _wait_for_news(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), seconds)
 
     def _newer(self, versions: Mapping[str, str]) -> dict[str, bytes]:
         newest = {name: watch.newest for name, watch in self._watches.items() if watch.newest}

@@ -19,6 +19,7 @@ from longrein_serving.access import check_exposure, reserved_port
 from longrein_serving.deployment import HUB, application
 from longrein_serving.plan import Plan
 
+_STATUS_SECONDS = 3
 _RAY_ERRORS = (RuntimeError, TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException)
 
 
@@ -32,7 +33,12 @@ class Server:
         """Report new versions and changes of health for as long as the application exists."""
         hub, known = serve.get_deployment_handle(HUB, self.app_name) if watch else None, "RUNNING"
         while True:
-            time.sleep(1)
+            if hub and known == "RUNNING":
+                with suppress(*_RAY_ERRORS):
+                    for line in hub.news.remote(_STATUS_SECONDS).result(timeout_s=3 * _STATUS_SECONDS):
+                        report(line)
+            else:
+                time.sleep(_STATUS_SECONDS)
             try:
                 app = serve.status().applications.get(self.app_name)
             except _RAY_ERRORS as error:
@@ -42,10 +48,6 @@ class Server:
             if app.status != known:
                 known = app.status
                 report("All replicas are up." if known == "RUNNING" else f"Ray Serve: {known.value}. {app.message}")
-            if hub and known == "RUNNING":
-                with suppress(*_RAY_ERRORS):
-                    for line in hub.news.remote().result(timeout_s=5):
-                        report(line)
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import asyncio
 import socket
 import subprocess
 import sys
@@ -99,6 +100,23 @@ def test_a_proxys_failures_are_tried_again_until_the_timeout(serve, policies):
         with pytest.raises(LongreinError, match="within 1 s"):
             hasty.act(np.ones(17))
         failures.clear()
+
+
+def test_a_late_answer_is_never_taken_for_the_next_call(serve, policies):
+    delays = []
+
+    def delaying(app):
+        async def delayed(scope, receive, send):
+            await asyncio.sleep(delays.pop() if delays else 0)
+            await app(scope, receive, send)
+
+        return delayed
+
+    with Client(serve({"default": policies["plain"]}, delaying).url, timeout=1) as client:
+        delays.append(1.2)
+        with pytest.raises(LongreinError, match="within 1 s: timed out"):
+            client.act(np.zeros(17))
+        np.testing.assert_array_equal(client.act(np.ones(17)), policies["plain"].act(np.ones(17)))
 
 
 def test_a_silent_closed_or_foreign_server_is_named(serve):

@@ -19,7 +19,7 @@ import yaml
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from commands import longrein, start, wait_for
-from longrein import Client
+from longrein import Client, InputError
 from longrein_policy.file import save_policy, version_of
 from longrein_policy.probes import play
 from longrein_policy.storage import Location
@@ -141,6 +141,16 @@ class TestEmbedded:
             libraries = " ".join(region.path for region in process.memory_maps())
             assert "/numpy/" in libraries
             assert not re.search("/(jaxlib|torch|mujoco)/", libraries)
+
+    def test_a_huge_body_is_refused_through_the_proxy_with_flat_memory(self, server):
+        before = sum(process.memory_info().rss for process in replicas(server))
+        with Client(server.url, "arm", token=TOKEN) as client:
+            with pytest.raises(InputError, match="larger than the limit"):
+                client.act(np.ones((200_000, 17)))
+            assert client.act(ZEROS).shape == (6,)
+        endless = server.post("/v1/policies/arm/act", data=(b" " * 2**16 for _ in range(8000)))
+        assert endless.status_code == 413
+        assert sum(process.memory_info().rss for process in replicas(server)) < before + 50e6
 
     def test_a_second_server_on_the_same_port_is_refused(self, server):
         assert (
