@@ -12,6 +12,8 @@ from longrein_policy.storage import Location
 # Extension: the module whose `to_bytes` writes and checks it, the extra that it needs, and that extra's packages.
 _FORMATS = {
     ".safetensors": ("longrein_policy.file", "", ()),
+    ".onnx": ("longrein_policy.exporters.to_onnx", "onnx", ("onnx", "onnxruntime")),
+    ".pt2": ("longrein_policy.exporters.to_torch", "torch", ("torch",)),
 }
 
 
@@ -19,7 +21,9 @@ def exporter_for(output: Location) -> Callable[[Policy], bytes]:
     """A function that gives the file's content, having run that content against the policy's probes."""
     suffix = PurePosixPath(output.name).suffix.lower()
     if suffix not in _FORMATS:
-        raise InputError(f"Cannot tell which format to write to {output}. End its name in {' or '.join(_FORMATS)}.")
+        raise InputError(
+            f"Cannot tell which format to write to {output}. End its name in one of {', '.join(_FORMATS)}."
+        )
     module, extra, packages = _FORMATS[suffix]
     if not all(map(find_spec, packages)):
         raise InputError(f"Writing {suffix} files needs the {extra} extra: pip install 'longrein[{extra}]'")

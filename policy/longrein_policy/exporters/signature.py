@@ -1,0 +1,57 @@
+"""The inputs and outputs that every exported graph has, and the check that it gives the policy's probe actions."""
+
+import json
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from longrein_policy.errors import InputError, LongreinError
+from longrein_policy.exporters.summary import summarize
+from longrein_policy.inputs import Input
+from longrein_policy.layers import Array
+from longrein_policy.policy import Policy
+from longrein_policy.probes import check_actions
+
+
+def metadata(policy: Policy) -> str:
+    return json.dumps(summarize(policy))
+
+
+def names(policy: Policy) -> tuple[list[str], list[str]]:
+    """The graph's input names and output names."""
+    inputs = [spec.name for spec in policy.inputs]
+
+    def free(name: str) -> str:
+        return free(f"{name}_") if name in inputs else name
+
+    if policy.state_size:
+        return [*inputs, free("state")], [free("action"), free("next_state")]
+    return inputs, [free("action")]
+
+
+def example(policy: Policy, batch: int, row: int = 0) -> list[Array]:
+    """The graph's inputs at an episode's start: one probe, repeated."""
+    if policy.probes is None:
+        raise InputError("The policy has no probes, so its export cannot be verified.")
+    probes = ((policy.probes.observations[spec.name][row : row + 1], spec) for spec in policy.inputs)
+    inputs = [np.repeat(probe, batch, 0).astype(np.int64 if spec.categories else np.float32) for probe, spec in probes]
+    return [*inputs, np.zeros((batch, policy.state_size), np.float32)] if policy.state_size else inputs
+
+
+def one_hot_table(spec: Input) -> tuple[Array, Array]:
+    """For each feature of a discrete input: which element it reads, and the value at which it is 1."""
+    values = [np.arange(low, low + count) for low, count in zip(spec.start, spec.categories, strict=True)]
+    return np.repeat(np.arange(spec.size), spec.categories), np.concatenate(values)
+
+
+def check_graph(policy: Policy, run: Callable[[list[Array]], Sequence[Array]], runtime: str) -> None:
+    """Play the probes as one episode, at two batch sizes, neither of which the graph was built with."""
+    for batch in (1, 3):
+        state, actions = example(policy, batch)[len(policy.inputs) :], []
+        for row in range(len(policy.probes.actions) if policy.probes else 0):
+            action, *state = run([*example(policy, batch, row)[: len(policy.inputs)], *state])
+            actions.append(action[-1])
+        try:
+            check_actions(policy, np.array(actions), runtime)
+        except InputError as error:
+            raise LongreinError(f"{error} Nothing was written.") from None

@@ -1,0 +1,153 @@
+"""A policy as an ONNX graph of basic operators, which small runtimes have too."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from longrein_policy.exporters.signature import check_graph, example, metadata, names, one_hot_table
+from longrein_policy.heads import BoxHead, Head
+from longrein_policy.inputs import Input
+from longrein_policy.layers import GRU, LSTM, Activation, Dense, LayerNorm
+from longrein_policy.policy import Policy
+
+_OPSET, _IR_VERSION = 17, 8  # The first with LayerNormalization.
+
+
+class _Graph:
+    """Calling it adds an operator and gives the name of its result. Arguments that are not names become constants."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+
+    def __call__(self, operator: str, *arguments: Any, output: str = "", **attributes: Any) -> str:
+        inputs = [value if isinstance(value, str) else self._constant(value) for value in arguments]
+        output = output or f"/{operator}_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def _constant(self, value: Any) -> str:
+        name = f"/constant_{len(self.constants)}"
+        array = np.array(value, np.float32) if isinstance(value, float) else np.asarray(value)
+        self.constants.append(numpy_helper.from_array(array, name))
+        return name
+
+    def columns(self, x: str, start: int, count: int) -> str:
+        return self("Slice", x, [start], [start + count], [1])
+
+    def cast(self, x: str, dtype: Any) -> str:
+        return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def _gelu(g: _Graph, x: str, gate: str) -> str:
+    return g("Mul", g("Mul", x, 0.5), g("Add", gate, 1.0))
+
+
+def _gelu_tanh(g: _Graph, x: str, _: float) -> str:
+    inner = g("Add", x, g("Mul", g("Mul", g("Mul", x, x), x), 0.044715))
+    return _gelu(g, x, g("Tanh", g("Mul", inner, math.sqrt(2 / math.pi))))
+
+
+_ACTIVATIONS: dict[str, Callable[[_Graph, str, float], str]] = {
+    "tanh": lambda g, x, _: g("Tanh", x),
+    "relu": lambda g, x, _: g("Relu", x),
+    "sigmoid": lambda g, x, _: g("Sigmoid", x),
+    "swish": lambda g, x, _: g("Mul", x, g("Sigmoid", x)),
+    "softplus": lambda g, x, _: g("Softplus", x),
+    "softsign": lambda g, x, _: g("Softsign", x),
+    "mish": lambda g, x, _: g("Mul", x, g("Tanh", g("Softplus", x))),
+    "selu": lambda g, x, _: g("Selu", x),
+    "gelu": lambda g, x, _: _gelu(g, x, g("Erf", g("Div", x, math.sqrt(2)))),
+    "gelu_tanh": _gelu_tanh,
+    "elu": lambda g, x, alpha: g("Elu", x, alpha=alpha),
+    "leaky_relu": lambda g, x, slope: g("LeakyRelu", x, alpha=slope),
+    "clip": lambda g, x, limit: g("Clip", x, -limit, limit),
+}
+
+
+def to_bytes(policy: Policy) -> bytes:
+    inputs, outputs = names(policy)
+    g = _Graph()
+    x = g("Concat", *(_features(g, spec) for spec in policy.inputs), axis=1)
+    if normalizer := policy.normalizer:
+        x = g("Div", g("Sub", x, normalizer.mean), normalizer.std)
+        x = g("Clip", x, -normalizer.clip, normalizer.clip) if normalizer.clip else x
+    states, start = [], 0
+    for layer in policy.layers:
+        if isinstance(layer, Dense):
+            x = g("Gemm", x, layer.weight, layer.bias)
+        elif isinstance(layer, Activation):
+            x = _ACTIVATIONS[layer.function](g, x, layer.parameter or 0.0)
+        elif isinstance(layer, LayerNorm):
+            x = g("LayerNormalization", x, layer.scale, layer.bias, epsilon=layer.epsilon)
+        else:
+            state = g.columns(inputs[-1], start, layer.state_size)
+            x, state = _gru(g, layer, x, state) if isinstance(layer, GRU) else _lstm(g, layer, x, state)
+            states.append(state)
+            start += layer.state_size
+    g("Reshape", g.cast(_action(g, policy.head, x), policy.head.dtype), [-1, *policy.head.shape], output=outputs[0])
+    if states:
+        g("Concat", *states, axis=1, output=outputs[1])
+
+    given = example(policy, 1)
+    taken = [np.zeros((1, *policy.head.shape), policy.head.dtype), *given[len(policy.inputs) :]]
+    graph = helper.make_graph(g.nodes, "policy", _declare(inputs, given), _declare(outputs, taken), g.constants)
+    opsets = [helper.make_opsetid("", _OPSET)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="longrein")
+    helper.set_model_props(model, {"longrein": metadata(policy)})
+    data: bytes = model.SerializeToString()
+
+    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    check_graph(policy, lambda arrays: session.run(None, dict(zip(inputs, arrays, strict=True))), "ONNX Runtime")
+    return data
+
+
+def _declare(labels: list[str], arrays: list[Any]) -> list[Any]:
+    return [
+        helper.make_tensor_value_info(label, helper.np_dtype_to_tensor_dtype(array.dtype), ["batch", *array.shape[1:]])
+        for label, array in zip(labels, arrays, strict=True)
+    ]
+
+
+def _features(g: _Graph, spec: Input) -> str:
+    flat = g("Reshape", spec.name, [-1, spec.size])
+    if not spec.categories:
+        return flat
+    elements, values = one_hot_table(spec)
+    return g.cast(g("Equal", g("Gather", flat, elements, axis=1), values), np.float32)
+
+
+def _gru(g: _Graph, layer: GRU, x: str, state: str) -> tuple[str, str]:
+    n = layer.width
+    seen = g("Gemm", x, layer.input_weight, layer.input_bias)
+    kept = g("Gemm", state, layer.hidden_weight, layer.hidden_bias)
+    gates = g("Sigmoid", g("Add", seen, kept))
+    new = g("Tanh", g("Add", g.columns(seen, 2 * n, n), g("Mul", g.columns(gates, 0, n), g.columns(kept, 2 * n, n))))
+    state = g("Add", new, g("Mul", g.columns(gates, n, n), g("Sub", state, new)))
+    return state, state
+
+
+def _lstm(g: _Graph, layer: LSTM, x: str, state: str) -> tuple[str, str]:
+    n = layer.width
+    kept = g("MatMul", g.columns(state, 0, n), layer.hidden_weight)
+    gates = g("Add", g("Gemm", x, layer.input_weight, layer.bias), kept)
+    write, keep, show = (g("Sigmoid", g.columns(gates, part * n, n)) for part in (0, 1, 3))
+    cell = g("Add", g("Mul", keep, g.columns(state, n, n)), g("Mul", write, g("Tanh", g.columns(gates, 2 * n, n))))
+    hidden = g("Mul", show, g("Tanh", cell))
+    return hidden, g("Concat", hidden, cell, axis=1)
+
+
+def _action(g: _Graph, head: Head, x: str) -> str:
+    if not isinstance(head, BoxHead):
+        positions = (g("ArgMax", g.columns(x, block.start, block.stop - block.start), axis=1) for block in head.blocks)
+        return g("Add", g("Concat", *positions, axis=1), head.start)
+    # Many runtimes lack float64, so only an action of that type uses it: its bounds must hold exactly.
+    dtype = np.float64 if head.dtype == "float64" else np.float32
+    scale, offset, low, high = (array.astype(dtype).ravel() for array in (*head.affine, head.low, head.high))
+    x = g.cast(g("Tanh", x) if head.squash == "tanh" else x, dtype)
+    x = g("Min", g("Max", g("Add", g("Mul", x, scale), offset), low), high)
+    return x if np.dtype(head.dtype).kind == "f" else g("Round", x)

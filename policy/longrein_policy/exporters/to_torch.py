@@ -1,0 +1,123 @@
+"""A policy as a `torch.export` program, which loads with torch alone."""
+
+import inspect
+import io
+import keyword
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from longrein_policy.exporters.signature import check_graph, example, metadata, names, one_hot_table
+from longrein_policy.heads import BoxHead
+from longrein_policy.inputs import Input
+from longrein_policy.layers import GRU, Activation, Array, Dense, LayerNorm
+from longrein_policy.policy import Policy
+
+Tensor = Any
+_ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "tanh": lambda x, _: x.tanh(),
+    "relu": lambda x, _: x.relu(),
+    "sigmoid": lambda x, _: x.sigmoid(),
+    "swish": lambda x, _: functional.silu(x),
+    "softplus": lambda x, _: functional.softplus(x),
+    "softsign": lambda x, _: functional.softsign(x),
+    "mish": lambda x, _: functional.mish(x),
+    "selu": lambda x, _: functional.selu(x),
+    "gelu": lambda x, _: functional.gelu(x),
+    "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
+    "elu": functional.elu,
+    "leaky_relu": functional.leaky_relu,
+    "clip": lambda x, limit: x.clamp(-limit, limit),
+}
+
+
+def to_bytes(policy: Policy) -> bytes:
+    module = _module(policy)
+    arguments = tuple(map(torch.from_numpy, example(policy, 2)))
+    batch = torch.export.Dim("batch")
+    program = torch.export.export(module, arguments, dynamic_shapes=tuple({0: batch} for _ in arguments))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
+    file = io.BytesIO()
+    torch.export.save(program, file, extra_files={"longrein.json": metadata(policy)})
+
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+
+    def run(arrays: list[Array]) -> list[Array]:
+        outputs = loaded(*map(torch.from_numpy, arrays))
+        return [output.numpy() for output in (outputs if policy.state_size else [outputs])]
+
+    check_graph(policy, run, "torch")
+    return file.getvalue()
+
+
+def _module(policy: Policy) -> Any:
+    class Module(torch.nn.Module):
+        def forward(self, *inputs: Tensor) -> Any:
+            return _forward(policy, inputs)
+
+    # torch.export names a program's inputs after the parameters of `forward`.
+    labels = [re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII) for name in names(policy)[0]]
+    if len(set(labels)) < len(labels) or any(keyword.iskeyword(label) or label == "self" for label in labels):
+        labels = [f"{label}_{index}" for index, label in enumerate(labels)]
+    parameters = [inspect.Parameter(label, inspect.Parameter.POSITIONAL_OR_KEYWORD) for label in ("self", *labels)]
+    Module.forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return Module()
+
+
+def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
+    x = torch.cat([_features(spec, value) for spec, value in zip(policy.inputs, inputs, strict=False)], 1)
+    if normalizer := policy.normalizer:
+        x = (x - torch.tensor(normalizer.mean)) / torch.tensor(normalizer.std)
+        x = x.clamp(-normalizer.clip, normalizer.clip) if normalizer.clip else x
+    states, start = [], 0
+    for layer in policy.layers:
+        arrays = [torch.tensor(value) for value in vars(layer).values() if isinstance(value, np.ndarray)]
+        if isinstance(layer, Dense):
+            x = x @ arrays[0] + arrays[1]
+        elif isinstance(layer, Activation):
+            x = _ACTIVATIONS[layer.function](x, layer.parameter or 0.0)
+        elif isinstance(layer, LayerNorm):
+            x = functional.layer_norm(x, layer.scale.shape, *arrays, layer.epsilon)
+        else:
+            cell = _gru if isinstance(layer, GRU) else _lstm
+            x, state = cell(x, inputs[-1][:, start : start + layer.state_size], *arrays)
+            states.append(state)
+            start += layer.state_size
+    head = policy.head
+    if isinstance(head, BoxHead):
+        dtype = np.float64 if head.dtype == "float64" else np.float32
+        scale, offset, low, high = (torch.tensor(a.astype(dtype).ravel()) for a in (*head.affine, head.low, head.high))
+        x = ((x.tanh() if head.squash == "tanh" else x) * scale + offset).clamp(low, high)
+        x = x if np.dtype(head.dtype).kind == "f" else x.round()
+    else:
+        x = torch.stack([x[:, block].argmax(1) for block in head.blocks], 1) + torch.tensor(head.start)
+    action = x.to(getattr(torch, head.dtype)).reshape(-1, *head.shape)
+    return (action, torch.cat(states, 1)) if states else action
+
+
+def _features(spec: Input, value: Tensor) -> Tensor:
+    flat = value.reshape(-1, spec.size)
+    if not spec.categories:
+        return flat
+    elements, values = map(torch.tensor, one_hot_table(spec))
+    return (flat[:, elements] == values).float()
+
+
+def _gru(x: Tensor, state: Tensor, seen_weight: Tensor, kept_weight: Tensor, *biases: Tensor) -> tuple[Tensor, Tensor]:
+    seen, kept = (x @ seen_weight + biases[0]).chunk(3, 1), (state @ kept_weight + biases[1]).chunk(3, 1)
+    new = (seen[2] + (seen[0] + kept[0]).sigmoid() * kept[2]).tanh()
+    state = new + (seen[1] + kept[1]).sigmoid() * (state - new)
+    return state, state
+
+
+def _lstm(x: Tensor, state: Tensor, seen_weight: Tensor, kept_weight: Tensor, *biases: Tensor) -> tuple[Tensor, Tensor]:
+    hidden, cell = state.chunk(2, 1)
+    write, keep, new, show = (x @ seen_weight + hidden @ kept_weight + biases[0]).chunk(4, 1)
+    cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
+    hidden = show.sigmoid() * cell.tanh()
+    return hidden, torch.cat([hidden, cell], 1)
