@@ -108,6 +108,9 @@ def encode(inputs: Sequence[Input], observation: Any) -> Array:
 
     Every path rounds observations to float32 here, so trainer, file, server and ONNX see the same numbers.
     """
+    if len(inputs) == 1 and inputs[0].path and isinstance(observation, np.ndarray | list):
+        # A policy that reads one key of a dict also takes that key's array alone.
+        observation = {inputs[0].name: observation} if isinstance(inputs[0].path[0], str) else observation
     parts = []
     for spec in inputs:
         part = spec.encode(spec.pick(observation))
