@@ -6,6 +6,7 @@ import av
 import numpy as np
 
 from longrein_cluster.evaluation.folder import Folder
+from longrein_cluster.evaluation.selection import select
 from longrein_cluster.evaluation.subjects import load_subjects
 from longrein_cluster.evaluation.worker import play_batch
 from longrein_policy.file import save_policy
@@ -31,9 +32,9 @@ def saved(policy, path):
     return path
 
 
-def fill(source, out, episodes, videos=0, seed=0, max_steps=None, **facts):
+def fill(source, out, episodes, videos=0, seed=0, max_steps=None, each=None, **facts):
     """Do in this process what `evaluate` does on Ray. Gives the seeds that had to be played."""
-    subjects = load_subjects({"policy": Location.parse(source)}, {}, max_steps, facts)
+    subjects = load_subjects(select(Location.parse(source), each), {}, max_steps, facts)
     folder, seeds = Folder(Location.parse(out), subjects, range(seed, seed + episodes), videos, False), []
     for batch in folder.missing(workers=2):
         results, failure = play_batch(batch)

@@ -80,7 +80,7 @@ def test_an_endless_environment_is_cut_and_the_user_is_told(capsys):
 )
 def test_a_faulty_environment_is_named_and_earlier_episodes_are_kept(trouble, message):
     source = Location.parse(saved(corridor_policy(), "p.safetensors"))
-    (subject,) = load_subjects({"p": source}, {"trouble": trouble}, None, {"env": CORRIDOR})
+    (subject,) = load_subjects([("p", source)], {"trouble": trouble}, None, {"env": CORRIDOR})
     played, failure = play_batch(Batch(subject, (0, 1, 2)))
     assert [result.episode.seed for result in played] == [0]
     assert all(part in failure for part in message)
@@ -105,7 +105,7 @@ def test_another_policy_in_the_same_folder_is_played_anew_and_nothing_is_lost():
     first = column("return")
     assert fill(saved(corridor_policy(seed=1), "p.safetensors"), "out", episodes=2, videos=1, **drawn) == [0, 1]
     assert column("return") != first[:2]
-    assert column("return", "out/earlier.parquet") == first
+    assert column("return", "out/earlier.parquet")[:3] == first
     assert len(list(Path("out").glob("*.mp4"))) == 2
     assert fill(saved(corridor_policy(seed=0), "p.safetensors"), "out", episodes=3, videos=1, **drawn) == []
     assert column("return") == first
@@ -149,8 +149,7 @@ def test_users_text_stays_text_in_the_page():
         ({"env_kwargs": "g=5"}, "--env-kwargs"),
         ({"env_kwargs": {"gg": 5}}, "env_kwargs.g'"),
         ({"env": "Pendulm-v1"}, "Did you mean 'Pendulum-v1'"),
-        ({"env": "CartPole-v1"}, r"shape \(3,\), and the environment's is continuous of shape \(4,\)"),
-        ({"env": CORRIDOR}, "it reads 'observation', and the environment gives"),
+        ({"env": "CartPole-v1"}, "does not fit CartPole-v1"),
         ({"episode": 3}, "Unknown option 'episode'"),
     ],
 )
@@ -160,12 +159,18 @@ def test_bad_input_is_refused_before_anything_is_written(options, message):
     assert not Path("out").exists()
 
 
-def test_a_policy_needs_an_environment_whose_actions_it_gives():
-    saved(random_policy((Input((4,)),), head=ChoiceHead((3,))), "p.safetensors")
-    with pytest.raises(InputError, match="Add --env"):
-        evaluate("p.safetensors", "out")
-    with pytest.raises(InputError, match=r"discrete \(0..2\), and the environment's is discrete \(0..1\)"):
-        evaluate("p.safetensors", "out", env="CartPole-v1")
+@pytest.mark.parametrize(
+    ("env", "spec", "message"),
+    [
+        (None, Input((4,)), "Add --env"),
+        ("CartPole-v1", Input((5,)), r"shape \(5,\), and the environment's is continuous of shape \(4,\)"),
+        ("CartPole-v1", Input((4,), ("state",)), "it reads 'state', and the environment gives observation"),
+        ("CartPole-v1", Input((4,)), r"discrete \(0..2\), and the environment's is discrete \(0..1\)"),
+    ],
+)
+def test_a_policy_needs_an_environment_that_it_fits(env, spec, message):
+    with pytest.raises(InputError, match=message):
+        evaluate(saved(random_policy((spec,), head=ChoiceHead((3,)), env=env), "p.safetensors"), "out")
 
 
 def parquet(metadata=None):

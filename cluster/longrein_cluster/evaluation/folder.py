@@ -30,9 +30,8 @@ class Folder:
         latest = read_records(location / EPISODES)
         self._known = {record.key: record for record in read_records(location / EARLIER) + latest}
         setups = {subject.setup for subject in subjects}
-        if any(record.setup not in setups or record.seed not in seeds for record in latest):
-            write_records(location / EARLIER, list(self._known.values()))
-        self.save()
+        self._displaces = any(record.setup not in setups or record.seed not in seeds for record in latest)
+        write_records(location / EPISODES, latest)
 
     def records(self) -> list[Record]:
         """Those that are asked for and done."""
@@ -68,6 +67,9 @@ class Folder:
         self._known[subject.setup, episode.seed] = Record(subject.name, subject.env, *figures, video, subject.setup)
 
     def save(self) -> None:
+        if self._displaces:
+            write_records(self._location / EARLIER, list(self._known.values()))
+            self._displaces = False
         write_records(self._location / EPISODES, self.records())
 
     def _video_name(self, subject: Subject, seed: int) -> str | None:

@@ -12,9 +12,11 @@ from longrein_cluster.console import chatter_to, say
 from longrein_cluster.evaluation.folder import PAGE, Folder
 from longrein_cluster.evaluation.records import Record
 from longrein_cluster.evaluation.scores import Evaluation, by_policy, summarize
+from longrein_cluster.evaluation.selection import select
 from longrein_cluster.evaluation.subjects import Subject, load_subjects
 from longrein_cluster.pages import write_page
 from longrein_cluster.sources import Pathlike
+from longrein_cluster.tuning.preflight import check_lasting
 from longrein_policy.errors import InputError, LongreinError
 from longrein_policy.storage import Location
 from longrein_training.envs.loading import is_local
@@ -46,8 +48,8 @@ def evaluate(
     """
     _check_arguments(episodes, videos, seed, max_steps, gpus, env_kwargs)
     origin, location, seeds = Location.parse(source), Location.parse(out), range(seed, seed + episodes)
-    sources = {origin.absolute().name: origin}
-    subjects = load_subjects(sources, env_kwargs or {}, max_steps, {**facts, "env": env})
+    check_lasting(location)
+    subjects = load_subjects(select(origin, each), env_kwargs or {}, max_steps, {**facts, "env": env})
     folder = Folder(location, subjects, seeds, videos, full_quality)
 
     missing = folder.missing(workers=1)
@@ -57,6 +59,8 @@ def evaluate(
     if missing:
         say(f"Playing {left:,} episode{'s' * (left > 1)} of {', '.join(dict.fromkeys(s.env for s in subjects))}.")
         _play(folder, location, any(is_local(subject.env) for subject in subjects), gpus, address)
+    else:
+        folder.save()
 
     records = folder.records()
     evaluation, warnings = summarize(records, location), _warnings(subjects, records, videos, max_steps)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,14 +37,17 @@ class Subject:
 
 
 def load_subjects(
-    sources: Mapping[str, Location], env_kwargs: Mapping[str, Any], max_steps: int | None, facts: Mapping[str, Any]
+    sources: Iterable[tuple[str, Location]],
+    env_kwargs: Mapping[str, Any],
+    max_steps: int | None,
+    facts: Mapping[str, Any],
 ) -> list[Subject]:
-    subjects = []
+    subjects: list[Subject] = []
     with ExitStack() as stack:
         made: dict[str, tuple[gymnasium.Env[Any, Any], str]] = {}
-        for name, location in sources.items():
+        for name, location in sources:
             source = load_source(location, **facts)
-            for note in source.notes if len(sources) == 1 else ():
+            for note in () if subjects else source.notes:  # Those of a run's other policies say the same.
                 say(note)
             env_id = _allowed_env(source, location, facts.get("env"))
             policy = replace(source.policy, env=env_id, env_kwargs={**source.policy.env_kwargs, **env_kwargs})

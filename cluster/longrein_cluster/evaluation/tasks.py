@@ -10,7 +10,8 @@ from longrein_cluster.console import say
 from longrein_cluster.evaluation.folder import Folder
 from longrein_cluster.evaluation.worker import Batch, Played, play_batch
 from longrein_cluster.signals import on_stop_signal
-from longrein_policy.errors import Interrupted, LongreinError
+from longrein_cluster.tuning.placement import live_nodes, possible_nodes
+from longrein_policy.errors import InputError, Interrupted, LongreinError
 from longrein_training.rendering.recorder import RAY_CASTING
 
 _SAVE_SECONDS = 5
@@ -21,6 +22,13 @@ _NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 def play_missing(folder: Folder, gpus: float) -> None:
     """Play what the folder lacks. However this ends, the episodes that came back are saved."""
+    if not any(node.cpus >= 1 and node.gpus >= gpus for node in live_nodes()):
+        wanted = "a GPU" if gpus else "a CPU"
+        if not any(node.cpus >= 1 and node.gpus >= gpus for node in possible_nodes()):
+            raise InputError(
+                f"The Ray cluster has no node with {wanted} for episodes." + " Leave out --gpus." * (gpus > 0)
+            )
+        say(f"Waiting for the autoscaler to add a node with {wanted}.")
     variables = _HEADLESS if gpus else _HEADLESS | _NO_GPU
     task = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0, runtime_env={"env_vars": variables})(play_batch)
     waiting = deque(folder.missing(_cpus()))

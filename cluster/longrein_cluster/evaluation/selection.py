@@ -1,0 +1,36 @@
+"""The policies that a source stands for, each with a name."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from longrein_cluster.console import say
+from longrein_cluster.runs import TRIAL_FILE, Run, good_checkpoints, read_trial
+from longrein_policy.errors import InputError
+from longrein_policy.storage import Location
+
+
+def select(source: Location, each: str | None) -> Iterator[tuple[str, Location]]:
+    """Lazy, so that a checkpoint of a live run is read before training can prune it."""
+    if each is None:
+        yield source.absolute().name, source
+        return
+    if each not in ("trial", "checkpoint"):
+        raise InputError(f"--each is trial or checkpoint, not {each!r}.")
+    if (source / TRIAL_FILE).is_file():
+        run, trials = Run.open(source.parent.parent), [read_trial(source.absolute())]
+    else:
+        run = Run.open(source)
+        trials = run.trials()
+    attempts, found = run.attempts(), False
+    for trial in trials:
+        newest_first = good_checkpoints(attempts[trial.name], on_damage=lambda _, why: say(f"Warning: {why}"))
+        by_steps: dict[int, Location] = {}
+        for checkpoint in islice(newest_first, 1 if each == "trial" else None):
+            by_steps.setdefault(checkpoint.steps, checkpoint.policy)  # Two launches may have saved the same step.
+        if not by_steps:
+            say(f"Leaving out the trial {trial.name}, which has no good checkpoint.")
+        for steps, policy in sorted(by_steps.items()):
+            found = True
+            yield trial.name if each == "trial" else f"{trial.name}@{steps}", policy
+    if not found:
+        raise InputError(f"{source} has no good checkpoint yet.")

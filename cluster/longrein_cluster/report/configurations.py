@@ -1,0 +1,56 @@
+"""A run's configurations, each summed up over its seeds."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from longrein_cluster.report.statistics import bootstrap_interval, interquartile_mean
+from longrein_cluster.runs import Trial, by_configuration
+
+
+@dataclass(frozen=True)
+class Configuration:
+    label: str
+    trials: list[Trial]
+    returns: list[float]  # Each seed's last training return.
+    score: float | None  # Their interquartile mean.
+    interval: tuple[float, float] | None
+    steps_per_second: float | None
+    states: str
+
+
+def ranked(trials: Sequence[Trial]) -> list[Configuration]:
+    """Best first. As for the run's best trial, more finished seeds come before a higher score."""
+
+    def merit(configuration: Configuration) -> tuple[bool, int, float]:
+        finished = sum(trial.state == "done" for trial in configuration.trials)
+        return configuration.score is not None, finished, configuration.score or 0
+
+    return sorted(map(_sum_up, by_configuration(trials).values()), key=merit, reverse=True)
+
+
+def settings_text(settings: Mapping[str, Any], digits: int = 4) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.{digits}g}"
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    return ", ".join(f"{key}={shown(value)}" for key, value in settings.items())
+
+
+def _sum_up(trials: list[Trial]) -> Configuration:
+    returns = [trial.return_mean for trial in trials if trial.return_mean is not None]
+    rates = [trial.steps_per_second for trial in trials if trial.steps_per_second]
+    return Configuration(
+        label=settings_text(trials[0].params) or "The run's settings",
+        trials=trials,
+        returns=returns,
+        score=float(interquartile_mean(np.array(returns))) if returns else None,
+        interval=bootstrap_interval(np.array(returns)),
+        steps_per_second=float(np.median(rates)) if rates else None,
+        states=", ".join(f"{count} {state}" for state, count in Counter(trial.state for trial in trials).items()),
+    )

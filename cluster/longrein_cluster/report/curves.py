@@ -1,0 +1,31 @@
+"""A trial's return and throughput over its steps, from its metrics file."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from longrein_policy.errors import InputError
+from longrein_policy.layers import Array
+from longrein_policy.storage import Location
+
+Curve = tuple[Array, Array]  # Steps, and the values there.
+_SPEED_POINTS = 40
+
+
+def read_curves(file: Location) -> dict[str, Curve]:
+    """`return` and `speed`, each only if the file has points for it."""
+    if not file.is_file():
+        return {}
+    try:
+        table = pq.ParquetFile(pa.BufferReader(file.read_bytes())).read()
+        if not table.num_rows:
+            return {}
+        steps, seconds, returns = (np.asarray(table[name], float) for name in ("steps", "seconds", "return_mean"))
+    except (pa.ArrowException, OSError, KeyError, ValueError):
+        raise InputError(f"{file} is damaged, so its curves are left out.") from None
+    # Rows can be milliseconds apart, so the speed is taken over even stretches of the run.
+    rows = np.unique(np.searchsorted(steps, np.linspace(steps[0], steps[-1], _SPEED_POINTS)))
+    with np.errstate(divide="ignore"):
+        speed = np.diff(steps[rows]) / np.diff(seconds[rows])
+    curves = {"return": (steps, returns), "speed": (steps[rows[1:]], speed)}
+    return {name: (x[good], y[good]) for name, (x, y) in curves.items() if (good := np.isfinite(y)).any()}

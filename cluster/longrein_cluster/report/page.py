@@ -1,0 +1,84 @@
+"""Gathering a run's records into report.html."""
+
+from base64 import b64encode
+from dataclasses import replace
+from itertools import chain, repeat
+
+from longrein_cluster.console import say
+from longrein_cluster.pages import check_replaceable, write_page
+from longrein_cluster.report.charts import COLOURS, GREY, Series, chart
+from longrein_cluster.report.configurations import ranked, settings_text
+from longrein_cluster.report.curves import Curve, read_curves
+from longrein_cluster.report.videos import choose_videos
+from longrein_cluster.runs import Run, Trial
+from longrein_cluster.sources import Pathlike
+from longrein_cluster.status import status
+from longrein_policy.errors import InputError
+from longrein_policy.storage import Location
+
+
+def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Location:
+    """Works during a run too. Videos come from `evaluation`, or else from evaluation folders inside the run."""
+    run = Run.open(Location.parse(source))
+    file = run.location / "report.html"
+    check_replaceable(file)
+    videos, filmed = choose_videos(run.location, None if evaluation is None else Location.parse(evaluation))
+    trials, best = _trials(run)
+    rows = list(zip(ranked(trials), chain(COLOURS, repeat(GREY)), strict=False))
+
+    curves: dict[str, dict[str, Curve]] = {trial.name: {} for trial in trials}
+    warnings = []
+    for trial in trials:
+        try:
+            curves[trial.name] = read_curves(run.metrics(trial))
+        except InputError as error:
+            warnings.append(str(error))
+            say(f"Warning: {error}")
+
+    def image(kind: str, label: str, height: float) -> str | None:
+        series = [
+            Series(
+                colour,
+                [curves[trial.name][kind] for trial in row.trials if kind in curves[trial.name]],
+                [steps for trial in row.trials for steps in trial.resumed_at],
+            )
+            for row, colour in rows
+        ]
+        drawing = chart(series, label, height, from_zero=kind == "speed")
+        return _embedded("image/svg+xml", drawing) if drawing else None
+
+    returns = [trial.return_mean for trial in trials if trial.return_mean is not None]
+    write_page(
+        file,
+        "report.html",
+        title=run.location.absolute().name,
+        run=run,
+        trials=trials,
+        best=best,
+        rows=rows,
+        coloured=len(COLOURS),
+        low=min(returns, default=0),
+        high=max(returns, default=0),
+        learning=image("return", "Training return", 4),
+        speed=image("speed", "Steps per second", 2.6),
+        videos=[(_embedded("video/mp4", video), record) for video, record in videos],
+        filmed=filmed,
+        warnings=warnings,
+        settings_text=settings_text,
+    )
+    return file
+
+
+def _trials(run: Run) -> tuple[list[Trial], str | None]:
+    """As `status` shows them: a killed trial's own record still says that it runs."""
+    recorded, now = {trial.name: trial for trial in run.trials()}, status(run.location)
+    trials = [
+        replace(recorded[trial.name], state=trial.state, steps=trial.steps, return_mean=trial.return_mean)
+        for trial in now.trials
+        if trial.name in recorded
+    ]
+    return trials, now.best
+
+
+def _embedded(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{b64encode(content).decode()}"

@@ -1,0 +1,48 @@
+"""Videos for the report, from evaluation folders."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import zip_longest
+from statistics import fmean
+
+from longrein_cluster.evaluation.records import EPISODES, Record, read_records
+from longrein_cluster.evaluation.scores import by_policy
+from longrein_cluster.runs import TUNE_FOLDER
+from longrein_policy.errors import InputError
+from longrein_policy.storage import Location
+
+_MOST_VIDEOS, _MOST_BYTES = 6, 30 * 2**20  # So that the page still opens at once, and can be mailed.
+
+
+def choose_videos(run: Location, evaluation: Location | None) -> tuple[list[tuple[bytes, Record]], int]:
+    """Some videos with their episodes, and how many there are in all."""
+    if evaluation and not (evaluation / EPISODES).is_file():
+        raise InputError(f"{evaluation} is not from `longrein evaluate`: it has no {EPISODES}.")
+    found = list(_filmed(evaluation)) if evaluation else []
+    for folder in () if evaluation else _evaluations_in(run):
+        with suppress(InputError):  # Some other tool's episodes.
+            found += _filmed(folder)
+    chosen: list[tuple[bytes, Record]] = []
+    room = _MOST_BYTES
+    for file, record in found:
+        if len(chosen) < _MOST_VIDEOS and (size := file.stat()[0]) <= room:
+            chosen.append((file.read_bytes(), record))
+            room -= size
+    return chosen, len(found)
+
+
+def _evaluations_in(run: Location) -> list[Location]:
+    """The run itself and two levels below it, newest first."""
+    folders = [child for child in run.children() if child.name not in (TUNE_FOLDER, "trials", "logs")]
+    folders = [run, *folders, *(below for folder in folders if folder.is_dir() for below in folder.children())]
+    files = [folder / EPISODES for folder in folders if (folder / EPISODES).is_file()]
+    return [file.parent for file in sorted(files, key=lambda file: -file.stat()[1])]
+
+
+def _filmed(folder: Location) -> Iterator[tuple[Location, Record]]:
+    """Each policy's first video, best policy first, then each one's second."""
+    groups = by_policy(read_records(folder / EPISODES)).values()
+    best_first = sorted(groups, key=lambda group: -fmean(record.total_reward for record in group))
+    files = {file.name: file for file in folder.children() if file.name.endswith(".mp4")}
+    for turn in zip_longest(*([record for record in group if record.video in files] for group in best_first)):
+        yield from ((files[record.video], record) for record in turn if record and record.video)

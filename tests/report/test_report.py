@@ -1,0 +1,128 @@
+import base64
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from scipy.stats import trim_mean
+
+from commands import longrein
+from evaluation.kit import fill, pendulum_policy
+from longrein import InputError
+from longrein_cluster.report import write_report
+from longrein_cluster.report.curves import read_curves
+from longrein_cluster.report.statistics import band, bootstrap_interval, interquartile_mean
+from report.made_run import add_trial, make_run
+
+POLICY = pendulum_policy()
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.rows, self.sources, self.in_cell = set(), [], [], False
+        self.text = Path(str(file)).read_text()
+        self.feed(self.text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+        if tag == "tr":
+            self.rows.append([])
+        if tag == "td":
+            self.in_cell = True
+            self.rows[-1].append("")
+
+    def handle_endtag(self, tag):
+        self.in_cell &= tag != "td"
+
+    def handle_data(self, data):
+        if self.in_cell:
+            self.rows[-1][-1] += data.strip()
+
+    def embedded(self, media_type):
+        return [base64.b64decode(url.partition(",")[2]) for url in self.sources if url.startswith(f"data:{media_type}")]
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 7, 10])
+def test_the_interquartile_mean_is_scipys_trimmed_mean(count):
+    values = np.random.default_rng(count).standard_cauchy(count)
+    assert interquartile_mean(values) == pytest.approx(trim_mean(values, 0.25))
+
+
+def test_the_interval_covers_the_truth_about_95_times_in_100():
+    intervals = [bootstrap_interval(sample) for sample in np.random.default_rng(1).normal(5, 2, (300, 20))]
+    assert 0.9 <= np.mean([low < 5 < high for low, high in intervals]) <= 0.98
+    assert bootstrap_interval(np.array([3.0])) is None
+
+
+def test_a_seed_counts_only_as_far_as_it_ran():
+    steps, low, middle, high = band([(np.array([0, 100]), np.array([0, 10])), (np.array([0, 50]), np.array([0, 20]))])
+    at = {step: (low[index], middle[index], high[index]) for index, step in enumerate(steps)}
+    assert (at[50], at[100]) == ((5, 12.5, 20), (10, 10, 10))
+
+
+def test_curves_come_from_the_metrics_file(tmp_path):
+    run = make_run(tmp_path)
+    curves = read_curves(run.metrics(add_trial(run, 0, 0, 8, [POLICY])))
+    assert np.array(curves["return"]).tolist() == [[250, 500, 750, 1000], [2, 4, 6, 8]]
+    assert curves["speed"][1].tolist() == [500] * 3
+
+
+def test_one_lucky_seed_or_an_early_stop_does_not_win(tmp_path):
+    run = make_run(tmp_path / "run")
+    for index, (scores, state) in enumerate([([1, 2, 4, 900], "done"), ([5, 6, 8, 9], "done"), ([50], "stopped")]):
+        for seed, score in enumerate(scores):
+            add_trial(run, index, seed, score, [POLICY] * 2, {"lr": 10.0**-index}, state=state, resumed_at=[1000])
+    page = Page(longrein("report", run.location).stdout.strip())
+
+    ranking = [row for row in page.rows if len(row) == 7]
+    assert [row[1:3] for row in ranking] == [["lr=0.1", "7"], ["lr=1", "3"], ["lr=0.01", "50"]]
+    assert ranking[0][3] == "5 to 9"
+    assert [row[-1] for row in page.rows if len(row) == 6] == ["1,000"] * 9
+    assert "lr=0.00012345" in page.text
+    assert all(url.startswith("data:") for url in page.sources)
+    learning, speed = page.embedded("image/svg+xml")
+    for image in (learning, speed):
+        assert len(re.findall("FillBetween", ElementTree.tostring(ElementTree.fromstring(image), "unicode"))) == 3
+
+
+def test_unfinished_and_damaged_trials_are_shown_and_users_text_stays_text(tmp_path, capsys):
+    run, text = make_run(tmp_path / "<i>run"), "<script>alert('$\\x$')</script>"
+    add_trial(run, 0, 0, None, [], {"env_kwargs.name": text}, state="failed", error=text)
+    add_trial(run, 1, 0, None, [], state="pending")
+    assert "No trial has finished an episode yet" in Page(write_report(run.location)).text
+
+    run.metrics(add_trial(run, 2, 0, 3, [POLICY], state="running")).write_bytes(b"torn")
+    page = Page(write_report(run.location))
+    assert "metrics.parquet is damaged" in capsys.readouterr().err
+    assert [row[5] for row in page.rows if len(row) == 7] == ["1 interrupted", "1 failed", "1 pending"]
+    assert [text] in page.rows
+    assert page.tags.isdisjoint({"script", "i"})
+
+
+def test_videos_are_embedded_from_inside_the_run_or_from_a_named_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
+    run = make_run(tmp_path / "run")
+    add_trial(run, 0, 0, 1, [POLICY])
+    fill(run.location, tmp_path / "eval", episodes=1, videos=1, max_steps=3)
+    videos = [file.read_bytes() for file in tmp_path.glob("eval/*.mp4")]
+    assert len(videos) == 1
+    assert Page(write_report(run.location)).embedded("video/mp4") == []
+    assert Page(write_report(run.location, tmp_path / "eval")).embedded("video/mp4") == videos
+    (tmp_path / "eval").rename(tmp_path / "run/eval")
+    assert Page(write_report(run.location)).embedded("video/mp4") == videos
+
+
+def test_bad_input_is_refused_and_a_users_own_report_is_kept(tmp_path):
+    with pytest.raises(InputError, match="is not a Longrein run"):
+        write_report(tmp_path)
+    run = make_run(tmp_path)
+    with pytest.raises(InputError, match="is not from `longrein evaluate`"):
+        write_report(run.location, tmp_path / "nowhere")
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(InputError, match="Longrein did not write it"):
+        write_report(run.location)
+    assert (tmp_path / "report.html").read_text() == "mine"
