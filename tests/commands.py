@@ -1,6 +1,7 @@
 """Running `longrein` as a user does, in a process of its own."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -36,3 +37,8 @@ def wait_for(condition, timeout=180):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
     return result
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -1,6 +1,12 @@
+import http.client
 import os
+import socket
+import subprocess
+import sys
+import uuid
 
 import pytest
+from commands import is_listening, wait_for
 from hypothesis import settings
 
 from longrein_cluster.head import embedded_head
@@ -15,3 +21,30 @@ def ray_address():
     """One Ray cluster for every test that does not need to start or kill its own."""
     with embedded_head(cpus=4) as address:
         yield address()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """moto's S3 server, in a process of its own on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_for(lambda: is_listening(port))
+            yield port
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def s3_bucket(s3_server, monkeypatch):
+    """The URI of a new bucket, with the environment set to reach it."""
+    endpoint, name = f"http://127.0.0.1:{s3_server}", uuid.uuid4().hex
+    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
+    for key, value in {**keys, "AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": "us-east-1"}.items():
+        monkeypatch.setenv(key, value)
+    connection = http.client.HTTPConnection("127.0.0.1", s3_server)
+    connection.request("PUT", f"/{name}")
+    assert connection.getresponse().status == 200
+    return f"s3://{name}"
