@@ -1,6 +1,10 @@
+import random
+import time
+
 import numpy as np
 import pytest
 
+from longrein import InputError
 from longrein_cluster.sources import load_source
 
 
@@ -38,5 +42,38 @@ def assert_plays():
         assert np.shape(actions) == np.shape(expected)
         assert np.ptp(expected, axis=0).any(), "constant actions would prove little"
         np.testing.assert_allclose(actions, expected, rtol=tolerance, atol=tolerance)
+
+    return check
+
+
+@pytest.fixture
+def assert_survives_mutation(load):
+    """`assert_survives_mutation(file, source)` damages the file in seeded ways and loads the source each time."""
+
+    def check(file, source=None, rounds=200, **facts):
+        whole, rng, refused = file.read_bytes(), random.Random(0), 0
+        load(source or file, **facts)
+        for _ in range(rounds):
+            data = bytearray(whole)
+            for _ in range(rng.choice([1, 1, 3])):
+                at = rng.randrange(len(data) or 1)
+                edits = [
+                    (at + 1, rng.randbytes(1)),
+                    (at + 4, b"\xff\xff\xff\x7f"),
+                    (at + 9, b""),
+                    (at, data[at : at + 30]),
+                ]
+                end, replacement = rng.choice([*edits, *edits, edits[0], (len(data), b"")])
+                data[at:end] = replacement
+            file.write_bytes(data)
+            started = time.process_time()
+            try:
+                load(source or file, **facts)
+            except InputError as error:
+                refused += 1
+                assert len(str(error)) < 10_000
+            assert time.process_time() - started < 2
+        file.write_bytes(whole)
+        assert refused
 
     return check

@@ -108,3 +108,12 @@ def test_the_newest_step_wins_and_a_damaged_config_is_reported(tmp_path, load):
     policy, told = load(tmp_path)
     assert policy.origin["checkpoint"] == "000000000900"
     assert f"Warning: {newest} is damaged" in told
+
+
+def test_a_damaged_checkpoint_gives_a_policy_or_our_error(tmp_path, assert_survives_mutation):
+    params, config, _ = make(ppo, KEYS, policy_hidden_layer_sizes=(2,), value_hidden_layer_sizes=())
+    checkpoint.save(tmp_path, 1, params, config, "ppo_network_config.json")
+    model_io.save_params(tmp_path / "pickled", params)
+    assert_survives_mutation(tmp_path / "pickled")
+    for name in ("_METADATA", "manifest.ocdbt"):
+        assert_survives_mutation(tmp_path / "000000000001" / name, rounds=30)

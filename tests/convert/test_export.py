@@ -158,7 +158,8 @@ sys.modules.update(dict.fromkeys(["onnx", "torch"]))
 before = set(sys.modules)
 import longrein
 longrein.load_policy(sys.argv[1]).act([0] * 17)
-print(sorted({name.partition(".")[0] for name in set(sys.modules) - before if "longrein" not in name} - sys.stdlib_module_names))
+added = {name.partition(".")[0] for name in set(sys.modules) - before if "longrein" not in name}
+print(sorted(added - sys.stdlib_module_names))
 for suffix in ("onnx", "pt2"):
     try:
         longrein.export(sys.argv[1], f"{sys.argv[1]}.{suffix}")

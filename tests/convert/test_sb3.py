@@ -168,3 +168,13 @@ def test_what_cannot_be_expressed_is_refused(tmp_path, load):
     for name, cause in {"custom.zip": "Doubled", "pixels.zip": "images"}.items():
         with pytest.raises(InputError, match=cause):
             load(tmp_path / name)
+
+
+def test_a_damaged_model_gives_a_policy_or_our_error(tmp_path, assert_survives_mutation):
+    model = make(sb3.PPO, normalize={}, net_arch=[2])
+    model.save(tmp_path / "model.zip")
+    model.get_vec_normalize_env().save(tmp_path / "vecnormalize.pkl")
+    shutil.unpack_archive(tmp_path / "model.zip", tmp_path / "model")
+    for name in ("model.zip", "model/data"):
+        assert_survives_mutation(tmp_path / name, rounds=100)
+    assert_survives_mutation(tmp_path / "vecnormalize.pkl", tmp_path / "model.zip", rounds=100)

@@ -82,7 +82,7 @@ def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
         elif isinstance(layer, Activation):
             x = _ACTIVATIONS[layer.function](x, layer.parameter or 0.0)
         elif isinstance(layer, LayerNorm):
-            x = functional.layer_norm(x, layer.scale.shape, *arrays, layer.epsilon)
+            x = functional.layer_norm(x, layer.scale.shape, arrays[0], arrays[1], layer.epsilon)
         else:
             cell = _gru if isinstance(layer, GRU) else _lstm
             x, state = cell(x, inputs[-1][:, start : start + layer.state_size], *arrays)

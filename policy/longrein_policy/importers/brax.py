@@ -111,7 +111,7 @@ def _observation(
         if key not in fitting:
             sizes = ", ".join(f"{name} ({np.size(values)})" for name, values in mean.items())
             raise job.refuse(f"the policy reads {width} values. Give --obs-key with their key, of {sizes[:300]}.")
-        mean, std, inputs = mean[key], std[key], (Input((width,), (key,)),)
+        mean, std, inputs = mean[key], std[key], (Input((width,), (str(key),)),)
     # Brax gathers the statistics whether or not it uses them.
     if "normalize_observations" not in config and not job.facts.normalizer:
         job.assumptions.append("Observations were normalised in training. If not, give --normalizer none.")

@@ -60,7 +60,7 @@ def import_checkpoint(
     origin = {"tool": importer.TOOL, "algo": actor.algo, "checkpoint": job.location.absolute().name}
     recorded = {**origin, "assumptions": assumptions, "warnings": warnings}
     notes = (
-        f"Read {job.location} as a checkpoint of {importer.TOOL}.",
+        f"Using the {importer.TOOL} checkpoint {job.location}{', the newest in the folder' * (job.location != whole)}.",
         *job.notes,
         *(f"Assumed: {text}" for text in assumptions),
         *(f"Warning: {text}" for text in warnings),
@@ -83,8 +83,6 @@ def _newest(folder: Location, facts: Facts) -> tuple[Conversion, Any, Importer]:
         if importer := _importer_for(tree):
             job = Conversion(location, facts)
             job.notes += [f"Warning: {error} It is passed over." for error in errors[:5]]
-            if location != folder:
-                job.notes.append(f"It has the highest step in {folder}. To take another checkpoint, name that one.")
             return job, tree, importer
     raise errors[0] if errors else InputError(f"{folder} holds no run and no checkpoint. {_KNOWN}.")
 

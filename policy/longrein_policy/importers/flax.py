@@ -29,7 +29,8 @@ def convert(tree: Any, job: Conversion) -> Actor:
     arrays = _arrays(tree)
     modules, pick = _modules(arrays), _pick_seed(arrays, job)
     layers_by_name = {name: _layer(name, {key: x[pick] for key, x in parts.items()}) for name, parts in modules.items()}
-    is_continuous = any(_NOISE.search("/".join(path[-2:])) and path[-1] != "std" for path in arrays)
+    noises = [path for path in arrays if _NOISE.search("/".join(path[-2:])) and (*path[:-1], "mean") not in arrays]
+    is_continuous = bool(noises)
     if given := job.take("layers"):
         names = [_find(name, layers_by_name, job) for name in given]
         if left := [
@@ -57,8 +58,15 @@ def convert(tree: Any, job: Conversion) -> Actor:
             layers += activation if input_width(layers) else []
         layers.append(layer)
 
+    head = None
+    if is_continuous and not job.facts.head:
+        # A deviation that is a layer, not a free parameter, is SAC's habit, and SAC squashes.
+        if any("kernel" in path for path in noises) and settings.get("network_name") != "Gaussian-MLP":
+            raise job.refuse("it does not say whether the Gaussian's mean is squashed. Give --head tanh, clip or none.")
+        head = "clip"
+        job.assumptions.append("The action is the Gaussian's mean, without tanh, as in PPO. If not, give --head.")
     normalizer = None if job.facts.normalizer else _normalizer(tree, pick, input_width(layers), is_continuous, job)
-    return Actor(layers, "clip" if is_continuous else None, normalizer=normalizer, env=settings.get("env_name"))
+    return Actor(layers, head, normalizer=normalizer, env=settings.get("env_name"))
 
 
 def _arrays(tree: Any) -> dict[tuple[str, ...], Array]:
@@ -148,7 +156,7 @@ def _guess_actor(layers: dict[str, Layer | None], is_continuous: bool, job: Conv
                 actor = [names[0], cells[0], *names[1:3]]
         elif len(first) > 2 and first[:-1] == second[:-1] and 1 in (first[-1], second[-1]):
             actor = names[:half] if second[-1] == 1 else names[half:]
-        elif widths(names) and (widths(names)[-1] > 1 or is_continuous):
+        elif (whole := widths(names)) and (whole[-1] > 1 or (is_continuous and whole[0] not in whole[1:-1])):
             actor = names
     if not actor:
         raise job.refuse(f"name the actor's layers in order with --layers A,B,C. It has:\n{_listing(layers)}")

@@ -87,7 +87,9 @@ def _sizes(network: Instance) -> str:
 def _is_custom(part: Any) -> bool:
     """Whether it is an anonymous function, or a named one of the author's own."""
     name = getattr(part, "name", "")
-    return name == CLOSURE or (kind_of(part).startswith("#") and not re.search(r"\b(NNlib|Base|Flux)\.#[^#\d]", name))
+    return name == CLOSURE or (
+        kind_of(part).startswith("#") and not re.search(r"\b(NNlib|Base|Math|Flux)\.#[^#\d]", name)
+    )
 
 
 def _untracked(value: Any) -> Any:

@@ -25,7 +25,7 @@ def read_normalizer(location: Location, inputs: Sequence[Input], clip: float | N
         stats, epsilon = facts.get("obs_rms", tree), facts.get("epsilon", 1e-8)
         if "obs_rms" in facts and isinstance(stats, dict) and moments_of(stats) is None:
             parts = [moments_of(stats.get(spec.name), epsilon) for spec in inputs]
-            return joined(parts, inputs, facts.get("clip_obs", clip))
+            return _joined(parts, inputs, facts.get("clip_obs", clip))
         moments = moments_of(stats, epsilon)
         if moments is None:
             raise InputError(f"{location} holds no observation statistics: it needs `mean`, and `var` or `std`.")
@@ -43,7 +43,7 @@ def moments_of(node: Any, epsilon: float = 1e-8) -> Moments | None:
     return mean, np.sqrt(spread + epsilon) if "var" in facts else spread
 
 
-def joined(parts: Sequence[Moments | None], inputs: Sequence[Input], clip: float | None) -> Normalizer:
+def _joined(parts: Sequence[Moments | None], inputs: Sequence[Input], clip: float | None) -> Normalizer:
     """One normaliser from statistics for each input. An input with None is left as it is."""
     # One clip serves all inputs, so a clip that only some of them have cannot be kept.
     if clip and any(part is None and not spec.categories for part, spec in zip(parts, inputs, strict=True)):

@@ -10,12 +10,11 @@ import numpy as np
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.importers.actor import Actor, first_outputs, input_width
 from longrein_policy.importers.conversion import Conversion
-from longrein_policy.importers.normalizers import Moments, joined
 from longrein_policy.importers.readers.files import read_file
 from longrein_policy.importers.readers.trees import Instance, fields_of, kind_of, walk
 from longrein_policy.importers.spaces import head_of, inputs_of, space_kind, stored_array
-from longrein_policy.importers.state_dicts import StateDict
-from longrein_policy.inputs import Input, Normalizer
+from longrein_policy.importers.state_dicts import StateDict, has_key
+from longrein_policy.inputs import Normalizer
 from longrein_policy.layers import Activation, Dense, Layer
 from longrein_policy.storage import Location
 
@@ -68,7 +67,9 @@ def convert(tree: Any, job: Conversion) -> Actor:
     if isinstance(space, BoxHead) and isinstance(last, Dense) and len(last.bias) == 2 * space.width:
         last = first_outputs(last, space.width)
     head, squash = _head(space, saved.config, is_sac, is_module, job)
-    inputs = inputs_of(saved.observations, sort_keys=True)
+    inputs = inputs_of(saved.observations, sort_keys=is_module)
+    if inputs != inputs_of(saved.observations, sort_keys=True):
+        job.assumptions.append("The environment gave OrderedDicts, whose keys the old API stack does not sort.")
     if sum(spec.width for spec in inputs) != input_width([*layers, last]):
         raise job.refuse("its observation space does not fit its network, so a custom step lies between them.")
     return Actor(
@@ -76,7 +77,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
         head,
         inputs,
         space,
-        None if job.facts.normalizer else _normalizer(saved, inputs, job),
+        None if job.facts.normalizer else _normalizer(saved, job),
         env=saved.config.get("env") if (env_kwargs := _env_kwargs(saved.config)) is not None else None,
         env_kwargs=env_kwargs or {},
         algo="sac" if is_sac else "ppo" if "kl_target" in saved.config else None,
@@ -89,7 +90,8 @@ def _state_file(folder: Location, owner: str) -> Location | None:
 
 
 def _algorithm_folder(job: Conversion) -> Location | None:
-    return next((place for place in (job.location, *job.folders(4)) if _state_file(place, "algorithm")), None)
+    places = (job.location, *job.folders(4))
+    return next((x for x in places if (x / "learner_group").is_dir() or (x / "algorithm_state.pkl").is_file()), None)
 
 
 def _choose_policy(job: Conversion) -> Location:
@@ -105,40 +107,49 @@ def _choose_policy(job: Conversion) -> Location:
 
 
 def _arguments(folder: Location) -> tuple[Any, list[Any], dict[str, Any]]:
-    """The class that was saved in the folder, and its positional and named arguments."""
-    saved = read_file(folder / "class_and_ctor_args.pkl")
+    """The class that was saved in the folder, and its positional and named arguments; empty if they are not there."""
+    if not (file := folder / "class_and_ctor_args.pkl").is_file():
+        return None, [], {}
+    saved = read_file(file)
     args, kwargs = saved["ctor_args_and_kwargs"]
-    return saved["class"], list(args), kwargs
+    return saved.get("class"), list(args), kwargs
+
+
+def _is_custom(cls: Any) -> bool:
+    return isinstance(cls, Instance) and not cls.name.startswith("ray.rllib.algorithms.")
 
 
 def _read_module(folder: Location, job: Conversion) -> _Saved:
     cls, args, kwargs = _arguments(folder)
-    if not cls.name.startswith("ray.rllib.algorithms."):
-        raise job.refuse(f"its module is the custom class {kind_of(cls)}, whose code cannot be converted.")
     facts = fields_of(args[0]) if args else fields_of(kwargs.get("config")) or kwargs  # Older: one RLModuleConfig.
-    if (catalog := facts.get("catalog_class")) and not catalog.name.startswith("ray.rllib.algorithms."):
-        raise job.refuse(f"its module is built by the custom catalog {kind_of(catalog)}.")
-    observations, config, connectors, filters = facts["observation_space"], {}, [], []
-    if root := _algorithm_folder(job):
-        _, args, kwargs = _arguments(root)
-        config = fields_of(args[0] if args else kwargs["config"])
-    if root and (root / "env_runner").is_dir():
-        for side in ("module_to_env", "env_to_module"):
-            pipeline = root / f"env_runner/{side}_connector"
-            _, args, kwargs = _arguments(pipeline)
-            connectors += [
-                kind_of(part[0] if isinstance(part, tuple | list) else part) for part in kwargs["connectors"]
-            ]
-        is_multi_agent = "AgentToModuleMapping" in connectors
-        if args and args[0] is not None and not is_multi_agent:
-            observations = args[0]  # The environment's own space, before it is flattened.
-        if "MeanStdFilter" in connectors:
-            files = [file for file in (pipeline / "MeanStdFilter").children() if file.name.startswith("state.")]
-            by_agent = read_file(files[0] if files else pipeline / "MeanStdFilter/state.pkl")
-            own = [by_agent[folder.name]] if folder.name in by_agent else list(by_agent.values())
-            filters = own * connectors.count("MeanStdFilter")
-    elif not job.facts.normalizer:
+    if not facts:
+        raise job.refuse(f"{folder.name}/class_and_ctor_args.pkl, which holds the spaces, is missing.")
+    if _is_custom(catalog := facts.get("catalog_class")):
+        raise job.refuse(f"its network and action distribution come from the custom catalog {kind_of(catalog)}.")
+    if _is_custom(cls):
+        job.warnings.append(f"The module class {kind_of(cls)} is custom. Only its standard layers are converted.")
+    root = _algorithm_folder(job) or folder
+    _, args, kwargs = _arguments(root) if root != folder else (None, [], {})
+    config = fields_of(args[0] if args else kwargs.get("config"))
+    if not (root / "env_runner").is_dir() and not job.facts.normalizer:
         job.warnings.append("env_runner/ is missing, so any observation filter is too. Give the whole checkpoint.")
+
+    pipeline = root / "env_runner/env_to_module_connector"
+    _, spaces, kwargs = _arguments(pipeline)
+    steps = [
+        *kwargs.get("connectors", ()),
+        *_arguments(pipeline.parent / "module_to_env_connector")[2].get("connectors", ()),
+    ]
+    connectors = [kind_of(step[0] if isinstance(step, tuple | list) else step) for step in steps]
+    # The pipeline has the environment's own space, before it is flattened; but for several agents, all of theirs.
+    has_space = spaces and spaces[0] is not None and "AgentToModuleMapping" not in connectors
+    observations = spaces[0] if has_space else facts["observation_space"]
+    filters: list[dict[str, Any]] = []
+    for place in (child for child in pipeline.children() if "MeanStdFilter" in child.name):
+        by_agent = read_file(place / ("state.msgpack" if (place / "state.msgpack").is_file() else "state.pkl"))
+        filters += [by_agent[folder.name]] if folder.name in by_agent else by_agent.values()
+    if connectors.count("MeanStdFilter") > len(filters) and not job.facts.normalizer:
+        raise job.refuse("the state of its MeanStdFilter is missing. Copy the whole folder, or give --normalizer.")
     model = fields_of(facts.get("model_config") or facts.get("model_config_dict"))
     weights = read_file(_state_file(folder, "module") or folder)
     return _Saved(weights, config, model, observations, facts["action_space"], connectors, filters)
@@ -148,13 +159,16 @@ def _read_policy(folder: Location, job: Conversion) -> _Saved:
     state = read_file(_state_file(folder, "policy") or folder)
     spec = state["policy_spec"]
     config = fields_of(spec["config"])
-    model = {**fields_of(config.get("model")), **fields_of(config.get("policy_model_config"))}
+    # SAC's actor has settings of its own, and so did modules when they were still saved inside a policy.
+    model = dict(fields_of(config.get("model")))
+    for key in ("policy_model_config", *["_model_config_dict"] * has_key(state["weights"], r"pi\..*")):
+        model |= {name: value for name, value in fields_of(config.get(key)).items() if value or "custom" not in name}
     steps = [step for pipeline in fields_of(state.get("connector_configs")).values() for step in pipeline[1]]
     filters = [settings for name, settings in steps if "MeanStd" in name]
     root = _algorithm_folder(job)
     if not filters and root and config.get("observation_filter", "NoFilter") != "NoFilter":
         # Before connectors, the rollout worker kept the filters.
-        worker = fields_of(read_file(_state_file(root, "algorithm") or root)).get("worker")
+        worker = fields_of(read_file(root / "algorithm_state.pkl")).get("worker")
         stored = fields_of(fields_of(worker).get("filters")).get(folder.name)
         filters = [fields_of(stored)] if "MeanStd" in kind_of(stored) else []
     observations = spec["observation_space"].get("original_space", spec["observation_space"])["space"]
@@ -189,7 +203,8 @@ def _module_layers(weights: StateDict, saved: _Saved, job: Conversion) -> tuple[
             layers += weights.sequential(mlp, activation, ends_activated=True, norm_epsilon=1e-3)
         layers += weights.recurrent(f"{encoder}.lstm")
     if not job.facts.activation and len(weights.positions("pi.net.mlp")) > 1:
-        activation = job.activation(_activation_name(saved.model.get("head_fcnet_activation", "relu")))
+        name = saved.model.get("head_fcnet_activation", saved.model.get("post_fcnet_activation", "relu"))
+        activation = job.activation(_activation_name(name))
     layers += weights.sequential("pi.net.mlp", activation, norm_epsilon=1e-3)
     weights.check_rest(r"encoder\.critic_encoder|vf\.|qf|target_|_old_|pi\.log_std")
     return layers, is_sac
@@ -230,34 +245,24 @@ def _head(
     return "clip" if config.get("clip_actions") and not normalizes else "none", squash
 
 
-def _normalizer(saved: _Saved, inputs: tuple[Input, ...], job: Conversion) -> Normalizer | None:
-    if len(saved.filters) > 1:
-        raise job.refuse("it has several observation filters. Give this policy's statistics with --normalizer.")
-    facts = saved.filters[0] if saved.filters else {}
-    nodes = (fields_of(node) for _, node in walk(facts.get("running_stats")))
+def _normalizer(saved: _Saved, job: Conversion) -> Normalizer | None:
+    nodes = (fields_of(node) for facts in saved.filters for _, node in walk(facts.get("running_stats")))
     stats = [node for node in nodes if "num_pushes" in node]
-    if not any(node["num_pushes"] > 1 for node in stats):
-        if facts or saved.config.get("observation_filter", "NoFilter") != "NoFilter":
-            job.warnings.append(
-                "Its observation filter has no statistics, so actions are probably wrong. See --normalizer."
-            )
+    if len(stats) > 1:
+        raise job.refuse("it has several observation filters. Give this policy's statistics with --normalizer.")
+    if not stats or stats[0]["num_pushes"] < 2:
+        if saved.filters or saved.config.get("observation_filter", "NoFilter") != "NoFilter":
+            job.warnings.append("Its observation filter is empty, so actions are probably wrong. See --normalizer.")
         return None
-
-    def moments(node: dict[str, Any]) -> Moments:
-        mean = stored_array(node["mean_array"]).ravel()
-        squares = stored_array(node.get("sum_sq_diff_array", node.get("std_array"))).ravel()
-        std = np.sqrt(np.maximum(squares, 0) / (node["num_pushes"] - 1)) + 1e-6
-        centres, scales = (
-            facts.get("de_mean_to_zero", facts.get("demean")),
-            facts.get("de_std_to_one", facts.get("destd")),
-        )
-        return mean if centres else np.zeros_like(mean), std if scales else np.ones_like(std)
-
-    clip = facts.get("clip_by_value", facts.get("clip")) or None
-    if len(stats) == 1:
-        return Normalizer(*moments(stats[0]), clip)
-    parts = [None if spec.categories else moments(node) for node, spec in zip(stats, inputs, strict=True)]
-    return joined(parts, inputs, clip)
+    facts = {**saved.filters[0], **stats[0]}  # Each of these names has a newer and an older form.
+    mean = stored_array(facts["mean_array"]).ravel()
+    squares = stored_array(facts.get("sum_sq_diff_array", facts.get("std_array"))).ravel()
+    std = np.sqrt(np.maximum(squares, 0) / (facts["num_pushes"] - 1)) + 1e-6
+    return Normalizer(
+        mean if facts.get("de_mean_to_zero", facts.get("demean", True)) else np.zeros_like(mean),
+        std if facts.get("de_std_to_one", facts.get("destd", True)) else np.ones_like(std),
+        facts.get("clip_by_value", facts.get("clip")) or None,
+    )
 
 
 def _env_kwargs(config: dict[str, Any]) -> dict[str, Any] | None:

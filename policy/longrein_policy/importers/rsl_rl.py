@@ -20,16 +20,14 @@ _UNNEEDED = r"critic|teacher|memory_[ct]\.|(distribution\.)?(log_)?std(_param)?$
 
 def recognises(tree: Any) -> bool:
     parts = fields_of(tree)
-    if "model_state_dict" in parts:
-        return has_key(parts["model_state_dict"], r"(actor|student)\..*|std") and not has_key(
-            parts["model_state_dict"], "actor_logstd"
-        )
-    return any(has_key(parts.get(f"{role}_state_dict"), r"mlp\..*") for role in ("actor", "student"))
+    joint = parts.get("model_state_dict", parts)
+    has_actor = has_key(joint, r"(actor|student)\..*") and (has_key(joint, "(log_)?std") or "iter" in parts)
+    return has_actor or any(has_key(parts.get(f"{role}_state_dict"), r"mlp\..*") for role in ("actor", "student"))
 
 
 def convert(tree: Any, job: Conversion) -> Actor:
-    is_split = "model_state_dict" not in tree  # From version 4, each model has its own state dict.
-    state = tree.get("model_state_dict") or tree.get("student_state_dict") or tree["actor_state_dict"]
+    own = tree.get("student_state_dict") or tree.get("actor_state_dict")  # From version 4, each model has its own.
+    is_split, state = bool(own), own or tree.get("model_state_dict", tree)
     weights = StateDict(state, job)
     role = "student" if "student_state_dict" in tree or weights.positions("student") else "actor"
     config = _config(job)

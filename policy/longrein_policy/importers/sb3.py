@@ -68,7 +68,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
 
 
 def _value(data: dict[str, Any], key: str) -> Any:
-    value = data.get(key)
+    value: Any = data.get(key)
     return read_pickle(base64.b64decode(value[":serialized:"])) if ":serialized:" in fields_of(value) else value
 
 
@@ -81,7 +81,7 @@ def _check_standard(data: dict[str, Any], options: dict[str, Any], observations:
         if isinstance(low, np.ndarray) and low.ndim == 3 and low.dtype == np.uint8:
             raise job.refuse("its observations are images, which Longrein cannot express.")
     policy_class = getattr(_value(data, "policy_class"), "name", "")
-    if not policy_class.startswith(("stable_baselines3.", "sb3_contrib.")):
+    if policy_class and not policy_class.startswith(("stable_baselines3.", "sb3_contrib.")):
         job.warnings.append(f"The policy class {policy_class} is custom. Only its standard layers are converted.")
     if "Maskable" in policy_class:
         job.warnings.append("It was trained with action masks, and the converted policy applies none.")
@@ -97,7 +97,7 @@ def _normalizer(
     data: dict[str, Any], is_on_policy: bool, inputs: tuple[Input, ...], job: Conversion
 ) -> Normalizer | None:
     folder = job.location.parent
-    folders = [folder, *(child for child in folder.children()[:200] if _belongs(child, job.location))]
+    folders = [folder, *(child for child in folder.children() if _belongs(child, job.location))]
     zoo: dict[str, Any] = {}
     for place in folders:
         zoo = zoo or fields_of(job.side_file(place / "config.yml"))
@@ -126,9 +126,9 @@ def _normalizer(
 
 
 def _belongs(folder: Location, model: Location) -> bool:
-    """Whether this is a subfolder that may hold the model's side files, and not another model's folder."""
-    is_candidate = folder.is_dir() and not folder.name.startswith(".")
-    return is_candidate and (folder == model or not any(file.name.endswith(".zip") for file in folder.children()))
+    """Whether this subfolder is named for the model, an environment or statistics, and holds no other model."""
+    is_named = folder.name in model.name or re.search(r"(?i)-v\d+$|norm|stats", folder.name)
+    return bool(is_named) and folder.is_dir() and not any(file.name.endswith(".zip") for file in folder.children())
 
 
 def _is_vecnormalize(file: Location) -> bool:

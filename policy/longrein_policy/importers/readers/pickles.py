@@ -13,7 +13,6 @@ from typing import IO, Any
 import numpy as np
 
 from longrein_policy.importers.readers.trees import (
-    MAX_VALUES,
     Instance,
     Unreadable,
     array_from,
@@ -22,7 +21,7 @@ from longrein_policy.importers.readers.trees import (
     settle,
 )
 
-_MAX_OPERATIONS = 2 * MAX_VALUES
+_MAX_OPERATIONS = 500_000  # An array of any size takes about 25.
 _LITERALS = {op.name for op in pickletools.opcodes if re.search("INT|LONG[14]?$|FLOAT|STRING|UNICODE|BYTE", op.name)}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 

@@ -12,13 +12,14 @@ from longrein_policy.layers import Array
 MAX_BYTES = 2**30
 MAX_VALUES = 1_000_000  # An array is one value.
 MAX_DEPTH = 200
+_SEARCH_DEPTH = 40
 
 
 class Unreadable(ValueError):
     """The content is damaged or past a limit. The message continues a sentence that starts with the file's name."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Instance:
     """Stands for a class, function or object that a file names. It is never imported or called."""
 
@@ -40,14 +41,14 @@ def fields_of(node: Any) -> dict[Any, Any]:
 
 
 def walk(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Every container and array in the tree with its path, parents first."""
+    """Every container and array in the tree's top levels, with its path, parents first."""
     stack = [(path, node)]
     while stack:
         path, node = stack.pop()
         yield path, node
         parts = node.args if isinstance(node, Instance) else node if isinstance(node, list | tuple) else ()
         for key, child in reversed([*enumerate(parts), *fields_of(node).items()]):
-            if isinstance(child, dict | list | tuple | Instance | np.ndarray):
+            if len(path) < _SEARCH_DEPTH and isinstance(child, dict | list | tuple | Instance | np.ndarray):
                 stack.append(((*path, *map(str, key if isinstance(key, tuple) else (key,))), child))
 
 
@@ -83,7 +84,9 @@ def settle(root: Any, file_size: int, simplify: Callable[[Instance], Any] = lamb
         before = values, size
         copy: Any
         if isinstance(node, Instance):
-            copy = simplify(Instance(node.name, *(visit(part, depth) for part in (node.args, node.state, node.items))))
+            copy = simplify(
+                Instance(node.name, *(visit(part, depth + 1) for part in (node.args, node.state, node.items)))
+            )
         elif isinstance(node, dict):
             copy = {visit(key, depth + 1): visit(value, depth + 1) for key, value in node.items()}
         else:
