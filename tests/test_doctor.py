@@ -1,5 +1,6 @@
-import json
 import os
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -40,17 +41,17 @@ def test_the_storage_check_leaves_nothing_behind(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-def test_an_address_that_is_not_a_clusters_is_explained():
-    (finding,) = doctor.check_cluster("http://127.0.0.1:8265", None)
-    assert finding.state == "failed"
-    assert "is not HOST:PORT" in finding.detail
+def test_a_failed_check_sets_the_exit_code_and_says_how_to_mend_it():
+    lines = longrein("doctor", "--address", "http://127.0.0.1:8265", code=1).stdout.splitlines()
+    assert lines[-2].split()[:2] == ["failed", "cluster"]
+    assert "is not HOST:PORT" in lines[-2]
+    assert "Fix: Check the address" in lines[-1]
 
 
 @pytest.mark.ray
-def test_the_command_checks_a_clusters_nodes_and_fails_on_any_fault(ray_address, tmp_path):
-    (tmp_path / "file").touch()
-    answer = longrein("doctor", "--address", ray_address, "--storage", tmp_path / "file/runs", "--json", code=1)
-    checks = json.loads(answer.stdout)["checks"]
-    assert [check["check"] for check in checks][:4] == ["devices", "rendering", "storage", "cluster"]
-    assert [check["check"] for check in checks[1:] if check["state"] == "failed"] == ["storage"]
-    assert "1 node(s) with 4 CPUs" in checks[3]["detail"]
+def test_a_clusters_nodes_are_asked_whether_they_share_the_storage(ray_address, tmp_path):
+    """A file that is not there is what a worker sees of a disk that it does not mount."""
+    code = "import sys; from longrein_cluster.doctor import *; print(check_cluster(sys.argv[1], Location(sys.argv[2])))"
+    said = subprocess.check_output([sys.executable, "-c", code, ray_address, tmp_path / "unseen"], text=True)
+    assert "Joined 1 node(s) with 4 CPUs" in said
+    assert "Workers cannot read what this machine wrote" in said
