@@ -94,3 +94,19 @@ def test_what_cannot_be_expressed_or_known_is_refused(tmp_path, load, observatio
     save(tmp_path, {"actor_state_dict": {**make(observations(5))[0], "estimator.0.weight": torch.ones(2, 2)}})
     with pytest.raises(InputError, match=r"cannot express: estimator\.0\.weight"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "activation"),
+    [
+        ("\ufeffpolicy:\r\n  activation:\xa0Tanh\r\n", "tanh"),
+        ("policy:\n\tactivation: tanh", "elu"),
+        ("", "elu"),
+    ],
+)
+def test_edited_settings_are_read_or_reported(text, activation, tmp_path, load, observations):
+    save(tmp_path, {"actor_state_dict": make(observations(5))[0]})
+    (tmp_path / "params/agent.yaml").write_bytes(text.encode())
+    policy, told = load(tmp_path)
+    assert policy.layers[1].function == activation
+    assert ("Warning: agent.yaml" in told) == (activation == "elu")

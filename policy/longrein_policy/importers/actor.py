@@ -1,6 +1,7 @@
 """What an importer finds in a checkpoint, and how the user's facts and the environment complete it to a policy."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -104,7 +105,8 @@ def _environment(actor: Actor, job: Conversion, describe_env: DescribeEnv | None
     if not match:
         return _Env()
     for newer in (0, 3, 2, 1):
-        with suppress(LongreinError):
+        # Gymnasium warns of each old version, which the note below covers.
+        with suppress(LongreinError), warnings.catch_warnings(record=True):
             env, misfit = described(f"{match[1]}-v{int(match[2]) + newer}")
             if not misfit:
                 if newer:

@@ -113,9 +113,10 @@ def _observation(
             raise job.refuse(f"the policy reads {width} values. Give --obs-key with their key, of {sizes[:300]}.")
         mean, std, inputs = mean[key], std[key], (Input((width,), (str(key),)),)
     # Brax gathers the statistics whether or not it uses them.
-    if "normalize_observations" not in config and not job.facts.normalizer:
+    normalizes = config.get("normalize_observations")
+    if not isinstance(normalizes, bool) and not job.facts.normalizer:
         job.assumptions.append("Observations were normalised in training. If not, give --normalizer none.")
-    return inputs, Normalizer(mean, std) if config.get("normalize_observations", True) else None
+    return inputs, None if normalizes is False else Normalizer(mean, std)
 
 
 def _control_period(job: Conversion) -> float | None:

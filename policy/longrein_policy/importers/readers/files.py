@@ -189,5 +189,8 @@ def read_settings(location: Location) -> Any:
         except ValueError:
             if location.name.endswith(".json"):
                 raise
-            tree = yaml.load(data, _InertYaml)
+            # Text that was pasted from a web page has no-break spaces, which YAML does not take for spaces.
+            tree = yaml.load(data.replace("\N{NO-BREAK SPACE}".encode(), b" "), _InertYaml)
+        if not isinstance(tree, dict | list):
+            raise Unreadable("holds no keys and values")
         return settle(tree, len(data))
