@@ -53,6 +53,7 @@ def controller_env(replicas: int, folder: str) -> Iterator[dict[str, str]]:
         settings |= {f"HAPROXY_{name}": f"{folder}/{file}" for name, file in _FILES.items()}
         settings |= {
             "CONTROL_LOOP_INTERVAL_S": 0.25,  # On a small machine the controller takes turns with the replicas.
+            "PROXY_HEALTH_CHECK_PERIOD_S": 2,  # Three must fail before a dead HAProxy is replaced.
             "HAPROXY_NBTHREAD": 1 + replicas // 4,
             "HAPROXY_MAXCONN": 2048 + MAX_SOCKETS * replicas,
             # HAProxy reloads whenever a replica comes or goes, and would cut every older socket two minutes later.

@@ -1,6 +1,7 @@
 """Running the application on the Ray that this process is connected to, beside whatever Serve already runs."""
 
 import shutil
+import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ from longrein_serving.deployment import HUB, application
 from longrein_serving.plan import Plan
 
 _STATUS_SECONDS = 3
+# Serve kills a proxy after three of these, 5 s each by default: too soon on a machine that is also training.
+_PATIENCE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20"}
 _RAY_ERRORS = (RuntimeError, TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException)
 
 
@@ -39,6 +42,10 @@ class Server:
                         report(line)
             else:
                 time.sleep(_STATUS_SECONDS)
+            if not _head_answers():  # Ray would end this process without a word.
+                report("Ray's head does not answer. The server ends unless it is back within a minute.")
+                while not _head_answers():
+                    time.sleep(_STATUS_SECONDS)
             try:
                 app = serve.status().applications.get(self.app_name)
             except _RAY_ERRORS as error:
@@ -71,7 +78,7 @@ def launch(plan: Plan, host: str, port: int, no_auth: bool, own_ray: bool = Fals
                 stack.callback(_stop_serve, folder, own_ray)
                 fallback = fast_proxy.obstacle(host)
                 env = {} if fallback else stack.enter_context(fast_proxy.controller_env(plan.replicas, folder))
-                controller = {"runtime_env": {"env_vars": env}}
+                controller = {"runtime_env": {"env_vars": _PATIENCE | env}}
                 serve.start(http_options={"host": host, "port": port}, controller_options=controller)
             stack.callback(_drain, name)
             app = application(plan, {} if fallback else fast_proxy.REPLICA_ENV)
@@ -80,6 +87,15 @@ def launch(plan: Plan, host: str, port: int, no_auth: bool, own_ray: bool = Fals
             raise LongreinError(f"Ray Serve did not start: {error}") from None
         reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         yield Server(f"http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}{prefix}", name, fallback)
+
+
+def _head_answers() -> bool:
+    host, _, port = ray.get_runtime_context().gcs_address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except OSError:
+        return False
+    return True
 
 
 def _drain(name: str) -> None:

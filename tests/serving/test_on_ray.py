@@ -226,6 +226,8 @@ class TestOnACluster:
             "runtime_env": {"env_vars": {"LONGREIN_TOKEN": TOKEN}},
         }
         config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [app]}
+        # On a busy machine, Serve would give up on its proxy after 15 s.
+        config["controller_options"] = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20"}}}
         (folder / "serve.yaml").write_text(yaml.safe_dump(config))
         server = caller(f"http://127.0.0.1:{port}/robots", TOKEN)
         server.folder = folder
