@@ -6,9 +6,9 @@ import sys
 import uuid
 
 import pytest
-from commands import is_listening, wait_for
 from hypothesis import settings
 
+from commands import is_listening, wait_for
 from longrein_cluster.head import embedded_head
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)

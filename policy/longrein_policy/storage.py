@@ -127,7 +127,8 @@ class Location:
         with self.open() as file:
             size = self.stat()[0] if self.is_local else file.size()  # type: ignore[attr-defined]
             if limit is None or size <= limit:
-                data = file.read(limit + 1) if limit and not size else file.read()  # Pipes have no size.
+                is_pipe = self.is_local and not Path(self.path).is_file()  # It has no size.
+                data = file.read(limit + 1) if limit and is_pipe else file.read()
                 if limit is None or len(data) <= limit:
                     return data
         raise InputError(f"{self} is larger than the limit of {limit:,} bytes.")

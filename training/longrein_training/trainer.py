@@ -1,7 +1,6 @@
 """One trial's training: `step`, `save`, `restore` and `policy`. Its caller owns the loop."""
 
 import math
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,6 +19,7 @@ from longrein_training.checkpoint import Checkpoint, write_checkpoint
 from longrein_training.envs.monitor import Monitor
 from longrein_training.envs.sources import env_source
 from longrein_training.history import Row, is_row_due, to_columns, to_rows
+from longrein_training.learners.compiling import cache_compilations, use_threads
 from longrein_training.learners.ppo import PPO
 from longrein_training.learners.sac import SAC
 from longrein_training.plan import make_plan
@@ -41,8 +41,8 @@ class Learner(Protocol):
 
 class Trainer:
     def __init__(self, settings: Settings, seed: int, cpus: int = 1, start: Policy | None = None) -> None:
-        # XLA splits sums by the size of its thread pool, which it reads once. A fixed size makes them repeatable.
-        os.environ["PJRT_NPROC"] = str(settings.resources.learner_threads)
+        use_threads(settings.resources.learner_threads)
+        cache_compilations(settings.resources.learner_threads)
         self.settings, self.seed = settings, seed
         source = env_source(settings.env, settings.env_kwargs, settings.num_envs, cpus)
         self.plan = make_plan(settings, source.spec, start)

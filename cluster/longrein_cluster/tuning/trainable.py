@@ -6,6 +6,7 @@ import math
 import os
 import time
 import traceback
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -125,7 +126,7 @@ class RunTrial(Trainable):
         if ray.get_gpu_ids() and trainer.device == "cpu":
             notes.append(
                 "WARNING: this trial holds a GPU that JAX cannot use, and trains on the CPU. "
-                "Install CUDA support on the GPU nodes: pip install 'longrein[cuda]'. Or set resources.gpus=0."
+                f'On the GPU nodes, run: pip install "jax[cuda13]=={version("jax")}". Or set resources.gpus=0.'
             )
         checkpoint = self._order["checkpoint"]
         if checkpoint and (lost := trainer.restore(Checkpoint.open(Location.parse(checkpoint)))):

@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -60,7 +60,9 @@ def load(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None = None
         raise InputError(f"Unknown environment {env!r} in the setting 'env'.{_nearest(name, module)}")
 
     kwargs = dict(env_kwargs)
-    parameters = inspect.signature(creator).parameters
+    parameters: list[str] = []
+    with suppress(ValueError):  # Compiled code may have no signature.
+        parameters = list(inspect.signature(creator).parameters)
     is_task = isinstance(creator, type) and issubclass(creator, MujocoTask)
     if render_mode and not is_task and ("render_mode" in parameters or _renders(creator)):
         kwargs["render_mode"] = render_mode

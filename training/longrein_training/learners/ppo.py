@@ -3,19 +3,21 @@
 Acting is NumPy on the host, where a small network costs less than a call into JAX. The update is one compiled call.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 
 from longrein_policy.heads import ChoiceHead
 from longrein_policy.layers import Array, run_layers
 from longrein_policy.policy import Policy
 from longrein_training.envs.monitor import Monitor
 from longrein_training.learners.adam import Trained
+from longrein_training.learners.compiling import compiled
 from longrein_training.learners.distributions import Categorical, Gaussian
 from longrein_training.learners.export import actor_policy
 from longrein_training.learners.moments import Moments
@@ -48,6 +50,26 @@ class Rollout(NamedTuple):
     ended: Array  # [time, env]
 
 
+class Samples(NamedTuple):
+    """Each is [time, env, ...]; in a minibatch without memory, [sample, ...]."""
+
+    actor_seen: Any
+    critic_seen: Any
+    starts: Any
+    sample: Any
+    log_prob: Any
+    advantage: Any
+    target: Any
+
+
+class Learnt(NamedTuple):
+    """What the compiled update changes."""
+
+    actor: Trained
+    critic: Trained
+    critic_memory: Any  # [env, size]
+
+
 def advantages(rollout: Rollout, value: Any, reached_value: Any, gamma: float, gae_lambda: float) -> jax.Array:
     """Generalised advantages. A time limit bootstraps from the observation that it cut off; a true end does not."""
     surprise = rollout.reward + gamma * jnp.where(rollout.terminated, 0, reached_value) - value
@@ -78,7 +100,7 @@ class PPO:
             Moments.empty(1),
             np.zeros(envs.count),
         )
-        self._compiled_update = jax.jit(self.update)
+        self._compiled_update = compiled(self.update)
 
     def iterate(self, rng: np.random.Generator, lr: float) -> Metrics:
         before = self.state
@@ -89,8 +111,9 @@ class PPO:
         rollout = rollout._replace(
             features=normalize(rollout.features), reached=normalize(rollout.reached), reward=reward
         )
-        actor, critic, critic_memory, metrics = jax.device_get(
-            self._compiled_update(*before[:4], rollout, self.minibatches(rng), np.float32(lr))
+        learnt = Learnt(before.actor, before.critic, before.critic_memory)
+        (actor, critic, critic_memory), metrics = jax.device_get(
+            self._compiled_update(learnt, before.actor_memory, rollout, self.minibatches(rng), np.float32(lr))
         )
         self.state = State(actor, critic, actor_memory, critic_memory, observations, returns, discounted_return)
         return metrics
@@ -131,54 +154,55 @@ class PPO:
         return np.array(epochs, np.int32).reshape(-1, units // count)
 
     def update(
-        self, actor: Trained, critic: Trained, actor_memory: Any, memory: Any, rollout: Rollout, order: Any, lr: Any
-    ) -> tuple[Trained, Trained, jax.Array, Metrics]:
+        self, before: Learnt, actor_memory: Any, rollout: Rollout, order: Any, lr: Any
+    ) -> tuple[Learnt, Metrics]:
+        actor, critic, critic_memory = before
         seen, reached = (x[..., self.senses.critic_columns] for x in (rollout.features, rollout.reached))
-        value, memories = self.critic(critic.weights, seen, memory, rollout.starts)
+        value, memories = self.critic(critic.weights, seen, critic_memory, rollout.starts)
         reached_value, _ = self.critic(critic.weights, reached[None], memories, jnp.zeros_like(rollout.starts)[None])
         value, reached_value = value[..., 0], reached_value[0, ..., 0]
         advantage = advantages(rollout, value, reached_value, self.plan.settings.gamma, self.settings.gae_lambda)
-        target = value + advantage
         log_prob = self.distribution.log_prob(actor.weights, rollout.output, rollout.sample)
+        actor_seen = rollout.features[..., self.senses.actor_columns]
+        samples = Samples(actor_seen, seen, rollout.starts, rollout.sample, log_prob, advantage, value + advantage)
+        (flat_actor, unflatten_actor), (flat_critic, unflatten_critic) = actor.flattened(), critic.flattened()
 
-        # Actor and critic share no weights, so XLA can run their two loops side by side.
-        data = (rollout.features[..., self.senses.actor_columns], rollout.starts, rollout.sample, log_prob, advantage)
-        actor, actor_metrics = self.fit(self.actor_loss, actor, actor_memory, data, order, lr)
-        critic, critic_metrics = self.fit(self.critic_loss, critic, memory, (seen, rollout.starts, target), order, lr)
-        explained = 1 - advantage.var() / (target.var() + 1e-8)
-        return actor, critic, memories[-1], {**actor_metrics, **critic_metrics, "explained_variance": explained}
-
-    def actor_loss(
-        self, weights: Weights, memory: Any, x: Any, starts: Any, sample: Any, old_log_prob: Any, advantage: Any
-    ) -> tuple[jax.Array, Metrics]:
-        output, _ = self.actor(weights, x, memory, starts)
-        # The limit keeps a stray sample from overflowing; the objective is flat long before it.
-        log_ratio = jnp.minimum(self.distribution.log_prob(weights, output, sample) - old_log_prob, 20)
-        ratio, clip = jnp.exp(log_ratio), self.settings.clip
-        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        objective = jnp.minimum(ratio * advantage, ratio.clip(1 - clip, 1 + clip) * advantage).mean()
-        entropy = self.distribution.entropy(weights, output)
-        metrics = {"actor_loss": -objective, "entropy": entropy, "kl": (ratio - 1 - log_ratio).mean()}
-        return -objective - self.settings.entropy * entropy, metrics
-
-    def critic_loss(self, weights: Weights, memory: Any, x: Any, starts: Any, target: Any) -> tuple[jax.Array, Metrics]:
-        loss = 0.5 * jnp.square(self.critic(weights, x, memory, starts)[0][..., 0] - target).mean()
-        return loss, {"critic_loss": loss}
-
-    def fit(
-        self, loss: Callable[..., Any], trained: Trained, memory: Any, data: tuple[Any, ...], order: Any, lr: Any
-    ) -> tuple[Trained, Metrics]:
-        def step(trained: Trained, chosen: jax.Array) -> tuple[Trained, Metrics]:
+        def step(trained: tuple[Trained, Trained], chosen: jax.Array) -> tuple[tuple[Trained, Trained], Metrics]:
             if self.recurrent:
-                minibatch = (memory[chosen], *(x[:, chosen] for x in data))
+                batch = jax.tree.map(lambda x: x[:, chosen], samples)
             else:
-                minibatch = (None, *(x.reshape(-1, *x.shape[2:])[chosen] for x in data))
-            gradient, metrics = jax.grad(loss, has_aux=True)(trained.weights, *minibatch)
-            gradient, _ = optax.clip_by_global_norm(self.settings.max_grad_norm).update(gradient, ())
-            return trained.descend(gradient, lr, epsilon=1e-5), metrics
+                batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[chosen], samples)
+            weights = unflatten_actor(trained[0]).weights, unflatten_critic(trained[1]).weights
+            memory = (actor_memory[chosen], critic_memory[chosen]) if self.recurrent else (None, None)
+            gradients, metrics = jax.grad(self.loss, has_aux=True)(weights, memory, batch)
+            limit = optax.clip_by_global_norm(self.settings.max_grad_norm)
+            actor, critic = (
+                part.descend(limit.update(ravel_pytree(gradient)[0], ())[0], lr, epsilon=1e-5)
+                for part, gradient in zip(trained, gradients, strict=True)
+            )
+            return (actor, critic), metrics
 
-        trained, metrics = jax.lax.scan(step, trained, order)
-        return trained, jax.tree.map(jnp.mean, metrics)
+        (actor, critic), metrics = jax.lax.scan(step, (flat_actor, flat_critic), order)
+        metrics = jax.tree.map(jnp.mean, metrics)
+        metrics["explained_variance"] = 1 - advantage.var() / (samples.target.var() + 1e-8)
+        return Learnt(unflatten_actor(actor), unflatten_critic(critic), memories[-1]), metrics
+
+    def loss(self, weights: tuple[Weights, Weights], memory: tuple[Any, Any], batch: Samples) -> tuple[Any, Metrics]:
+        """`weights` and `memory` are the actor's, then the critic's. The two share nothing."""
+        output, _ = self.actor(weights[0], batch.actor_seen, memory[0], batch.starts)
+        # The limit keeps a stray sample from overflowing.
+        log_ratio = jnp.minimum(self.distribution.log_prob(weights[0], output, batch.sample) - batch.log_prob, 20)
+        ratio, clip = jnp.exp(log_ratio), self.settings.clip
+        advantage = (batch.advantage - batch.advantage.mean()) / (batch.advantage.std() + 1e-8)
+        actor_loss = -jnp.minimum(ratio * advantage, ratio.clip(1 - clip, 1 + clip) * advantage).mean()
+        entropy = self.distribution.entropy(weights[0], output)
+
+        value, _ = self.critic(weights[1], batch.critic_seen, memory[1], batch.starts)
+        critic_loss = 0.5 * jnp.square(value[..., 0] - batch.target).mean()
+
+        kl = (ratio - 1 - log_ratio).mean()
+        metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy, "kl": kl}
+        return actor_loss - self.settings.entropy * entropy + critic_loss, metrics
 
     def policy(self) -> Policy:
         normalizer = self.senses.normalizer(self.state.observations, self.senses.actor_columns)

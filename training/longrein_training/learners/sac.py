@@ -16,6 +16,7 @@ from longrein_policy.layers import Array, Dense, run_layers
 from longrein_policy.policy import Policy
 from longrein_training.envs.monitor import Monitor
 from longrein_training.learners.adam import Trained
+from longrein_training.learners.compiling import compiled
 from longrein_training.learners.export import actor_policy
 from longrein_training.learners.moments import Moments
 from longrein_training.learners.networks import Network, Weights, fresh_network
@@ -63,7 +64,7 @@ class SAC:
         networks = Networks(Trained.start(self.actor.first_weights), Trained.start(critics), critics, temperature)
         self.state = State(networks, self.senses.first_moments, np.zeros(()))
         self.replay = Replay(self.settings.buffer, plan.transition_width)
-        self._compiled_update = jax.jit(self.update)
+        self._compiled_update = compiled(self.update)
 
     def iterate(self, rng: np.random.Generator, lr: float) -> Metrics:
         networks, observations, owed = self.state

@@ -1,6 +1,7 @@
 """Every setting, with its type, default and help. docs/settings.md is checked against this file."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -8,9 +9,12 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
 
-def _no_booleans(value: Any) -> Any:
+def _numeric(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number")
+    with suppress(ValueError):
+        if isinstance(value, str) and "e" in value.lower():  # pydantic reads the text "1e6" only as a float.
+            return float(value)
     return value
 
 
@@ -42,10 +46,10 @@ def seconds(duration: str) -> float:
     return float(match[1]) * _UNITS[match[2]] if match else 0
 
 
-Whole = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_no_booleans)]
-Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_no_booleans)]
-Size = Annotated[int, Field(ge=1, le=2**16), BeforeValidator(_no_booleans)]
-Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_booleans)]
+Whole = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_numeric)]
+Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_numeric)]
+Size = Annotated[int, Field(ge=1, le=2**16), BeforeValidator(_numeric)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_numeric)]
 Amount = Annotated[Number, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]

@@ -1,0 +1,53 @@
+"""Runs one peer for train.py, in a process of its own, and prints its steady steps/s as JSON."""
+
+import json
+import sys
+import time
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+
+def physics(env_id: str, steps: int) -> float:
+    from mujoco.batch import Batch
+
+    from longrein_training.envs.loading import make_env
+
+    env: Any = make_env(env_id, {}).unwrapped
+    batch = Batch(env.model, 64)
+    # The noise of PPO's first policy. Robots that would fall are put back, as an episode's end would.
+    controls = np.random.default_rng(0).normal(0, 0.6, (steps // 64, 64, env.model.nu)).clip(-1, 1)
+    start = time.perf_counter()
+    for index, control in enumerate(controls):
+        if index % (1000 if env_id.startswith("HalfCheetah") else 50) == 0:
+            batch.reset()
+        batch.ctrl[:] = control
+        batch.step(nstep=env.frame_skip)
+    return controls.shape[0] * 64 / (time.perf_counter() - start)
+
+
+def peer(library: str, algo: str, env_id: str, steps: int, skip: int) -> float:
+    """The rate after the first `skip` steps, which hold the warm-up and any compilation."""
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    module = import_module(library)
+    if algo == "ppo":
+        envs = VecNormalize(make_vec_env(env_id, 64, seed=0))
+        shape = {"net_arch": [64, 64]}
+        model = module.PPO("MlpPolicy", envs, n_steps=64, batch_size=512, n_epochs=5, policy_kwargs=shape, seed=0)
+    else:
+        # Eight steps, then eight updates, as Longrein is run. SBX compiles them into one call too.
+        options = {"learning_starts": 1000, "train_freq": 8, "gradient_steps": 8, "batch_size": 256}
+        model = module.SAC("MlpPolicy", make_vec_env(env_id), **options, policy_kwargs={"net_arch": [256, 256]}, seed=0)
+    model.learn(skip)
+    first, start = model.num_timesteps, time.perf_counter()
+    model.learn(steps - skip, reset_num_timesteps=False)
+    return (model.num_timesteps - first) / (time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    library, algo, env_id, steps, skip = sys.argv[1:]
+    rate = physics(env_id, int(steps)) if library == "physics" else peer(library, algo, env_id, int(steps), int(skip))
+    print(json.dumps(rate))

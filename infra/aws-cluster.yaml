@@ -1,0 +1,40 @@
+# Ray's cluster launcher on AWS: a small head, and spot GPU workers on demand. Push the training image first.
+#   ray up infra/aws-cluster.yaml
+#   ray dashboard infra/aws-cluster.yaml
+#   ray job submit --working-dir . -- longrein train examples/sweep.yaml --out s3://my-bucket/runs/sweep
+cluster_name: longrein
+max_workers: 4
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-east-1
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: my-registry/longrein-train
+  container_name: longrein
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.large
+      IamInstanceProfile: {Name: longrein} # It must be able to start instances, and to write to the bucket.
+  gpu:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g5.2xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      IamInstanceProfile: {Name: longrein}
+
+# The image has Ray already; the autoscaler on the head needs boto3.
+setup_commands: []
+head_setup_commands:
+  - pip install --user boto3

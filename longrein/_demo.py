@@ -1,0 +1,73 @@
+"""The whole product in one go, on one Ray."""
+
+import itertools
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+import longrein
+from longrein._serve import _serving
+from longrein_cluster.connect import connect
+from longrein_cluster.console import chatter_to, say
+from longrein_policy.errors import InputError, Interrupted
+
+_ENV = "HalfCheetah-v5"
+
+
+def run_demo(out: str | None, steps: int, address: str | None) -> Path:
+    """Gives the page with the video."""
+    began = time.monotonic()
+    free = (path for number in itertools.count(1) if not (path := Path(f"runs/demo-{number}")).exists())
+    folder = Path(out) if out else next(free)
+    if folder.is_file() or any(folder.glob("*")):
+        raise InputError(f"{folder} is not empty. Give --out a new folder.")
+    run, policy_file = folder / "run", folder / "policy.safetensors"
+
+    say(f"1/5  longrein train env={_ENV} steps={steps} --out {run}, with a Ctrl-C part of the way")
+    with chatter_to(folder / "ray.log"), connect(address):
+        _train_until_interrupted(run, steps)
+
+        say(f"\n2/5  longrein resume {run}")
+        longrein.resume(run)
+
+        say(f"\n3/5  longrein export {run} -o {policy_file}")
+        policy = longrein.export(run, policy_file)
+
+        say(f"\n4/5  longrein serve {policy_file}")
+        observation = np.zeros(policy.inputs[0].shape)
+        with _serving(policy) as url, longrein.Client(url) as client:
+            say(f"The server's action: {client.act(observation).round(3)}")
+        say(f"The file's action:   {policy.act(observation).round(3)}")
+
+        say(f"\n5/5  longrein evaluate {policy_file} --out {folder / 'eval'} --episodes 2 --videos 1")
+        result = longrein.evaluate(policy_file, folder / "eval", episodes=2, videos=1)
+    say(
+        f"Return {result.return_mean:,.0f}. That took {time.monotonic() - began:.0f} s. Open this page to watch it run:"
+    )
+    return folder / "eval" / "index.html"
+
+
+def _train_until_interrupted(run: Path, steps: int) -> None:
+    sent, over = threading.Event(), threading.Event()
+
+    def press_ctrl_c() -> None:
+        while not over.wait(0.3):
+            with suppress(InputError):
+                if any(trial.state == "running" and trial.steps > steps / 4 for trial in longrein.status(run).trials):
+                    sent.set()
+                    return os.kill(os.getpid(), signal.SIGINT)
+        return None
+
+    threading.Thread(target=press_ctrl_c, daemon=True).start()
+    try:
+        longrein.train({"env": _ENV, "steps": steps}, run)
+    except Interrupted:
+        if not sent.is_set():  # The user's own.
+            raise
+    finally:
+        over.set()

@@ -1,0 +1,50 @@
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from commands import wait_for
+from launches import is_alive
+from longrein_cluster.connect import connect
+from longrein_policy.errors import InputError
+
+SCRIPT = """
+import os, time
+from longrein_cluster.connect import connect
+with connect():
+    import ray
+    print(ray.get(ray.remote(lambda: os.environ["http_proxy"]).remote()), flush=True)
+    time.sleep(300)
+"""
+
+
+@pytest.mark.ray
+def test_only_workers_get_the_users_proxy_and_a_killed_command_leaves_no_ray():
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        env = {**os.environ, "http_proxy": url, "HTTP_PROXY": url}
+        with psutil.Popen([sys.executable, "-c", SCRIPT], env=env, stdout=subprocess.PIPE, text=True) as command:
+            try:
+                assert command.stdout.readline().strip() == url
+                family = command.children(recursive=True)
+                (asker,) = [p for p in filter(is_alive, family) if any("dashboard.py" in word for word in p.cmdline())]
+                assert asker.environ()["http_proxy"] == "http://127.0.0.1:9"
+            finally:
+                command.kill()
+        wait_for(lambda: not any(map(is_alive, family)), timeout=20)
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+
+
+@pytest.mark.parametrize(
+    ("address", "message"), [("http://127.0.0.1:8265", "ray job submit"), (None, "No Ray cluster")]
+)
+def test_a_wrong_address_is_refused_at_once(address, message):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match=message), connect(address or f"127.0.0.1:{deaf.getsockname()[1]}"):
+            pass

@@ -1,0 +1,165 @@
+"""The run folder's rules, without Ray."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import longrein as api
+from commands import longrein
+from longrein_cluster.lock import holding
+from longrein_cluster.runs import Run
+from longrein_cluster.sources import load_source, source_stamp
+from longrein_cluster.tuning.preflight import checked_changes
+from longrein_cluster.tuning.shelf import Shelf
+from longrein_policy.errors import InputError
+from longrein_policy.file import read_policy
+from longrein_policy.storage import Location
+from longrein_training.checkpoint import write_checkpoint
+from longrein_training.settings.resolve import validate
+from policies import random_policy
+from trainers import advance
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A run as the first release stored it."""
+    shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")
+    return Run.open(Location.parse(tmp_path / "run"))
+
+
+def files(run):
+    return {
+        path: path.read_bytes() for path in Path(run.location.path).rglob("*") if path.is_file() and path.stat().st_size
+    }
+
+
+def test_a_released_run_opens_and_trains_on(run):
+    from longrein_training.trainer import Trainer
+
+    statuses = api.status(run.location).trials
+    assert [(trial.state, trial.steps) for trial in statuses] == [("done", 128), ("done", 128)]
+    for trial in run.trials():  # One of PPO and one of SAC.
+        running = Trainer(validate(trial.settings | {"steps": 160}), trial.seed)
+        running.restore(run.checkpoints(trial)[0])
+        assert running.policy().probes.actions == pytest.approx(
+            api.load_policy(run.folder(trial)).probes.actions, abs=1e-5
+        )
+        assert [row["steps"] for row in advance(running).history] == [128, 160]
+
+
+def test_every_kind_of_source_in_a_run_gives_its_policy_and_says_which(run, tmp_path):
+    best = next(trial for trial in api.status(run.location).trials if trial.name == api.status(run.location).best)
+    assert f"Using trial {best.name}, the best of 2 trials, at step 128." in load_source(run.location).notes
+    for source in (run.location, run.location / "trials" / best.name, best.checkpoint, best.policy):
+        assert load_source(source).from_run
+        assert source_stamp(source) == source_stamp(best.policy)
+    assert not load_source(shutil.copy(best.policy, tmp_path)).from_run
+
+
+def test_other_settings_on_an_existing_run_are_refused_with_the_difference(run):
+    before = files(run)
+    with pytest.raises(InputError, match=re.escape("gamma: 0.95 in the run, 0.5 now")):
+        api.train(run.given | {"gamma": 0.5}, run.location)
+    assert api.train(run.given, run.location).trials[0].state == "done"
+    assert files(run) == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"network.hidden": [9, 9]}, "network.hidden: [4] in the run, [9, 9] now"),
+        ({"env_kwargs.g": 1}, "env_kwargs.g: unset in the run, 1 now"),
+        ({"steps": 64}, "already at step 128"),
+        ({"seeds": [1]}, "not remove"),
+        ({"algo": "ppo"}, "The sweep sets these"),
+        ({"gama": 1}, "Did you mean 'gamma'"),
+    ],
+)
+def test_a_change_that_cannot_be_applied_is_refused_and_touches_nothing(run, changes, message):
+    before = files(run)
+    with pytest.raises(InputError, match=re.escape(message)):
+        api.resume(run.location, changes)
+    assert files(run) == before
+
+
+def test_a_change_that_can_be_applied_is_passed_on(run):
+    assert checked_changes(run, {"lr": 0, "steps": 4096.0}, run.trials()) == {"lr": 0, "steps": 4096}
+
+
+def test_a_folder_with_other_things_in_it_is_never_taken_over(tmp_path):
+    (tmp_path / "thesis.tex").write_text("")
+    with pytest.raises(InputError, match="is not a run"):
+        api.train({"env": "Pendulum-v1"}, tmp_path)
+    with pytest.raises(InputError, match="is not a Longrein run"):
+        api.resume(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_a_mistake_ends_the_command_before_ray_and_leaves_no_folder(tmp_path):
+    said = longrein("train", "env=Hoper-v5", "--out", tmp_path / "run", code=2).stderr
+    assert said == "Error: Unknown environment 'Hoper-v5' in the setting 'env'. Did you mean 'Hopper-v5'?\n"
+    assert not (tmp_path / "run").exists()
+
+
+def test_status_tells_running_from_interrupted_and_loads_no_ray(run):
+    run.save_trial(replace(run.trials()[0], state="running", steps=999))
+    with holding(run.location):
+        assert api.status(run.location).trials[0].steps == 999
+        assert api.status(run.location).trials[0].state == "running"
+    script = (
+        "import longrein, sys; print(longrein.status(sys.argv[1]).trials[0].state, {'ray', 'jax'} & set(sys.modules))"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, run.location.path], text=True) == "interrupted set()\n"
+    )
+
+
+def test_a_newer_or_damaged_record_is_named(run):
+    record = Path(run.location.path, "run.json")
+    for text, message in ((json.dumps({"format_version": 2}), "newer Longrein"), ("{", "damaged")):
+        record.write_text(text)
+        with pytest.raises(InputError, match=message):
+            api.status(run.location)
+
+
+def test_pruning_keeps_the_newest_good_checkpoints_and_the_best_policy_across_launches(run):
+    trial, warnings = replace(run.trials()[0], name="new", saved_steps=0), []
+
+    def launch():
+        run.launches.append({})
+        shelf = Shelf(run, trial, run.attempts()[trial.name])
+        return shelf, shelf.newest(warnings.append), Path(shelf.new_attempt().path)
+
+    def save(steps, score):
+        (folder := attempt / f"checkpoint_{steps:06d}").mkdir(parents=True)
+        facts = {"steps": steps, "return_mean": score}
+        write_checkpoint(folder, {}, random_policy(hidden=(), origin=facts), facts)
+        trial.saved_steps = shelf.add(folder.name, keep=2).steps
+        return folder
+
+    shelf, _, attempt = launch()
+    _, _, third, fourth = save(1, None), save(2, 9.0), save(3, 5.0), save(4, 6.0)
+    assert sorted(attempt.iterdir()) == [third, fourth]
+
+    (fourth / "policy.safetensors").write_bytes(b"")
+    shelf, start, attempt = launch()
+    assert (start.steps, len(warnings)) == (3, 1)
+    fifth = save(5, 7.0)
+    assert [checkpoint.steps for checkpoint in run.checkpoints(trial)] == [5, 3]
+    assert not fourth.exists()
+    assert read_policy(run.best_policy(trial)).origin["steps"] == 2
+
+    shutil.rmtree(fifth)
+    assert launch()[1].steps == 3
+    assert "at step 5 is missing. Going on from the one before, at step 3" in warnings[1]
+    shutil.rmtree(third)
+    assert launch()[1] is None
+    assert "Going on from step 0" in warnings[2]

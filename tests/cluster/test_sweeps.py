@@ -1,0 +1,137 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import longrein as api
+from commands import longrein
+from longrein_cluster.connect import connect
+from longrein_cluster.runs import Run, Trial, best_trial
+from longrein_cluster.tuning.placement import Node, share_out
+from longrein_cluster.tuning.search import falls_behind, missing_trials, suggested_trials
+from longrein_policy.errors import InputError
+from longrein_policy.storage import Location
+from longrein_training.settings.resolve import dotted, flat_settings, resolve
+from longrein_training.settings.schema import ResourceSettings
+
+TINY = {"num_envs": 2, "ppo": {"rollout": 16, "minibatch": 32, "epochs": 1}, "network.hidden": []}
+
+
+def planned(**given):
+    given = dotted({"env": "Pendulum-v1", **given})
+    return Run(Location("nowhere"), given, flat_settings(resolve(given)))
+
+
+def scored(configuration, seed, score, state="done"):
+    return Trial(
+        f"{configuration}-{seed}", configuration, seed, {}, {}, state, 9, score, saved_steps=9, rungs={"3": score}
+    )
+
+
+def test_trials_have_readable_names_and_only_missing_ones_are_added():
+    run = planned(seeds=[0, 1], sweep={"params": {"lr": [1e-4, 0.003], "network.hidden": [[8, 8]]}})
+    trials = list(missing_trials(run, []))
+    assert [trial.name for trial in trials[1:3]] == [
+        "000_lr-0.0001_hidden-8x8_seed-1",
+        "001_lr-0.003_hidden-8x8_seed-0",
+    ]
+    assert list(missing_trials(run, trials[1:])) == trials[:1]
+
+
+def test_a_swept_algorithm_gets_its_own_preset():
+    ppo, sac = missing_trials(planned(sweep={"params": {"algo": ["ppo", "sac"]}}), [])
+    assert (ppo.settings["lr_schedule"], sac.settings["lr_schedule"]) == ("linear", "constant")
+
+
+def test_the_best_configuration_is_not_that_of_one_lucky_seed():
+    lucky, steady = [scored(0, 0, 100), scored(0, 1, 0)], [scored(1, 0, 60), scored(1, 1, 70)]
+    cut_short = [scored(2, 0, 90), scored(2, 1, None, "failed")]
+    assert best_trial(lucky + steady + cut_short).name == "1-1"
+
+
+def test_early_stopping_judges_a_configuration_by_its_seeds_against_the_median():
+    trials = [scored(0, 0, 5), scored(1, 0, 9), scored(1, 1, 3), scored(2, 0, 4)]
+    assert [falls_behind(trial, 3, trials) for trial in trials] == [False, False, False, True]
+
+
+def test_optuna_closes_in_on_the_optimum_from_the_records_alone():
+    space = {"gamma": {"uniform": [0, 1]}, "network.hidden": [[4], [8, 8]], "ppo.epochs": {"randint": [1, 3]}}
+    run, trials = planned(sweep={"params": space, "search": "optuna", "samples": 30}), []
+    while new := suggested_trials(run, trials):
+        new[0].state, new[0].return_mean = "done", -abs(new[0].params["gamma"] - 0.7)
+        trials += new
+    assert len(trials) == 30
+    assert sum(trial.return_mean for trial in trials[-10:]) / 10 > -0.15  # Random draws give -0.29.
+    assert suggested_trials(run, trials[:20])[0].params == trials[20].params
+
+
+@pytest.mark.parametrize(
+    ("wanted", "trials", "live", "possible", "expected"),
+    [
+        ({}, 1, [Node(8, 0)], [], (8, 0, 1)),
+        ({}, 3, [Node(8, 0)], [], (2, 0, 4)),
+        ({}, 200, [Node(8, 0), Node(0, 0)], [], (1, 0, 8)),
+        ({}, 1, [Node(32, 0), Node(4, 1)], [], (4, 1, 1)),
+        ({}, 6, [Node(3, 1), Node(3, 1)], [], (1, 0.3333, 6)),
+        ({"gpus": 0}, 1, [Node(4, 1)], [], (4, 0, 1)),
+        ({"gpus": 0.5, "cpus": 1}, 9, [Node(4, 1)], [], (1, 0.5, 2)),
+        ({"gpus": 1}, 1, [Node(2, 0)], [Node(8, 1)], (8, 1, 0)),
+    ],
+)
+def test_trials_pack_onto_the_cluster(wanted, trials, live, possible, expected):
+    share = share_out(ResourceSettings(**wanted), trials, live, possible, strict=True)
+    assert (share.cpus, share.gpus, share.at_once) == expected
+
+
+@pytest.mark.parametrize("wanted", [{"gpus": 1}, {"cpus": 64}])
+def test_a_request_that_can_never_be_met_fails_at_first_and_is_lowered_on_a_resume(wanted):
+    with pytest.raises(InputError, match=f"'resources.{next(iter(wanted))}'"):
+        share_out(ResourceSettings(**wanted), 1, [Node(4, 0)], [], strict=True)
+    share = share_out(ResourceSettings(**wanted), 1, [Node(4, 0)], [], strict=False)
+    assert (share.cpus, share.gpus) == (4, 0)
+
+
+@pytest.mark.ray
+def test_a_sweep_stops_weak_trials_survives_a_failing_one_and_keeps_both_on_resume(tmp_path, ray_address):
+    (tmp_path / "paid.py").write_text(
+        Path(__file__).parents[1].joinpath("toy_envs.py").read_text() + "class Paid(Toy):\n"
+        "    def __init__(self, pay): self.length, self.truncates, self.pay, self.calls = 1, False, pay, 0\n"
+        "    def reward(self, action):\n"
+        "        self.calls += 1\n"
+        "        return self.pay or 1 // (self.calls < 25)\n"
+    )
+    sweep = {"params": {"env_kwargs.pay": [2, 0, 3, 1]}, "early_stop": "asha"}
+    experiment = {"env": "paid:Paid", "steps": 512, "resources.cpus": 4, "sweep": sweep, **TINY}
+    (tmp_path / "sweep.yaml").write_text(json.dumps(experiment))
+    options = {"cwd": tmp_path, "env": {"RAY_ADDRESS": ray_address}, "code": 1}
+    said = longrein("train", "sweep.yaml", "--out", "run", **options).stderr
+    assert "1 of 4 trials failed" in said
+    assert 'paid.py", line' in said
+    before = api.status(tmp_path / "run")
+    assert [(t.state, t.steps) for t in before.trials] == [("done", 512), ("failed", 0), ("done", 512), ("stopped", 64)]
+    assert before.best == "002_pay-3_seed-0"
+    assert "ZeroDivisionError" in longrein("status", tmp_path / "run").stdout
+
+    (tmp_path / "paid.py").write_text((tmp_path / "paid.py").read_text().replace("1 // (self.calls < 25)", "9"))
+    longrein("resume", "run", **options | {"code": 0})
+    after = api.status(tmp_path / "run")
+    assert [after.trials[index] for index in (0, 2, 3)] == [before.trials[index] for index in (0, 2, 3)]
+    assert after.best == "001_pay-0_seed-0"
+
+
+@pytest.mark.ray
+def test_python_users_can_train_start_from_a_policy_and_use_a_tuner_of_their_own(tmp_path, ray_address):
+    from ray import tune
+
+    with connect(ray_address):
+        config = {"env": "Pendulum-v1", "steps": 64, "lr": tune.grid_search([1e-3]), **TINY}
+        tuner = tune.Tuner(api.Trainable, param_space=config, run_config=tune.RunConfig(storage_path=str(tmp_path)))
+        result = tuner.fit().get_best_result("steps", "max")
+        assert result.metrics["steps"] == 64
+
+        search = {"params": {"gamma": {"uniform": [0.9, 1]}}, "search": "optuna", "samples": 2}
+        again = config | {"lr": 0, "init_from": result.checkpoint.path, "sweep": search, "resources.cpus": 4}
+        run = api.train(again, tmp_path / "run")
+    assert [trial.state for trial in run.trials] == ["done", "done"]
+    first, second = api.load_policy(result.checkpoint.path), api.load_policy(run)
+    assert (second.layers[0].weight == first.layers[0].weight).all()

@@ -1,0 +1,99 @@
+"""Real launches of a user's own environment, which a test can hold up, stop and kill."""
+
+import shutil
+import subprocess
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import psutil
+
+from commands import start, wait_for
+from longrein_cluster.runs import Run
+from longrein_cluster.status import status
+from longrein_policy.errors import InputError
+from longrein_policy.storage import Location
+from trainers import advance, assert_same_state, saved, trainer
+
+# It reads an asset from the working folder, notes where it runs, and dawdles until the file `hurry` appears.
+ROBOT = """
+import os, time
+from pathlib import Path
+import gymnasium
+
+class Paced(gymnasium.Wrapper):
+    def step(self, action):
+        self.calls = getattr(self, "calls", 0) + 1
+        if self.calls == 25:
+            where = f"{os.getenv('NODE')} {os.getenv('CUDA_VISIBLE_DEVICES')}"
+            Path(self.notes, f"ran-{os.getpid()}").write_text(where)
+        if self.calls > 25 and not Path(self.notes, "hurry").exists():
+            time.sleep(0.005)
+        return self.env.step(action)
+
+def make(notes):
+    env = Paced(gymnasium.make("Pendulum-v1", g=float(Path("gravity.txt").read_text())))
+    env.notes = notes
+    return env
+"""
+LEARNING = "num_envs=4 ppo.rollout=16 ppo.minibatch=64 ppo.epochs=1 network.hidden=8 lr_schedule=constant"
+
+
+def project(folder):
+    """Makes a user's working folder, and gives it with the settings that train its robot."""
+    work = folder / "work"
+    work.mkdir()
+    (work / "paced_robot.py").write_text(ROBOT)
+    (work / "gravity.txt").write_text("5")
+    return work, ["env=paced_robot:make", f"env_kwargs.notes={folder}", *LEARNING.split()]
+
+
+@contextmanager
+def launched(*args, **options):
+    """The command's process. Its `output()` waits for its end and gives its stderr."""
+    with start(*args, stdout=subprocess.DEVNULL, **options) as process:
+        process.output = cache(lambda: process.communicate(timeout=120)[1])
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def trials_when(run, condition, process=None):
+    def ready():
+        assert not process or process.poll() is None, process.output()
+        with suppress(InputError):
+            trials = status(run).trials
+            return trials if trials and condition(trials) else None
+
+    return wait_for(ready)
+
+
+def saves(run):
+    """The steps of each trial's newest checkpoint, by its record."""
+    return [trial.saved_steps for trial in Run.open(Location.parse(run)).trials()]
+
+
+def running_past(run, steps, process=None):
+    """Wait until the run's one trial has stored a checkpoint beyond `steps`."""
+    return trials_when(run, lambda trials: trials[0].state == "running" and saves(run)[0] > steps, process)[0]
+
+
+def trial_processes(folder):
+    """Those that have stepped the project's robot and are alive."""
+    pids = [int(note.name.removeprefix("ran-")) for note in folder.glob("ran-*")]
+    return [process for process in psutil.process_iter() if process.pid in pids and is_alive(process)]
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def assert_as_if_unbroken(run, scratch, steps):
+    """Each trial's last checkpoint has the bits of the same training done in one go, here."""
+    folder = Run.open(Location.parse(run))
+    for trial in folder.trials():
+        text = f"env=Pendulum-v1 env_kwargs.g=5.0 {LEARNING} steps={steps} seeds={trial.seed} lr={trial.settings['lr']}"
+        shutil.rmtree(scratch / "unbroken", ignore_errors=True)
+        assert_same_state(folder.checkpoints(trial)[0], saved(advance(trainer(text)), scratch / "unbroken"))

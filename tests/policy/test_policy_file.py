@@ -1,0 +1,146 @@
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given
+from hypothesis import strategies as st
+
+from longrein_policy import file
+from longrein_policy.errors import InputError
+from longrein_policy.file import from_bytes, to_bytes, version_of
+from longrein_policy.heads import BoxHead, ChoiceHead
+from longrein_policy.inputs import Input, Normalizer
+from longrein_policy.layers import Dense
+from longrein_policy.policy import Policy
+from policies import random_policy
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests/fixtures"
+TINY = to_bytes(random_policy((Input((2,)),), (3,), memory="gru"))
+
+
+def linear(weight, bias, head, normalizer=None):
+    return Policy((Input((len(weight),)),), normalizer, (Dense(weight, bias),), head)
+
+
+@pytest.mark.parametrize("squash", ["clip", "rescale"])
+def test_a_saturated_action_is_exactly_the_bound(squash):
+    assert linear([[0]], [5], BoxHead(squash, [-1], [1])).act([0]) == 1
+
+
+def test_the_observation_clip_applies():
+    policy = linear([[1]], [0], BoxHead("clip", [-np.inf], [np.inf]), Normalizer([3], [2], clip=10))
+    assert policy.act([[203], [-197], [5]]).tolist() == [[10], [-10], [1]]
+
+
+@pytest.mark.parametrize("squash", ["tanh", "rescale"])
+def test_a_zero_output_is_the_middle_of_lopsided_bounds(squash):
+    assert linear([[0, 0]], [0, 0], BoxHead(squash, [0, -3], [10, 1])).act([1]).tolist() == [5, -1]
+
+
+def test_dict_keys_may_come_in_any_order_and_a_missing_one_is_named():
+    policy = random_policy((Input((2,), ("z",)), Input((2,), ("a",))))
+    action = policy.act({"z": [1, 2], "a": [3, 4]})
+    assert (policy.act({"a": [3, 4], "extra": 0, "z": [1, 2]}) == action).all()
+    assert (policy.act({"a": [1, 2], "z": [3, 4]}) != action).any()
+    with pytest.raises(InputError, match="lacks the key 'z'"):
+        policy.act({"a": [3, 4]})
+
+
+@pytest.mark.parametrize(
+    ("observation", "message"),
+    [
+        ([1, 2, 3], r"shape \(3,\); expected \(2,\)"),
+        ([1, np.nan], "NaN"),
+        ([1, 1e39], "too large for float32"),
+        ([1, "2"], "array of numbers"),
+        ([[1], [1, 2]], "equal length"),
+        (None, "array of numbers"),
+    ],
+)
+def test_a_bad_observation_never_gives_an_action(observation, message):
+    with pytest.raises(InputError, match=message):
+        random_policy((Input((2,)),)).act(observation)
+
+
+def test_a_discrete_observation_outside_its_range_is_refused():
+    policy = random_policy((Input((), categories=(3,), start=(5,)),))
+    for value in (4, 8, 5.5):
+        with pytest.raises(InputError, match=r"5\.\.7"):
+            policy.act(value)
+
+
+def test_predict_clears_the_memory_where_an_episode_starts():
+    policy, observations = random_policy(memory="lstm"), np.ones((2, 17))
+    first, state = policy.predict(observations)
+    second, _ = policy.predict(observations, state, episode_start=np.array([True, False]), deterministic=True)
+    assert (second[0] == first[0]).all()
+    assert (second[1] != first[1]).any()
+    with pytest.raises(InputError, match="has memory"):
+        policy.act(observations)
+
+
+@given(
+    st.lists(st.integers(1, 3), max_size=2),
+    st.lists(st.integers(1, 5), max_size=2),
+    st.sampled_from([None, "gru", "lstm"]),
+    st.sampled_from(
+        [BoxHead("tanh", [[0, -3]], [[10, 1]], "float64"), BoxHead("clip", 0, 9, "int8"), ChoiceHead((3,))]
+    ),
+    st.text(max_size=5),
+)
+def test_any_policy_round_trips(shape, hidden, memory, head, key):
+    inputs = (Input(shape, (key, 0)), Input((2,), (key, 1), (2, 3), (-1, 4)))
+    policy = random_policy(inputs, hidden, head, memory, env=key, env_kwargs={key: [1.5]})
+    data = to_bytes(policy)
+    again = from_bytes(data, "policy")
+    assert (to_bytes(again), version_of(again), again.inputs) == (data, version_of(policy), inputs)
+
+
+@given(st.integers(0, len(TINY) - 1), st.integers(0, 255))
+def test_a_changed_or_cut_file_is_refused_or_is_the_same_policy(position, mask):
+    changed = TINY[:position] + (bytes([TINY[position] ^ mask]) + TINY[position + 1 :] if mask else b"")
+    try:
+        assert to_bytes(from_bytes(changed, "the file")) == TINY
+    except InputError as error:
+        assert str(error).startswith("the file ")
+
+
+def test_foreign_newer_and_wrong_files_are_told_apart(monkeypatch):
+    with pytest.raises(InputError, match="is not a policy file"):
+        from_bytes(safetensors.numpy.save({"weight": np.zeros(2)}), "file")
+    with pytest.raises(InputError, match="is damaged"):
+        from_bytes(TINY[:100], "file")
+    policy = random_policy()
+    with pytest.raises(InputError, match="does not reproduce"):
+        to_bytes(replace(policy, normalizer=None))
+    with pytest.raises(InputError, match="NaN or infinite"):
+        Dense([[np.nan]], [0])
+    with monkeypatch.context() as patch:
+        patch.setattr(file, "FORMAT_VERSION", 2)
+        newer = to_bytes(policy)
+    with pytest.raises(InputError, match="Upgrade Longrein"):
+        from_bytes(newer, "file")
+
+
+@pytest.mark.parametrize("hash_seed", ["1", "2"])
+def test_a_released_file_gives_its_actions_with_only_numpy_and_safetensors(tmp_path, hash_seed):
+    for package in (np, safetensors):
+        for folder in Path(package.__file__).parents[1].glob(f"{package.__name__}*"):
+            (tmp_path / folder.name).symlink_to(folder)
+    shutil.copy(FIXTURES / "policy-v1.safetensors", tmp_path)
+    expected = json.loads((FIXTURES / "policy-v1.json").read_text())
+    script = (
+        "import json, longrein; policy = longrein.load_policy('policy-v1.safetensors');"
+        f"print(policy.step({expected['observation']})[0].tolist())"
+    )
+    path = ":".join(str(ROOT / folder) for folder in (".", "cluster", "policy", "training"))
+    environment = {"PYTHONPATH": path, "PYTHONHASHSEED": hash_seed}
+    output = subprocess.check_output([sys.executable, "-S", "-c", script], cwd=tmp_path, env=environment)
+    np.testing.assert_allclose(json.loads(output), expected["action"], atol=1e-5)

@@ -1,0 +1,116 @@
+import re
+
+import numpy as np
+import pytest
+
+from longrein_policy.errors import InputError, LongreinError
+from longrein_training.envs import replayable
+from longrein_training.envs.gym_envs import GymEnvs
+from longrein_training.envs.loading import is_local
+from longrein_training.envs.monitor import Monitor
+from longrein_training.envs.sources import env_source
+from toy_envs import Faulty
+
+
+def monitor(env, count=2, cpus=1, **kwargs):
+    source = env_source(env, kwargs, count, cpus)
+    Faulty.count = 0
+    return Monitor(source.open(0), source.spec)
+
+
+def run(envs, steps, seed=0):
+    actions = np.random.default_rng(seed).uniform(-1, 1, (steps, envs.count, 1)).astype(np.float32)
+    return [envs.step(action) for action in actions]
+
+
+def test_no_transition_spans_two_episodes():
+    envs, seen = monitor("toy_envs:Counter-v0"), []
+    for _ in range(7):
+        before = envs.features[0, 0]
+        step = run(envs, 1)[0]
+        seen.append((before, step.reached[0, 0], step.ended[0], step.terminated[0]))
+    assert seen == [(0, 1, False, False), (1, 2, False, False), (2, 3, True, False)] * 2 + [(0, 1, False, False)]
+    assert envs.statistics() == {"return_mean": 3, "length_mean": 3, "episodes": 4}
+
+
+@pytest.mark.parametrize(("fault", "field"), [("nan", "nan in observation[0]"), ("nan_reward", "inf in the reward")])
+def test_nan_is_named_by_environment_step_and_field(fault, field):
+    envs = monitor("toy_envs:Faulty", 4, fault=fault, at=300, made=2)
+    with pytest.raises(LongreinError, match=re.escape(f"2 of 4 (counted from 0) gave {field} at its step 300")):
+        run(envs, 400)
+
+
+def test_replay_restores_episodes_even_in_other_processes():
+    source = env_source("Pendulum-v1", {}, 3, 1)
+    first, second = Monitor(source.open(5), source.spec), Monitor(GymEnvs("Pendulum-v1", {}, 3, 5, 2), source.spec)
+    run(first, 230)
+    assert second.restore(first.save()) == 0
+    for expected, found in zip(run(first, 200, seed=1), run(second, 200, seed=1), strict=True):
+        for pair in zip(expected, found, strict=True):
+            np.testing.assert_array_equal(*pair)
+    assert first.statistics() == second.statistics()
+    second.envs.close()
+
+
+def test_an_episode_that_cannot_be_replayed_starts_anew_and_is_counted(monkeypatch):
+    for env, limit in (("toy_envs:Unrepeatable", 100), ("toy_envs:Counter", 4)):
+        monkeypatch.setattr(replayable, "MAX_REPLAY_STEPS", limit)
+        first, second = monitor(env, length=50), monitor(env, length=50)
+        run(first, 5)
+        assert second.restore(first.save()) == 2
+        assert second.starts.all()
+        assert (second.features == 0).all()
+
+
+def test_only_slow_environments_are_spread_over_processes():
+    assert "in 2 processes" in env_source("toy_envs:Slow", {}, 4, 2).spec.route
+    assert "in 1 process" in env_source("toy_envs:Slow", {}, 4, 1).spec.route
+    assert "in 1 process" in env_source("toy_envs:Counter", {}, 2, 2).spec.route
+
+
+def test_an_exception_in_a_subprocess_shows_the_users_own_traceback():
+    envs = GymEnvs("toy_envs:Faulty", {"fault": "raises", "made": 0}, 2, 0, 2)
+    envs._local.vector.envs[0].unwrapped.fault = None
+    envs.reset()
+    with pytest.raises(LongreinError, match=r"(?s)toy_envs\.py.*in explode.*ZeroDivisionError") as caught:
+        envs.step(np.zeros((2, 1), np.float32))
+    assert "longrein_training" not in str(caught.value)
+    envs.close()
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "message"),
+    [
+        ("Hoper-v5", {}, "Did you mean 'Hopper-v5'?"),
+        ("hopper", {}, "Did you mean 'Hopper-v5'?"),
+        ("toy_envs:Countr-v0", {}, "Did you mean 'Counter-v0'?"),
+        ("no_such_module:Walk-v0", {}, "names the module 'no_such_module'"),
+        ("Pendulum-v1", {"gg": 5}, "'env_kwargs.gg'. Did you mean 'env_kwargs.g'?"),
+        ("Hopper-v5", {"healthy_rewad": 5}, "Did you mean 'env_kwargs.healthy_reward'?"),
+        ("builtins:dict", {}, "not a gymnasium.Env"),
+        ("toy_envs:OldReset", {}, "must take `seed` and `options`"),
+        ("toy_envs:BareReset", {}, "must return (observation, info)"),
+        ("toy_envs:Faulty", {"fault": "old_step"}, "old Gym API"),
+        ("toy_envs:Faulty", {"fault": "shape"}, "has shape (3,)"),
+        ("toy_envs:Faulty", {"fault": "nan_reward"}, "not one finite number"),
+        ("toy_envs:Faulty", {"fault": "raises"}, "in explode"),
+        ("toy_envs:OutOfBounds", {}, "has 1 at position 0, outside -1..0.5"),
+        ("toy_envs:Camera", {}, "is an image"),
+        ("toy_envs:Wordy", {}, "'name' has the unsupported space Text"),
+        ("toy_envs:DictActions", {}, "action space Dict"),
+    ],
+)
+def test_the_check_names_what_an_environment_gets_wrong(env, kwargs, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        env_source(env, kwargs, 2, 1)
+
+
+def test_a_plain_file_in_the_working_folder_is_found(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "unrelated")  # Restores sys.path afterwards.
+    (tmp_path / "my_robot.py").write_text(
+        "import gymnasium\ndef make_env(g): return gymnasium.make('Pendulum-v1', g=g)"
+    )
+    assert env_source("my_robot.py:make_env", {"g": 5}, 1, 1).spec.control_period == 0.05
+    assert is_local("my_robot:make_env")
+    assert not is_local("toy_envs:Counter")

@@ -1,0 +1,192 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from longrein_policy.errors import InputError
+from longrein_policy.storage import Location
+from longrein_training.settings.resolve import _presets, dotted, flat_settings, resolve, validate
+from longrein_training.settings.schema import FIELDS, FIXED
+from longrein_training.settings.sweep import configurations
+from longrein_training.settings.text import read_assignments, read_experiment
+from trainers import settings
+
+ROOT = Path(__file__).parents[2]
+CLEAN = "env: Hopper-v5\nlr: 3e-4\nsteps: 1e6\nppo:\n  epochs: 7\nnetwork:\n  hidden: [48, 24]\n"
+
+
+def from_file(tmp_path, data):
+    (tmp_path / "experiment.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return resolve(dotted(read_experiment(Location.parse(tmp_path / "experiment.yaml"))))
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("3e-4", 3e-4), ("1e6", 10**6), ("1_000_000", 10**6), ("2.5E5", 250_000), ("010", 10), (".5", 0.5), ("1.0", 1.0)],
+)
+def test_numbers_are_read_as_people_write_them(text, value):
+    found = read_assignments([f"env_kwargs.x={text}"])["env_kwargs.x"]
+    assert (found, type(found)) == (value, type(value))
+
+
+@pytest.mark.parametrize("text", ["48,24", "[48,24]", "(48,24)"])
+def test_lists_are_read_with_or_without_brackets(text):
+    assert settings(f"env=A network.hidden={text}").network.hidden == [48, 24]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        ("# caf\xe9\n" + CLEAN).encode("cp1252"),
+        CLEAN.replace("  ", "\t").replace(": ", ":\t"),
+        CLEAN.replace(" ", "\u00a0"),
+        CLEAN.replace("Hopper-v5", "\u201cHopper-v5\u201d").replace("3e-4", "'3e-4'").replace("1e6", "'1e6'"),
+        "---\n" + CLEAN.replace("ppo:\n  epochs", "ppo.epochs") + "sac:\n...\n",
+        json.dumps({"env": "Hopper-v5", "lr": 3e-4, "steps": 1e6, "ppo": {"epochs": 7}, "network.hidden": [48, 24]}),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
+    assert from_file(tmp_path, data) == from_file(tmp_path, CLEAN)
+
+
+def test_defaults_then_preset_then_the_user():
+    tuned = settings("env=HalfCheetah-v5 ppo.epochs=3")
+    assert (tuned.gamma, tuned.ppo.epochs, tuned.ppo.gae_lambda, tuned.ppo.clip) == (0.98, 3, 0.92, 0.2)
+    assert settings("env=HalfCheetah-v5 preset=none").gamma == 0.99
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("ppo.epoch=3", "Unknown setting 'ppo.epoch'. Did you mean 'ppo.epochs'?"),
+        ("epochs=3", "Did you mean 'ppo.epochs'?"),
+        ("sweep.params.gama=[1]", "Did you mean 'gamma'?"),
+        ("ppo=3", "'ppo' must hold"),
+        ("steps=1.5", "'steps' cannot be '1.5'"),
+        ("steps=true", "'steps' cannot be 'True': expected a number"),
+        ("steps=1,000", "'steps' cannot be"),
+        ("gamma=1.5", "'gamma' cannot be '1.5': expected less than or equal to 1"),
+        ("lr=inf", "'lr' cannot be 'inf'"),
+        ("lr=fast", "'lr' cannot be 'fast': expected a valid number"),
+        ("network.activation=tahn", "Did you mean 'tanh'?"),
+        ("network.hidden=64,0", "'network.hidden' cannot be"),
+        ("seeds=1,1", "only once"),
+        ("checkpoint.every=soon", "a duration such as 60s"),
+        ("resources.gpus=many", "'resources.gpus' cannot be 'many'"),
+        ("algo=sac network.memory=gru", "SAC learns from single transitions"),
+        ("lr", "Expected KEY=VALUE"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_key(text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        settings(f"env=Hopper-v5 {text}")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "lr: 1\n", "line 8: 'lr' is given twice"),
+        (CLEAN + "ppo.epochs: 1\n", "'ppo.epochs' is given twice"),
+        ("env: [", "Cannot read"),
+        ("", "must hold settings"),
+        ("lr: 1\n", "'env' is needed"),
+        ("env: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        ("a: " + "[" * 5000, "nested more than 20"),
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40)), "20,000 values"),
+        ("env_kwargs: &self {a: *self}", "20,000 values"),
+        ("#" * 200_000, "larger than the limit"),
+    ],
+    ids=range(10),
+)
+def test_a_broken_or_huge_file_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        from_file(tmp_path, text)
+
+
+def test_python_values_round_trip_or_are_refused_by_key():
+    given = {"env": "A", "steps": np.int64(5), "network": {"hidden": (8, 4)}, "env_kwargs": {"file": Path("a/b.xml")}}
+    resolved = resolve(dotted(given))
+    assert validate(json.loads(json.dumps(flat_settings(resolved)))) == resolved
+    assert (resolved.steps, resolved.network.hidden, resolved.env_kwargs) == (5, [8, 4], {"file": "a/b.xml"})
+    with pytest.raises(InputError, match=r"'env_kwargs\.reward' holds a function"):
+        dotted({"env_kwargs": {"reward": lambda: 0}})
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["a", "uniform"]), inner, max_size=2),
+    max_leaves=5,
+)
+
+
+@given(st.sampled_from([*FIELDS, "ppo", "sweep.params.lr", "env_kwargs.a.b"]), values)
+def test_any_value_gives_settings_that_round_trip_or_our_own_error(key, value):
+    try:
+        resolved = resolve(dotted({"env": "A", key: value}))
+        configurations(resolved)
+    except InputError:
+        return
+    stored = json.dumps(flat_settings(resolved))
+    assert json.dumps(flat_settings(validate(json.loads(stored)))) == stored
+
+
+@given(st.text("0123456789_.eE+-[]{},:&*!'\" inf<\n", max_size=12))
+def test_any_typed_value_is_read_or_refused_with_our_own_error(text):
+    try:
+        assert list(read_assignments([f"lr={text}"])) == ["lr"]
+    except InputError as error:
+        assert "lr=" in str(error)
+
+
+def test_every_preset_and_example_is_valid():
+    for algo, presets in _presets().items():
+        for env in presets:
+            assert resolve({"env": env, "algo": algo}).algo == algo
+    examples = list((ROOT / "examples").glob("*.yaml"))
+    assert examples
+    for example in examples:
+        assert configurations(resolve(dotted(read_experiment(Location.parse(example)))))
+
+
+def test_the_settings_page_is_true_to_the_code():
+    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \| (.*?) \| (.*) \|$", (ROOT / "docs/settings.md").read_text(), re.M)
+    assert [row[0] for row in rows] == list(FIELDS)
+    for key, default, changes, text in rows:
+        field = FIELDS[key]
+        assert field.is_required() or yaml.safe_load(default.strip("`")) == field.default
+        assert (changes, text.replace("\\|", "|")) == ("no" if key in FIXED else "yes", field.description)
+
+
+def test_a_sweep_is_its_grid_times_its_samples_and_more_samples_only_add():
+    sweep = "env=A sweep.params.ppo.epochs=5,10 sweep.params.lr={loguniform:[1e-4,3e-3]} sweep.samples="
+    few, many = (configurations(settings(sweep + count)) for count in ("2", "50"))
+    assert [params["ppo.epochs"] for params in few] == [5, 10, 5, 10]
+    assert many[:4] == few
+    rates = np.log([params["lr"] for params in many])
+    assert np.log(1e-4) <= rates.min() < rates.max() <= np.log(3e-3)
+    assert np.median(rates) == pytest.approx(np.log(1e-4 * 3e-3) / 2, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sweep.params.lr=0.1", "must be a list"),
+        ("sweep.params.lr={logunifrom:[1,2]}", "Did you mean 'loguniform'"),
+        ("sweep.params.lr={loguniform:[0,1]}", "numbers above 0"),
+        ("sweep.params.lr={uniform:[2,1]}", "the lower first"),
+        ("sweep.params.seeds=1,2", "cannot be swept"),
+        ("sweep.params.lr=1,2 sweep.samples=3", "repeat the same trials"),
+        ("sweep.params.lr={uniform:[1,2]} sweep.samples=20000", "the limit is 10,000"),
+    ],
+)
+def test_a_wrong_search_space_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        configurations(settings(f"env=A {text}"))

@@ -1,0 +1,40 @@
+"""What we ask of XLA beyond its defaults."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+
+# For networks of this size, XLA's YNNPACK kernels take about 1.4 times as long as its plain ones.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_CACHE_BYTES = 2**27
+
+
+def use_threads(count: int) -> None:
+    """XLA splits sums by the size of its thread pool, so a fixed size makes them the same on any number of cores.
+
+    It reads the size once, when the process first computes.
+    """
+    os.environ["PJRT_NPROC"] = str(count)
+
+
+def cache_compilations(threads: int) -> None:
+    """Spare a resume, or a sweep's next trial, some seconds of compiling. JAX_COMPILATION_CACHE_DIR has priority."""
+    if jax.config.jax_compilation_cache_dir:
+        return
+    with suppress(OSError, RuntimeError):  # No home, or one that cannot be written.
+        # The code depends on the thread pool and the CPU, and nodes that share a home can differ.
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder = root / "longrein" / f"{socket.gethostname()}-{threads}"
+        folder.mkdir(parents=True, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(function, compiler_options=_CPU_OPTIONS if jax.default_backend() == "cpu" else None)
