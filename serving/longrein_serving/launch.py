@@ -3,6 +3,7 @@
 import shutil
 import socket
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,6 +22,7 @@ from longrein_serving.deployment import HUB, application
 from longrein_serving.plan import Plan
 
 _STATUS_SECONDS = 3
+_DRAIN_SECONDS = 20
 # Serve kills a proxy after three of these, 5 s each by default: too soon on a machine that is also training.
 _PATIENCE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20"}
 _RAY_ERRORS = (RuntimeError, TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException)
@@ -99,8 +101,13 @@ def _head_answers() -> bool:
 
 
 def _drain(name: str) -> None:
-    with suppress(*_RAY_ERRORS):
-        serve.delete(name)
+    def delete() -> None:
+        with suppress(*_RAY_ERRORS):
+            serve.delete(name)
+
+    thread = threading.Thread(target=delete, daemon=True)  # The call never returns if Serve's node has died.
+    thread.start()
+    thread.join(_DRAIN_SECONDS)
 
 
 def _stop_serve(folder: str, own_ray: bool) -> None:
