@@ -5,11 +5,17 @@ WRAP ?=
 
 .PHONY: setup test lint demo constraints
 
-setup: .venv/.installed
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.venv/.installed: pyproject.toml constraints.txt
+setup: .venv/.dev
+
+.venv/.plain: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) .
+	touch $@
+
+.venv/.dev: .venv/.plain
+	$(INSTALL) '.[dev]'
 	touch $@
 
 test: setup
@@ -21,7 +27,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-demo: setup
+demo: .venv/.plain
 	$(BIN)/longrein demo
 
 # Records the versions in .venv as the ones that `make setup` installs.

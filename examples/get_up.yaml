@@ -1,7 +1,7 @@
 # Run from this folder: longrein train get_up.yaml --out runs/get-up
 env: get_up:GetUp
 env_kwargs: {kp: 12, kd: 0.4}
-steps: 2e6
+steps: 1e6
 num_envs: 128
 gamma: 0.97
 network: {actor_obs: [joints, gravity, spin, last_action]}  # Only the critic sees `privileged`.

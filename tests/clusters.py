@@ -1,7 +1,6 @@
 """A real Ray cluster of several nodes on loopback, with the job server."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -10,15 +9,21 @@ from pathlib import Path
 
 import psutil
 
-from commands import is_listening, wait_for
+from commands import free_port, is_listening, wait_for
 from longrein_cluster.head import LOCAL_ONLY, PROXY_SHIELD
 
 RAY = str(Path(sys.executable).with_name("ray"))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return spare.getsockname()[1]
+# `ray start` adds no worker while Ray is kept on loopback, so start the node as `ray.cluster_utils` does.
+WORKER = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict(dashboard_agent_listen_port=int(sys.argv[2]), min_worker_port=0, max_worker_port=0)
+sizes = dict(num_cpus=1, num_gpus=1, object_store_memory=10**8)
+node = Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **ports, **sizes), head=False)
+print("Ray runtime started")
+signal.pause()
+"""
 
 
 class Cluster:
@@ -33,11 +38,14 @@ class Cluster:
 
     def start_head(self, cpus=0):
         ports = [f"--port={self.port}", f"--dashboard-port={self.jobs_port}", f"--ray-client-server-port={free_port()}"]
-        self._start("head", ["--head", *ports, f"--temp-dir={self.folder}", f"--num-cpus={cpus}"])
+        ports += [f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
+        sizes = [f"--num-cpus={cpus}", "--object-store-memory=100000000"]
+        self._start("head", [RAY, "start", "--head", "--block", f"--temp-dir={self.folder}", *ports, *sizes])
 
-    def start_worker(self, name, *options, prefix=()):
+    def start_worker(self, name, prefix=()):
+        """A node with one CPU and one declared GPU."""
         wait_for(lambda: is_listening(self.port))
-        self._start(name, [f"--address={self.address}", "--num-cpus=1", *options], prefix)
+        self._start(name, [*prefix, sys.executable, "-c", WORKER, self.address, str(free_port())])
 
     def wait_until_up(self):
         for name, node in self.nodes.items():
@@ -51,7 +59,7 @@ class Cluster:
 
     def kill(self, name):
         node = self.nodes.pop(name)
-        for process in [*node.children(recursive=True), node]:
+        for process in [*node.children(recursive=True), node] if node.poll() is None else []:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         node.wait()
@@ -60,9 +68,7 @@ class Cluster:
         for name in list(self.nodes):
             self.kill(name)
 
-    def _start(self, name, options, prefix=()):
-        ports = [f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
-        command = [*prefix, RAY, "start", "--block", "--object-store-memory=100000000", *ports, *options]
+    def _start(self, name, command):
         with Path(self.folder, f"{name}.log").open("w") as log:
             env = {**self.env, "NODE": name, "PYTHONUNBUFFERED": "1"}
             self.nodes[name] = psutil.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)

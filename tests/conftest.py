@@ -1,6 +1,5 @@
 import http.client
 import os
-import socket
 import subprocess
 import sys
 import uuid
@@ -8,7 +7,7 @@ import uuid
 import pytest
 from hypothesis import settings
 
-from commands import is_listening, wait_for
+from commands import free_port, is_listening, wait_for
 from longrein_cluster.head import embedded_head
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -26,8 +25,7 @@ def ray_address():
 @pytest.fixture(scope="session")
 def s3_server():
     """moto's S3 server, in a process of its own on loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:

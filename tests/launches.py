@@ -1,7 +1,8 @@
 """Real launches of a user's own environment, which a test can hold up, stop and kill."""
 
 import shutil
-import subprocess
+import tempfile
+import time
 from contextlib import contextmanager, suppress
 from functools import cache
 
@@ -9,7 +10,6 @@ import psutil
 
 from commands import start, wait_for
 from longrein_cluster.runs import Run
-from longrein_cluster.status import status
 from longrein_policy.errors import InputError
 from longrein_policy.storage import Location
 from trainers import advance, assert_same_state, saved, trainer
@@ -27,7 +27,7 @@ class Paced(gymnasium.Wrapper):
             where = f"{os.getenv('NODE')} {os.getenv('CUDA_VISIBLE_DEVICES')}"
             Path(self.notes, f"ran-{os.getpid()}").write_text(where)
         if self.calls > 25 and not Path(self.notes, "hurry").exists():
-            time.sleep(0.005)
+            time.sleep(0.01)
         return self.env.step(action)
 
 def make(notes):
@@ -35,7 +35,7 @@ def make(notes):
     env.notes = notes
     return env
 """
-LEARNING = "num_envs=4 ppo.rollout=16 ppo.minibatch=64 ppo.epochs=1 network.hidden=8 lr_schedule=constant"
+LEARNING = "num_envs=4 ppo.rollout=16 ppo.minibatch=64 ppo.epochs=1 network.hidden=8 lr_schedule=constant gamma=0.9"
 
 
 def project(folder):
@@ -50,19 +50,30 @@ def project(folder):
 @contextmanager
 def launched(*args, **options):
     """The command's process. Its `output()` waits for its end and gives its stderr."""
-    with start(*args, stdout=subprocess.DEVNULL, **options) as process:
-        process.output = cache(lambda: process.communicate(timeout=120)[1])
+    with tempfile.TemporaryFile("w+") as said, start(*args, stdout=said, stderr=said, **options) as process:
+
+        @cache
+        def output():
+            process.wait(120)
+            said.seek(0)
+            return said.read()
+
+        process.output = output
         try:
             yield process
         finally:
             process.kill()
+            output()
 
 
 def trials_when(run, condition, process=None):
+    """The run's trial records, once they meet the condition."""
+
     def ready():
         assert not process or process.poll() is None, process.output()
+        time.sleep(0.2)
         with suppress(InputError):
-            trials = status(run).trials
+            trials = Run.open(Location.parse(run)).trials()
             return trials if trials and condition(trials) else None
 
     return wait_for(ready)
@@ -75,7 +86,7 @@ def saves(run):
 
 def running_past(run, steps, process=None):
     """Wait until the run's one trial has stored a checkpoint beyond `steps`."""
-    return trials_when(run, lambda trials: trials[0].state == "running" and saves(run)[0] > steps, process)[0]
+    return trials_when(run, lambda trials: trials[0].state == "running" and trials[0].saved_steps > steps, process)[0]
 
 
 def trial_processes(folder):

@@ -57,7 +57,8 @@ def test_the_rayjobs_settings_are_valid():
 @pytest.mark.parametrize("reaches_limit", [True, False])
 def test_the_slurm_script_requeues_only_after_the_run_has_saved(tmp_path, reaches_limit):
     programs = {
-        "longrein": f"trap 'sleep 0.2; echo saved >> log; exit 143' TERM; echo \"$*\" > log; sleep {reaches_limit * 5} & wait",
+        "longrein": "trap 'sleep 0.2; echo saved >> log; exit 143' TERM\n"
+        f'echo "$*" > log; sleep {reaches_limit * 5} & wait',
         "scontrol": 'echo "$*" >> log',
     }
     for name, text in programs.items():
@@ -68,5 +69,5 @@ def test_the_slurm_script_requeues_only_after_the_run_has_saved(tmp_path, reache
         wait_for((tmp_path / "log").exists)
         if reaches_limit:
             job.send_signal(signal.SIGUSR1)
-    assert (tmp_path / "log").read_text() == "a.yaml\n" + "saved\nrequeue 7\n" * reaches_limit
+    assert (tmp_path / "log").read_text() == "train a.yaml\n" + "saved\nrequeue 7\n" * reaches_limit
     assert job.returncode == 0

@@ -4,6 +4,7 @@ The head has its own session, so a signal to the command's process group leaves 
 It watches a pipe from its owner, so even `kill -9` of the owner leaves nothing behind.
 """
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -26,6 +27,7 @@ PROXY_SHIELD = {
 }
 # Despite its name, the first keeps a node on loopback on every system. Ray reads it on import.
 LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_PR_SET_CHILD_SUBREAPER = 36
 _OBJECT_STORE_BYTES = 256 * 2**20  # Only settings and results pass through it.
 
 
@@ -84,6 +86,8 @@ def _is_alive(process: psutil.Process) -> bool:
 
 def _run_head(folder: str, answer: int, cpus: int) -> None:
     os.set_inheritable(answer, False)
+    if sys.platform == "linux":  # Adopt the workers of a raylet that dies, so that they end with the rest.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     threading.Thread(target=_end_with_owner, args=[folder]).start()
     try:
         import ray

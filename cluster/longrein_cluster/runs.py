@@ -5,9 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any, Literal
 
+import numpy as np
+
+from longrein_cluster.statistics import interquartile_mean
 from longrein_policy.errors import InputError
 from longrein_policy.storage import Location
 from longrein_training.checkpoint import Checkpoint, DamagedCheckpointError
@@ -134,11 +136,12 @@ def by_configuration(trials: Sequence[Trial]) -> dict[int, list[Trial]]:
 
 
 def ranked_configurations(trials: Sequence[Trial]) -> list[list[Trial]]:
-    """Best first: those with the most finished seeds, by the mean of their seeds' last training returns."""
+    """Best first: those with the most finished seeds, by the interquartile mean of their last training returns."""
 
     def merit(seeds: list[Trial]) -> tuple[bool, int, float]:
-        scores = [trial.return_mean for trial in seeds if trial.return_mean is not None]
-        return bool(scores), sum(trial.state == "done" for trial in seeds), fmean(scores or [0])
+        scores = np.array([trial.return_mean for trial in seeds if trial.return_mean is not None])
+        finished = sum(trial.state == "done" for trial in seeds)
+        return (True, finished, float(interquartile_mean(scores))) if scores.size else (False, finished, 0)
 
     return sorted(by_configuration(trials).values(), key=merit, reverse=True)
 

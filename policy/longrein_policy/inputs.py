@@ -52,8 +52,13 @@ class Input:
         """The number of features."""
         return sum(self.categories) or self.size
 
-    def pick(self, observation: Any) -> Any:
-        """This input's part of an observation, which is nested as in the environment or keyed by input names."""
+    def pick(self, observation: Any, is_sole: bool = False) -> Any:
+        """This input's part of an observation, which is nested as in the environment or keyed by input names.
+
+        A policy's sole input also takes its array without the dict around it.
+        """
+        if is_sole and isinstance(observation, np.ndarray | list) and not (self.path and isinstance(self.path[0], int)):
+            return observation
         if isinstance(observation, Mapping) and self.name in observation:
             return observation[self.name]
         part = observation
@@ -108,12 +113,9 @@ def encode(inputs: Sequence[Input], observation: Any) -> Array:
 
     Every path rounds observations to float32 here, so trainer, file, server and ONNX see the same numbers.
     """
-    if len(inputs) == 1 and inputs[0].path and isinstance(observation, np.ndarray | list):
-        # A policy that reads one key of a dict also takes that key's array alone.
-        observation = {inputs[0].name: observation} if isinstance(inputs[0].path[0], str) else observation
     parts = []
     for spec in inputs:
-        part = spec.encode(spec.pick(observation))
+        part = spec.encode(spec.pick(observation, len(inputs) == 1))
         if not np.isfinite(part).all():
             raise InputError(f"Input {spec.name!r} holds NaN, infinity or a number too large for float32.")
         parts.append(part)

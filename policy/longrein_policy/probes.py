@@ -22,7 +22,7 @@ def probe_observations(inputs: Sequence[Input], normalizer: Normalizer | None) -
     count, start, observations = len(_SPREADS), 0, {}
     for spec in inputs:
         if spec.categories:
-            values = rng.integers(spec.categories, size=(count, spec.size)) + spec.start
+            values: Array = rng.integers(spec.categories, size=(count, spec.size)) + spec.start
         else:
             values = rng.standard_normal((count, spec.size), np.float32) * _SPREADS[:, None]
             if normalizer:

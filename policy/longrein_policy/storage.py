@@ -125,12 +125,14 @@ class Location:
     def read_bytes(self, limit: int | None = None) -> bytes:
         """The whole file, which is refused if it has more than `limit` bytes."""
         with self.open() as file:
-            size = self.stat()[0] if self.is_local else file.size()  # type: ignore[attr-defined]
-            if limit is None or size <= limit:
-                is_pipe = self.is_local and not Path(self.path).is_file()  # It has no size.
-                data = file.read(limit + 1) if limit and is_pipe else file.read()
-                if limit is None or len(data) <= limit:
+            if limit is None:
+                return file.read()
+            if not file.seekable():  # A pipe.
+                if len(data := file.read(limit + 1)) <= limit:
                     return data
+            elif (size := file.seek(0, os.SEEK_END)) <= limit:
+                file.seek(0)
+                return file.read(size)
         raise InputError(f"{self} is larger than the limit of {limit:,} bytes.")
 
     def write_bytes(self, data: bytes) -> None:

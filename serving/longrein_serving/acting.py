@@ -1,5 +1,6 @@
 """Longrein's own protocol: an `act` request, and the frames of an episode on a socket."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ class Episode:
 def _one(policy: Policy, observation: Any) -> dict[str, Array]:
     arrays = {}
     for spec in policy.inputs:
-        array = arrays[spec.name] = to_array(spec.pick(observation), spec.name)
+        array = arrays[spec.name] = to_array(spec.pick(observation, len(policy.inputs) == 1), spec.name)
         if array.shape != spec.shape:
             hint = " A batch goes under 'observations' in an act request." * (array.shape[1:] == spec.shape)
             raise InputError(f"Input {spec.name!r} has shape {array.shape}; expected {spec.shape}.{hint}")
@@ -81,7 +82,8 @@ def _batch(policy: Policy, observations: Any) -> dict[str, Array]:
         raise InputError("'observations' must be a list of observations.")
     arrays = {}
     for spec in policy.inputs:
-        rows = list(map(spec.pick, observations)) if isinstance(observations, list) else spec.pick(observations)
+        pick = partial(spec.pick, is_sole=len(policy.inputs) == 1)
+        rows = list(map(pick, observations)) if isinstance(observations, list) else pick(observations)
         if not isinstance(rows, list):
             raise InputError(f"Input {spec.name!r} must be a list with one row for each observation.")
         check_batch(len(rows))

@@ -69,7 +69,8 @@ class Client:
 
     def step(self, observation: Any, state: Any = None) -> tuple[Array, Array | None]:
         """The action and the state to pass next. None starts an episode."""
-        arrays = {spec.name: _numbers(spec.pick(observation), spec.name) for spec in self._inputs}
+        is_sole = len(self._inputs) == 1
+        arrays = {spec.name: _numbers(spec.pick(observation, is_sole), spec.name) for spec in self._inputs}
         first = self._inputs[0]
         plural = "s" * (arrays[first.name].ndim > len(first.shape))
         request: dict[str, Any] = {f"observation{plural}": {name: array.tolist() for name, array in arrays.items()}}

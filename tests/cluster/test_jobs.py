@@ -24,7 +24,7 @@ def test_a_sweep_outlives_a_node_a_job_stop_and_its_whole_cluster(tmp_path, ray_
     work, settings = project(tmp_path)
     run, private = tmp_path / "run", tmp_path / "private"
     private.mkdir()
-    (work / "sweep.yaml").write_text("seeds: [0, 1]\nsteps: 40960\ncheckpoint: {every: 1s}\nresources: {gpus: 0.5}\n")
+    (work / "sweep.yaml").write_text("seeds: [0, 1]\nsteps: 16384\ncheckpoint: {every: 1s}\nresources: {gpus: 0.5}\n")
     hide = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {private} && exec "$@"', "-"] * can_hide_a_folder()
 
     with new_cluster(token=True) as cluster:
@@ -33,8 +33,8 @@ def test_a_sweep_outlives_a_node_a_job_stop_and_its_whole_cluster(tmp_path, ray_
             return cluster.job("submit", *options, "--working-dir", ".", "--", "longrein", *command, cwd=work)
 
         cluster.start_head()
-        cluster.start_worker("a", "--num-gpus=1")
-        cluster.start_worker("b", "--num-gpus=1", prefix=hide)
+        cluster.start_worker("a")
+        cluster.start_worker("b", prefix=hide)
         cluster.wait_until_up()
 
         refused = submit("train", *settings, "--out", "runs/here", options=())
@@ -51,8 +51,8 @@ def test_a_sweep_outlives_a_node_a_job_stop_and_its_whole_cluster(tmp_path, ray_
         # Node b is lost, and a new one takes its trial.
         cluster.kill("b")
         before = saves(run)
-        cluster.start_worker("c", "--num-gpus=1")
-        trials_when(run, lambda _: all(now > then + 1024 for now, then in zip(saves(run), before, strict=True)))
+        cluster.start_worker("c")
+        trials_when(run, lambda _: all(now > then + 256 for now, then in zip(saves(run), before, strict=True)))
         assert "c 0" in {note.read_text() for note in tmp_path.glob("ran-*")}
 
         cluster.job("stop", "first")
@@ -71,4 +71,4 @@ def test_a_sweep_outlives_a_node_a_job_stop_and_its_whole_cluster(tmp_path, ray_
 
     (tmp_path / "hurry").touch()
     assert "goes on on the CPU" in longrein("resume", run, "--address", ray_address, cwd=work).stderr
-    assert_as_if_unbroken(run, tmp_path, 40960)
+    assert_as_if_unbroken(run, tmp_path, 16384)

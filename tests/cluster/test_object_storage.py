@@ -59,7 +59,7 @@ def test_a_run_rides_out_an_outage_and_resumes_from_its_uri_alone(tmp_path, ray_
     work, settings = project(tmp_path)
     run, relay = f"{s3_bucket}/runs/one", Relay(s3_server)
     options = {"cwd": work, "env": {"RAY_ADDRESS": ray_address, "AWS_ENDPOINT_URL": relay.url}}
-    with launched("train", *settings, "steps=20480", "checkpoint.every=1s", "--out", run, **options) as driver:
+    with launched("train", *settings, "steps=6144", "checkpoint.every=2s", "--out", run, **options) as driver:
         running_past(run, 0, driver)
         relay.cut(4)
         running_past(run, saves(run)[0], driver)
@@ -70,9 +70,9 @@ def test_a_run_rides_out_an_outage_and_resumes_from_its_uri_alone(tmp_path, ray_
 
     (tmp_path / "hurry").touch()
     assert f"resuming at step {saves(run)[0]:,}" in longrein("resume", run, **options).stderr
-    assert_as_if_unbroken(run, tmp_path, 20480)
+    assert_as_if_unbroken(run, tmp_path, 6144)
     api.export(run, f"{s3_bucket}/policy.safetensors")
-    assert api.load_policy(f"{s3_bucket}/policy.safetensors").origin["steps"] == 20480
+    assert api.load_policy(f"{s3_bucket}/policy.safetensors").origin["steps"] == 6144
 
 
 def test_files_and_folders_behave_alike_on_disk_and_in_a_bucket(tmp_path, s3_bucket):

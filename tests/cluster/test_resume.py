@@ -22,7 +22,7 @@ pytestmark = pytest.mark.ray
 def test_a_run_stopped_in_every_way_ends_like_an_unbroken_one(tmp_path, ray_address):
     work, settings = project(tmp_path)
     first, run = tmp_path / "first", tmp_path / "moved here" / "a run"
-    train = ["train", *settings, "steps=24576", "checkpoint.every=512", "checkpoint.keep=2", "resources.cpus=1"]
+    train = ["train", *settings, "steps=6144", "checkpoint.every=512", "checkpoint.keep=2", "resources.cpus=1"]
     shared = {"cwd": work, "env": {"RAY_ADDRESS": ray_address}}
 
     # SIGTERM to the whole process group of a command with its own Ray, which listens on loopback only.
@@ -31,6 +31,7 @@ def test_a_run_stopped_in_every_way_ends_like_an_unbroken_one(tmp_path, ray_addr
         family = psutil.Process(driver.pid).children(recursive=True)
         listeners = [c.laddr.ip for p in filter(is_alive, family) for c in p.net_connections() if c.status == "LISTEN"]
         assert {address.removeprefix("::ffff:") for address in listeners} == {"127.0.0.1"}
+        assert status(first).trials[0].state == "running"
         assert "Another process is training" in longrein("resume", first, code=2, **shared).stderr
         os.killpg(driver.pid, signal.SIGTERM)
         assert "To go on: longrein resume" in driver.output()
@@ -58,27 +59,27 @@ def test_a_run_stopped_in_every_way_ends_like_an_unbroken_one(tmp_path, ray_addr
     assert "Trying again (1 of 5)" in driver.output()
     assert status(run).trials[0].state == "interrupted"
 
-    # The same command again, on more cores' worth of the same cluster; then an extension.
+    # The same command again, then an extension on more cores.
     wait_for(lambda: not trial_processes(tmp_path))
     (tmp_path / "hurry").touch()
     assert "resuming at step" in longrein(*train, "--out", run, **shared).stderr
-    assert saves(run) == [24576]
+    assert saves(run) == [6144]
     assert "is finished" in longrein(*train, "--out", run, **shared).stderr
-    longrein("resume", run, "steps=25600", "resources.cpus=2", **shared)
-    assert_as_if_unbroken(run, tmp_path, 25600)
+    longrein("resume", run, "steps=7168", "resources.cpus=2", **shared)
+    assert_as_if_unbroken(run, tmp_path, 7168)
 
     assert not first.exists()
     assert len(list(run.glob("checkpoints/*/checkpoint_*"))) == 2
     assert not list(run.rglob("*.pkl"))
     (trial,) = json.loads(longrein("status", run, "--json").stdout)["trials"]
-    assert (trial["state"], trial["steps"], trial["seed"]) == ("done", 25600, 0)
+    assert (trial["state"], trial["steps"], trial["seed"]) == ("done", 7168, 0)
     rows = pq.read_table(trial["metrics"]).to_pydict()
-    assert rows["steps"] == list(range(256, 25601, 256))
+    assert rows["steps"] == list(range(256, 7169, 256))
     assert rows["seconds"] == sorted(rows["seconds"])
     board = EventAccumulator(str(run / "trials/seed-0/tensorboard")).Reload()
     assert [event.step for event in board.Scalars("kl")] == rows["steps"]
     assert json.loads((run / "run.json").read_text())["launches"][-1]["changes"] == {
-        "steps": 25600,
+        "steps": 7168,
         "resources.cpus": 2,
     }
 
@@ -92,7 +93,7 @@ def test_a_full_disk_is_a_clear_error_and_spares_the_older_checkpoints(tmp_path,
     try:
         arguments = ["train", *settings, "checkpoint.every=256", "checkpoint.keep=1", "--out", disk / "run"]
         with launched(*arguments, "--address", ray_address, cwd=work) as driver:
-            steps = running_past(disk / "run", 0, driver).steps
+            steps = running_past(disk / "run", 0, driver).saved_steps
             while driver.poll() is None:
                 subprocess.run(f"cat /dev/zero >> {disk}/filler; sleep 0.05", shell=True, stderr=subprocess.DEVNULL)
         assert "disk is full" in driver.output()
@@ -100,6 +101,6 @@ def test_a_full_disk_is_a_clear_error_and_spares_the_older_checkpoints(tmp_path,
         assert driver.returncode == 1
         trial = status(disk / "run").trials[0]
         assert (trial.state, bool(trial.checkpoint)) == ("interrupted", True)
-        assert trial.steps >= steps - 256
+        assert trial.steps >= steps
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)

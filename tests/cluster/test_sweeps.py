@@ -54,14 +54,15 @@ def test_early_stopping_judges_a_configuration_by_its_seeds_against_the_median()
     assert [falls_behind(trial, 3, trials) for trial in trials] == [False, False, False, True]
 
 
-def test_optuna_closes_in_on_the_optimum_from_the_records_alone():
+@pytest.mark.parametrize("optimum", [0.1, 0.9])
+def test_optuna_closes_in_on_the_optimum_from_the_records_alone(optimum):
     space = {"gamma": {"uniform": [0, 1]}, "network.hidden": [[4], [8, 8]], "ppo.epochs": {"randint": [1, 3]}}
     run, trials = planned(sweep={"params": space, "search": "optuna", "samples": 30}), []
     while new := suggested_trials(run, trials):
-        new[0].state, new[0].return_mean = "done", -abs(new[0].params["gamma"] - 0.7)
+        new[0].state, new[0].return_mean = "done", -abs(new[0].params["gamma"] - optimum)
         trials += new
     assert len(trials) == 30
-    assert sum(trial.return_mean for trial in trials[-10:]) / 10 > -0.15  # Random draws give -0.29.
+    assert sum(trial.return_mean for trial in trials[-10:]) / 10 > -0.2  # Random draws give -0.41.
     assert suggested_trials(run, trials[:20])[0].params == trials[20].params
 
 

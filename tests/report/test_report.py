@@ -13,7 +13,7 @@ from evaluation.kit import fill, pendulum_policy
 from longrein import InputError
 from longrein_cluster.report import write_report
 from longrein_cluster.report.curves import read_curves
-from longrein_cluster.report.statistics import band, bootstrap_interval, interquartile_mean
+from longrein_cluster.statistics import band, bootstrap_interval, interquartile_mean
 from report.made_run import add_trial, make_run
 
 POLICY = pendulum_policy()

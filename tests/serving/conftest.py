@@ -20,6 +20,7 @@ POLICIES = {
     "plain": random_policy(env="HalfCheetah-v5", control_period=0.05),
     "memory": random_policy(hidden=(16,), memory="lstm"),
     "keyed": random_policy((Input((3,), ("z",)), Input((3,), ("a",)))),
+    "one-key": random_policy((Input((17,), ("state",)),)),
     "choice": random_policy((Input((), categories=(5,)),), head=ChoiceHead((3,), start=(-1,))),
     "nested": random_policy(
         (Input((2, 2), ("state",)), Input((), ("arm", 0), categories=(4,)), Input((3,), ("arm", 1))),

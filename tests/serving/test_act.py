@@ -56,6 +56,13 @@ def test_a_batch_of_dicts_is_a_list_of_objects_or_an_object_of_lists(server, pol
     )
 
 
+def test_a_policy_that_reads_one_key_also_takes_its_array_alone(server, policies):
+    observation = np.linspace(-1, 1, 17).tolist()
+    expected = policies["one-key"].act({"state": observation}).tolist()
+    assert server.act("one-key", observation=observation)["action"] == expected
+    assert server.act("one-key", observations=[observation])["actions"] == [pytest.approx(expected, abs=1e-6)]
+
+
 def test_discrete_actions_are_whole_numbers(server, policies):
     expected = policies["choice"].act(np.arange(5)).tolist()
     actions = [server.act("choice", observation=n)["action"] for n in range(5)]

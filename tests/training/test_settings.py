@@ -47,6 +47,7 @@ def test_lists_are_read_with_or_without_brackets(text):
         CLEAN.encode("utf-16"),
         ("# caf\xe9\n" + CLEAN).encode("cp1252"),
         CLEAN.replace("  ", "\t").replace(": ", ":\t"),
+        CLEAN.replace("  epochs: 7", "  epochs: 7\n\tclip: 0.2"),
         CLEAN.replace(" ", "\u00a0"),
         CLEAN.replace("Hopper-v5", "\u201cHopper-v5\u201d").replace("3e-4", "'3e-4'").replace("1e6", "'1e6'"),
         "---\n" + CLEAN.replace("ppo:\n  epochs", "ppo.epochs") + "sac:\n...\n",

@@ -92,11 +92,10 @@ class Checkpoint:
     def read(self, name: str, *, size_only: bool = False) -> bytes:
         entry, file = self.manifest["files"][name], self.location / Path(name).name
         try:
-            if file.stat()[0] != entry["bytes"]:
+            data = b"" if size_only else file.read_bytes()
+            if (file.stat()[0] if size_only else len(data)) != entry["bytes"]:
                 problem = "is cut short"
-            elif size_only:
-                return b""
-            elif _checksum(data := file.read_bytes()) == entry["sha256"]:
+            elif size_only or _checksum(data) == entry["sha256"]:
                 return data
             else:
                 problem = "does not match its checksum"

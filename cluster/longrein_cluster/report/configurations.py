@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from longrein_cluster.report.statistics import bootstrap_interval, interquartile_mean
-from longrein_cluster.runs import Trial, by_configuration
+from longrein_cluster.runs import Trial, ranked_configurations
+from longrein_cluster.statistics import bootstrap_interval, interquartile_mean
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,7 @@ class Configuration:
 
 
 def ranked(trials: Sequence[Trial]) -> list[Configuration]:
-    """Best first. As for the run's best trial, more finished seeds come before a higher score."""
-
-    def merit(configuration: Configuration) -> tuple[bool, int, float]:
-        finished = sum(trial.state == "done" for trial in configuration.trials)
-        return configuration.score is not None, finished, configuration.score or 0
-
-    return sorted(map(_sum_up, by_configuration(trials).values()), key=merit, reverse=True)
+    return [_sum_up(seeds) for seeds in ranked_configurations(trials)]
 
 
 def settings_text(settings: Mapping[str, Any], digits: int = 4) -> str:

@@ -64,7 +64,7 @@ class _Group:
         def make(slot: int) -> Replayable:
             return Replayable(make_env(env, env_kwargs), seed, slot)
 
-        self.vector = SyncVectorEnv([partial(make, slot) for slot in slots], autoreset_mode=AutoresetMode.DISABLED)
+        self.vector: Any = SyncVectorEnv([partial(make, slot) for slot in slots], autoreset_mode=AutoresetMode.DISABLED)
 
     def reset(self) -> Array:
         return self.vector.reset()[0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -50,8 +50,3 @@ class Envs(Protocol):
         """Go on mid-episode. Gives the first features of those environments that had to start a new episode."""
 
     def close(self) -> None: ...
-
-
-def features_of(inputs: Sequence[Input], observation: Any) -> Array:
-    """A new array of features. NaN passes, so that the caller can say where it came from."""
-    return np.concatenate([spec.encode(spec.pick(observation)) for spec in inputs], -1)

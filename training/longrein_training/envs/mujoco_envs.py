@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from longrein_policy.layers import Array
-from longrein_training.envs.interface import Step, features_of
+from longrein_training.envs.interface import Step
 from longrein_training.envs.simulations import Simulations
 from longrein_training.envs.spaces import inputs_of
 from longrein_training.envs.task import MujocoTask
@@ -50,4 +50,6 @@ class MujocoEnvs:
         return self._features()
 
     def _features(self) -> Array:
-        return features_of(self._inputs, self.task.observe(self.sim))
+        observation, count = self.task.observe(self.sim), len(self._ages)
+        parts = [np.reshape(spec.pick(observation), (count, spec.size)) for spec in self._inputs]
+        return np.concatenate(parts, 1, dtype=np.float32)

@@ -7,7 +7,6 @@ import gymnasium
 import numpy as np
 
 from longrein_policy.layers import Array
-from longrein_training.envs.interface import features_of
 from longrein_training.envs.spaces import inputs_of
 from longrein_training.streams import Stream, stream
 
@@ -27,7 +26,7 @@ class Replayable(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._episode += 1
         self._actions, self._age, self._return = bytearray(), 0, 0.0
         seed = int(stream(self._seed, Stream.RESETS, self._slot, self._episode).integers(2**31))
-        self._features = features_of(self._inputs, self.env.reset(seed=seed)[0])
+        self._features = self._encode(self.env.reset(seed=seed)[0])
         return self._features, {}
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
@@ -36,7 +35,7 @@ class Replayable(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._actions += action.tobytes()
         observation, reward, terminated, truncated, _ = self.env.step(action.copy())
         reward = float(reward if isinstance(reward, float) else np.asarray(reward).item())
-        self._features = features_of(self._inputs, observation)
+        self._features = self._encode(observation)
         self._return += reward
         return self._features, reward, terminated, truncated, {}
 
@@ -59,6 +58,10 @@ class Replayable(gymnasium.Wrapper[Any, Any, Any, Any]):
             if not ended_early and np.array_equal(self._outcome(), saved["outcome"]):
                 return None
         return self.reset()[0]
+
+    def _encode(self, observation: Any) -> Array:
+        """A new array. NaN passes, so that the Monitor can say where it came from."""
+        return np.concatenate([spec.encode(spec.pick(observation)) for spec in self._inputs], -1)
 
     def _outcome(self) -> Array:
         return np.append(self._features, self._return)

@@ -24,7 +24,7 @@ def use_threads(count: int) -> None:
 
 def cache_compilations(threads: int) -> None:
     """Spare a resume, or a sweep's next trial, some seconds of compiling. JAX_COMPILATION_CACHE_DIR has priority."""
-    if jax.config.jax_compilation_cache_dir:
+    if jax.config.values["jax_compilation_cache_dir"]:
         return
     with suppress(OSError, RuntimeError):  # No home, or one that cannot be written.
         # The code depends on the thread pool and the CPU, and nodes that share a home can differ.

@@ -74,7 +74,7 @@ def advantages(rollout: Rollout, value: Any, reached_value: Any, gamma: float, g
     """Generalised advantages. A time limit bootstraps from the observation that it cut off; a true end does not."""
     surprise = rollout.reward + gamma * jnp.where(rollout.terminated, 0, reached_value) - value
 
-    def earlier(later: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def earlier(later: jax.Array, row: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
         surprise, ended = row
         advantage = surprise + gamma * gae_lambda * jnp.where(ended, 0, later)
         return advantage, advantage

@@ -15,9 +15,9 @@ class Senses:
     def __init__(self, plan: Plan) -> None:
         spec, start = plan.spec, plan.start
         self.actor_columns, self.critic_columns = spec.columns(plan.actor_inputs), spec.columns(plan.critic_inputs)
-        self.clip = (start.normalizer and start.normalizer.clip) if start else _CLIP
-        if not start and not plan.settings.normalize_observations:
-            self.clip = None
+        self.clip = _CLIP if plan.settings.normalize_observations else None
+        if start:
+            self.clip = start.normalizer.clip if start.normalizer else None
         # One-hot features stay as they are: standardising a rare one would make it huge.
         self._adapts = np.repeat([not one.categories for one in spec.inputs], [one.width for one in spec.inputs])
         self._adapts &= plan.settings.normalize_observations

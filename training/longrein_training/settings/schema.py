@@ -161,7 +161,7 @@ class Settings(Section):
 
 
 def _fields(section: type[BaseModel], prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         is_section = isinstance(field.default, Section)
         found |= _fields(type(field.default), f"{name}.") if is_section else {prefix + name: field}

@@ -87,8 +87,10 @@ def read_experiment(location: Location) -> dict[str, Any]:
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
-    # YAML forbids tabs as white space, and editors insert them all the same.
-    lines = (re.sub(r"^\s+|(?<=:)\t+|\t+(?=#|$)", lambda gap: gap[0].expandtabs(4), line) for line in text.splitlines())
+    # YAML forbids tabs as white space, and editors insert them all the same. One tab is one level.
+    level = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=2)
+    gaps = re.compile(r"^\s+|(?<=:)\t+|\t+(?=#|$)")
+    lines = (gaps.sub(lambda gap: gap[0].replace("\t", " " * level), line) for line in text.splitlines())
     experiment = _parse("\n".join(lines) + "\n", str(location))
     if not isinstance(experiment, dict):
         raise InputError(f"{location} must hold settings as `key: value` lines, such as `env: Hopper-v5`.")
