@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from commands import free_port, is_listening, wait_for
+from commands import free_port, wait_for
 from longrein_cluster.head import LOCAL_ONLY, PROXY_SHIELD
 
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -44,14 +44,7 @@ class Cluster:
 
     def start_worker(self, name, prefix=()):
         """A node with one CPU and one declared GPU."""
-        wait_for(lambda: is_listening(self.port))
         self._start(name, [*prefix, sys.executable, "-c", WORKER, self.address, str(free_port())])
-
-    def wait_until_up(self):
-        for name, node in self.nodes.items():
-            log = Path(self.folder, f"{name}.log")
-            wait_for(lambda log=log, node=node: node.poll() is not None or "Ray runtime started" in log.read_text())
-            assert node.poll() is None, log.read_text()
 
     def job(self, verb, *args, **options):
         command = [RAY, "job", verb, "--address", self.url, *map(str, args)]
@@ -69,9 +62,12 @@ class Cluster:
             self.kill(name)
 
     def _start(self, name, command):
-        with Path(self.folder, f"{name}.log").open("w") as log:
-            env = {**self.env, "NODE": name, "PYTHONUNBUFFERED": "1"}
-            self.nodes[name] = psutil.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
+        """Waits until the node is up: nodes that start together on one machine choose the same socket names."""
+        log, env = Path(self.folder, f"{name}.log"), {**self.env, "NODE": name, "PYTHONUNBUFFERED": "1"}
+        with log.open("w") as file:
+            node = self.nodes[name] = psutil.Popen(command, env=env, stdout=file, stderr=file, start_new_session=True)
+        wait_for(lambda: node.poll() is not None or "Ray runtime started" in log.read_text())
+        assert node.poll() is None, log.read_text()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 from longrein_cluster.head import LOCAL_ONLY, PROXY_SHIELD, embedded_head
@@ -26,13 +27,11 @@ def ray_is_running() -> bool:
 
 
 @contextmanager
-def connect(
-    address: str | None = None, *, head_env: Mapping[str, str] | None = None, ship_folder: bool = False
-) -> Iterator[bool]:
+def connect(address: str | None = None, *, ship_folder: bool = False, preload: str = "ray") -> Iterator[bool]:
     """Be connected to Ray, and yield whether it is the embedded one. A caller's own connection is left as it is.
 
-    `head_env` is set for an embedded Ray and for this process. `ship_folder` uploads the working folder to a joined
-    cluster, for an environment that is defined there.
+    `ship_folder` uploads the working folder to a joined cluster, for an environment that is defined there.
+    `preload` is a module to import while an embedded Ray starts.
     """
     if ray_is_running():
         yield False
@@ -50,12 +49,13 @@ def connect(
                 if ship_folder:
                     runtime_env["working_dir"] = "."
         else:
-            stack.enter_context(environment({**LOCAL_ONLY, **(head_env or {})}))
+            stack.enter_context(environment(LOCAL_ONLY))
             wait_for_address = stack.enter_context(embedded_head())
             runtime_env["env_vars"] = {name: os.environ.get(name, "") for name in PROXY_SHIELD}
 
         import ray
 
+        import_module(preload)
         stack.callback(ray.shutdown)
         try:
             with _keeping_signal_handlers():

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -32,7 +32,7 @@ _OBJECT_STORE_BYTES = 256 * 2**20  # Only settings and results pass through it.
 
 
 @contextmanager
-def embedded_head(env: Mapping[str, str] | None = None, cpus: int | None = None) -> Iterator[Callable[[], str]]:
+def embedded_head(cpus: int | None = None) -> Iterator[Callable[[], str]]:
     """Start a head. Yields a function that waits for its address, so that the caller can import Ray meanwhile."""
     # Ray's socket paths must stay under 104 bytes, which macOS's own temporary folder does not allow.
     folder = tempfile.mkdtemp(prefix="lr-", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
@@ -42,7 +42,7 @@ def embedded_head(env: Mapping[str, str] | None = None, cpus: int | None = None)
         stdin=subprocess.PIPE,
         pass_fds=[writer],
         start_new_session=True,
-        env={**os.environ, **LOCAL_ONLY, **PROXY_SHIELD, **(env or {})},
+        env={**os.environ, **LOCAL_ONLY, **PROXY_SHIELD},
     )
     os.close(writer)
 

@@ -35,7 +35,6 @@ def test_a_sweep_outlives_a_node_a_job_stop_and_its_whole_cluster(tmp_path, ray_
         cluster.start_head()
         cluster.start_worker("a")
         cluster.start_worker("b", prefix=hide)
-        cluster.wait_until_up()
 
         refused = submit("train", *settings, "--out", "runs/here", options=())
         assert "Ray's temporary folder" in refused.stdout, refused.stderr

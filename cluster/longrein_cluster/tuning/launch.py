@@ -28,7 +28,8 @@ def launch(
     settings, log = validate(run.settings), run.location / "logs" / f"launch-{len(run.launches)}.log"
     to_suggest = settings.sweep.samples * len(settings.seeds) - len(trials) if settings.sweep.search == "optuna" else 0
     say(f"Starting Ray; its messages go to {log}")
-    with _logging_to(log), connect(address, ship_folder=any(is_local(plan.settings.env) for plan in plans)):
+    is_own_env = any(is_local(plan.settings.env) for plan in plans)
+    with _logging_to(log), connect(address, ship_folder=is_own_env, preload="longrein_cluster.tuning.tuner"):
         from longrein_cluster.tuning import placement
         from longrein_cluster.tuning.display import displaying
         from longrein_cluster.tuning.supervisor import Supervisor

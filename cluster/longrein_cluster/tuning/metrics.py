@@ -2,13 +2,12 @@
 
 import io
 import math
-import struct
 import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import masked_crc32c
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from longrein_policy.storage import Location
 from longrein_training.history import Row, to_columns
@@ -34,13 +33,13 @@ class MetricFiles:
         pq.write_table(pa.table(table), buffer)
         self._table.write_bytes(buffer.getvalue())
 
-        events = b"".join(_record(_event(row, self.rows[-1]["seconds"])) for row in self.rows[self._written :])
+        events = [_event(row, self.rows[-1]["seconds"]) for row in self.rows[self._written :]]
         is_first, self._written = not self._written, 0  # After a failed append, the next write starts over.
         if is_first:
             self._boards.remove()
-            self._events.write_bytes(_record(Event(wall_time=time.time(), file_version="brain.Event:2")) + events)
+            self._events.write_bytes(_records([Event(wall_time=time.time(), file_version="brain.Event:2"), *events]))
         else:
-            self._events.append_bytes(events)
+            self._events.append_bytes(_records(events))
         self._written = len(self.rows)
 
 
@@ -52,7 +51,9 @@ def _event(row: Row, seconds_now: float) -> Event:
     return event
 
 
-def _record(event: Event) -> bytes:
-    """TensorBoard's framing. tensorboardX's own writer cannot use pyarrow's file systems."""
-    data = event.SerializeToString()
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(data)), data))
+def _records(events: list[Event]) -> bytes:
+    """TensorBoard's own file writer cannot use pyarrow's file systems, and tensorboardX imports torch."""
+    buffer = io.BytesIO()
+    for event in events:
+        RecordWriter(buffer).write(event.SerializeToString())
+    return buffer.getvalue()
