@@ -19,7 +19,7 @@ setup: .venv/.dev
 	touch $@
 
 test: setup
-	$(WRAP) $(BIN)/pytest -q
+	$(WRAP) $(BIN)/pytest -q --durations=15
 
 lint: setup
 	$(BIN)/ruff check .

@@ -16,18 +16,18 @@ from processes import LONGREIN, Measured, measure
 
 SETTINGS = {
     "ppo": "num_envs=64 ppo.rollout=64 ppo.minibatch=512 ppo.epochs=5 network.hidden=64,64",
-    "sac": "num_envs=1 sac.rollout=8 sac.updates_per_step=1 sac.batch=256 sac.warmup=1000 network.hidden=256,256 "
+    "sac": "num_envs=1 sac.updates_per_step=1 sac.batch=256 sac.warmup=1000 network.hidden=256,256 "
     "network.activation=relu",
 }
-STEPS = {"ppo": (204_800, 8192), "sac": (2560, 1280)}  # In all, and left out of the steady rate.
+STEPS = {"ppo": (102_400, 8192), "sac": (1792, 1024)}  # In all, and left out of the steady rate.
 PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 
 
-def longrein(algo: str, env: str, steps: int, skip: int) -> tuple[float, Measured]:
+def longrein(algo: str, env: str, steps: int, skip: int, group: int) -> tuple[float, Measured]:
     """The whole command, through Tune. The rate is by the wall clock, so it includes reports and checkpoints."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = f"env={env} algo={algo} preset=none steps={steps} checkpoint.every=5s {SETTINGS[algo]}"
-        run = measure([LONGREIN, "train", *settings.split(), "--out", folder])
+        settings = f"env={env} algo={algo} preset=none steps={steps} checkpoint.every=5s sac.rollout={group}"
+        run = measure([LONGREIN, "train", *settings.split(), *SETTINGS[algo].split(), "--out", folder])
         rows = pq.read_table(Path(folder, "trials/seed-0/metrics.parquet")).to_pylist()
     first, last = next(row for row in rows if row["steps"] >= skip), rows[-1]
     return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"]), run
@@ -44,8 +44,9 @@ def main() -> None:
     parser.add_argument("--env", default="HalfCheetah-v5")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--rounds", type=int, default=1, help="The median of this many is reported.")
+    parser.add_argument("--group", type=int, default=1, help="SAC takes this many steps, then as many updates.")
     args = parser.parse_args()
-    job = args.algo, args.env, args.steps or STEPS[args.algo][0], STEPS[args.algo][1]
+    job = args.algo, args.env, args.steps or STEPS[args.algo][0], STEPS[args.algo][1], args.group
 
     results: dict[str, list[tuple[float, Measured]]] = {}
     for _ in range(args.rounds):

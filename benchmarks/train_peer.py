@@ -27,7 +27,7 @@ def physics(env_id: str, steps: int) -> float:
     return controls.shape[0] * 64 / (time.perf_counter() - start)
 
 
-def peer(library: str, algo: str, env_id: str, steps: int, skip: int) -> float:
+def peer(library: str, algo: str, env_id: str, steps: int, skip: int, group: int) -> float:
     """The rate after the first `skip` steps, which hold the warm-up and any compilation."""
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
@@ -38,9 +38,9 @@ def peer(library: str, algo: str, env_id: str, steps: int, skip: int) -> float:
         shape = {"net_arch": [64, 64]}
         model = module.PPO("MlpPolicy", envs, n_steps=64, batch_size=512, n_epochs=5, policy_kwargs=shape, seed=0)
     else:
-        # Eight steps, then eight updates, as Longrein is run. SBX compiles them into one call too.
-        options = {"learning_starts": 1000, "train_freq": 8, "gradient_steps": 8, "batch_size": 256}
-        model = module.SAC("MlpPolicy", make_vec_env(env_id), **options, policy_kwargs={"net_arch": [256, 256]}, seed=0)
+        envs, shape = make_vec_env(env_id, seed=0), {"net_arch": [256, 256]}
+        pace = {"learning_starts": 1000, "train_freq": group, "gradient_steps": group}
+        model = module.SAC("MlpPolicy", envs, **pace, batch_size=256, policy_kwargs=shape, seed=0)
     model.learn(skip)
     first, start = model.num_timesteps, time.perf_counter()
     model.learn(steps - skip, reset_num_timesteps=False)
@@ -48,6 +48,6 @@ def peer(library: str, algo: str, env_id: str, steps: int, skip: int) -> float:
 
 
 if __name__ == "__main__":
-    library, algo, env_id, steps, skip = sys.argv[1:]
-    rate = physics(env_id, int(steps)) if library == "physics" else peer(library, algo, env_id, int(steps), int(skip))
+    library, algo, env_id, *counts = sys.argv[1:]
+    rate = physics(env_id, int(counts[0])) if library == "physics" else peer(library, algo, env_id, *map(int, counts))
     print(json.dumps(rate))

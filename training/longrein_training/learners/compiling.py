@@ -2,15 +2,15 @@
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jax
 
-# For networks of this size, XLA's YNNPACK kernels take about 1.4 times as long as its plain ones.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# On a CPU, XLA's YNNPACK kernels win on large matrix products. On 512 x 64 x 64 they take 1.4 times as long.
+_WITHOUT_YNNPACK, _LARGE_PRODUCT = {"xla_cpu_experimental_ynn_fusion_type": ""}, 256**3
 _CACHE_BYTES = 2**27
 
 
@@ -36,5 +36,8 @@ def cache_compilations(threads: int) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(function, compiler_options=_CPU_OPTIONS if jax.default_backend() == "cpu" else None)
+def compiled(update: Callable[..., Any], batch: int, weights: Mapping[str, Any]) -> Callable[..., Any]:
+    """The update may reuse the memory of its first argument. `batch` and `weights` tell how large its products are."""
+    is_small = batch * max(array.size for array in weights.values()) < _LARGE_PRODUCT
+    options = _WITHOUT_YNNPACK if is_small and jax.default_backend() == "cpu" else None
+    return jax.jit(update, donate_argnums=0, compiler_options=options)

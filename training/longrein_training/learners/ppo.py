@@ -100,7 +100,7 @@ class PPO:
             Moments.empty(1),
             np.zeros(envs.count),
         )
-        self._compiled_update = compiled(self.update)
+        self._compiled_update = compiled(self.update, self.settings.minibatch, self.critic.first_weights)
 
     def iterate(self, rng: np.random.Generator, lr: float) -> Metrics:
         before = self.state

@@ -64,7 +64,7 @@ class SAC:
         networks = Networks(Trained.start(self.actor.first_weights), Trained.start(critics), critics, temperature)
         self.state = State(networks, self.senses.first_moments, np.zeros(()))
         self.replay = Replay(self.settings.buffer, plan.transition_width)
-        self._compiled_update = compiled(self.update)
+        self._compiled_update = compiled(self.update, self.settings.batch, self.critic.first_weights)
 
     def iterate(self, rng: np.random.Generator, lr: float) -> Metrics:
         networks, observations, owed = self.state
@@ -74,12 +74,13 @@ class SAC:
         due, normalize = int(owed), self.senses.normalizer(observations)
         # One shape for every call, so that it compiles once; `count` says how many of the batches to use.
         most = min(math.ceil(self.settings.updates_per_step * self.plan.settings.iteration_steps), _MOST_UPDATES_A_CALL)
-        metrics = dict.fromkeys(_METRICS, np.nan)
+        metrics, width = dict.fromkeys(_METRICS, np.nan), self.plan.spec.width
         for done in range(0, due, most):
-            batches = Transitions.of(self.replay.sample(rng, (most, self.settings.batch)), self.plan.spec.width)
-            batches = batches._replace(features=normalize(batches.features), reached=normalize(batches.reached))
+            rows = self.replay.sample(rng, (most, self.settings.batch))
+            seen = rows[..., : 2 * width].reshape(most, -1, 2, width)
+            rows[..., : 2 * width] = normalize(seen).reshape(most, -1, 2 * width)
             noise = rng.standard_normal((most, 2, self.settings.batch, self.plan.head.width), np.float32)
-            networks, metrics = self._compiled_update(networks, batches, noise, min(most, due - done), np.float32(lr))
+            networks, metrics = self._compiled_update(networks, rows, noise, min(most, due - done), np.float32(lr))
         self.state = State(networks, observations, owed - due)
         return metrics
 
@@ -132,12 +133,10 @@ class SAC:
         value = jnp.minimum(*self.values(networks.critics.weights, features, action))
         return (jnp.exp(networks.temperature.weights["log"]) * log_prob - value).mean(), -log_prob.mean()
 
-    def update(
-        self, networks: Networks, batches: Transitions, noises: Any, count: Any, lr: Any
-    ) -> tuple[Networks, Metrics]:
+    def update(self, networks: Networks, rows: Any, noises: Any, count: Any, lr: Any) -> tuple[Networks, Metrics]:
         def step(index: Any, carry: tuple[Networks, Metrics]) -> tuple[Networks, Metrics]:
             networks, metrics = carry
-            batch, noise = jax.tree.map(lambda x: x[index], (batches, noises))
+            batch, noise = Transitions.of(rows[index], self.plan.spec.width), noises[index]
 
             def improve_actor() -> tuple[Trained, Trained, Metrics]:
                 (loss, entropy), gradient = jax.value_and_grad(self.actor_loss, has_aux=True)(
