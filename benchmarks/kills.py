@@ -24,7 +24,7 @@ from longrein_cluster.runs import Run
 from longrein_policy.storage import Location
 
 ITERATION = 512
-SETTINGS = f"env=Hopper-v5 num_envs=16 ppo.rollout=32 ppo.epochs=2 lr_schedule=constant checkpoint.every={ITERATION}"
+SETTINGS = "env=Hopper-v5 num_envs=16 ppo.rollout=32 ppo.epochs=2 lr_schedule=constant"
 
 
 def wait(condition: Callable[[], object], driver: psutil.Popen, pause: float = 0.02) -> None:
@@ -69,13 +69,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "said.txt").open("w") as said:
         run, unbroken, driver = Path(scratch, "killed"), Path(scratch, "unbroken"), None
 
-        def train(out: Path, steps: int) -> psutil.Popen:
-            command = [LONGREIN, "train", *SETTINGS.split(), f"steps={steps}", "--out", out]
-            return psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=said)
+        def longrein(*words: object) -> psutil.Popen:
+            return psutil.Popen([LONGREIN, *map(str, words)], stdout=subprocess.DEVNULL, stderr=said)
 
-        steps = 16 * ITERATION * args.kills  # More than the launches can reach between the kills.
+        # The budget is set once the kills are over, so that the run cannot finish before them.
+        endless = ["train", *SETTINGS.split(), "steps=1e9", f"checkpoint.every={ITERATION}", "--out", run]
         for number in range(1, args.kills + 1):
-            before, driver = saved_steps(run), driver or train(run, steps)
+            before, driver = saved_steps(run), driver or longrein(*endless)
             kind = rng.choice(["driver", "trial", "all of Ray"])
             moment = rng.choice(["in training", "in a save"] * 2 + ["at start-up"] * (kind != "trial"))
             if moment == "at start-up":
@@ -99,7 +99,12 @@ def main() -> None:
             done[f"{kind} {moment}"] += 1
             print(f"{number:3}  {kind} {moment}, with step {saved_steps(run):,} saved", flush=True)
 
-        if (driver or train(run, steps)).wait() or train(unbroken, steps).wait():
+        if driver:
+            driver.terminate()
+            driver.wait()
+        steps = saved_steps(run) + 10 * ITERATION
+        straight = ["train", *SETTINGS.split(), f"steps={steps}", "--out", unbroken]
+        if longrein("resume", run, f"steps={steps}").wait() or longrein(*straight).wait():
             raise SystemExit(f"A run failed:\n{Path(said.name).read_text()[-2000:]}")
         torn = Path(said.name).read_text().count("is damaged")
         folders = [Run.open(Location.parse(path)) for path in (run, unbroken)]

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from longrein_cluster.connect import connect
 from longrein_cluster.console import chatter_to, say
 from longrein_policy.errors import InputError, Interrupted
 
-_ENV = "HalfCheetah-v5"
+# Short episodes teach a gait sooner, and make a video of ten seconds.
+_SETTINGS = {"env": "HalfCheetah-v5", "env_kwargs.max_episode_steps": 200}
 
 
 def run_demo(out: str | None, steps: int, address: str | None) -> Path:
@@ -28,9 +30,11 @@ def run_demo(out: str | None, steps: int, address: str | None) -> Path:
         raise InputError(f"{folder} is not empty. Give --out a new folder.")
     run, policy_file = folder / "run", folder / "policy.safetensors"
 
-    say(f"1/5  longrein train env={_ENV} steps={steps} --out {run}, with a Ctrl-C part of the way")
+    settings = {**_SETTINGS, "steps": steps}
+    words = " ".join(f"{key}={value}" for key, value in settings.items())
+    say(f"1/5  longrein train {words} --out {run}\nThe demo presses Ctrl-C a quarter of the way in.")
     with chatter_to(folder / "ray.log"), connect(address):
-        _train_until_interrupted(run, steps)
+        _train_until_interrupted(run, settings, steps // 4)
 
         say(f"\n2/5  longrein resume {run}")
         longrein.resume(run)
@@ -52,20 +56,20 @@ def run_demo(out: str | None, steps: int, address: str | None) -> Path:
     return folder / "eval" / "index.html"
 
 
-def _train_until_interrupted(run: Path, steps: int) -> None:
+def _train_until_interrupted(run: Path, settings: Mapping[str, object], steps: int) -> None:
     sent, over = threading.Event(), threading.Event()
 
     def press_ctrl_c() -> None:
         while not over.wait(0.3):
             with suppress(InputError):
-                if any(trial.state == "running" and trial.steps > steps / 4 for trial in longrein.status(run).trials):
+                if any(trial.state == "running" and trial.steps > steps for trial in longrein.status(run).trials):
                     sent.set()
                     return os.kill(os.getpid(), signal.SIGINT)
         return None
 
     threading.Thread(target=press_ctrl_c, daemon=True).start()
     try:
-        longrein.train({"env": _ENV, "steps": steps}, run)
+        longrein.train(settings, run)
     except Interrupted:
         if not sent.is_set():  # The user's own.
             raise

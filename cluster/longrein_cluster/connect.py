@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
 
+from longrein_cluster.console import say
 from longrein_cluster.head import LOCAL_ONLY, PROXY_SHIELD, embedded_head
 from longrein_policy.errors import InputError, LongreinError
 
@@ -62,6 +63,9 @@ def connect(address: str | None = None, *, ship_folder: bool = False, preload: s
                 ray.init(wait_for_address() if embedded else address, runtime_env=runtime_env)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise LongreinError(f"Cannot join the Ray cluster at {address or 'this machine'}: {error}") from None
+        over = threading.Event()
+        stack.callback(over.set)
+        threading.Thread(target=_tell_if_lost, args=[ray.get_runtime_context().gcs_address, over], daemon=True).start()
         yield embedded
 
 
@@ -93,6 +97,17 @@ def _check_reachable(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     except OSError as error:
         raise InputError(f"No Ray cluster answers at {address} ({error.strerror or error}).") from None
+
+
+def _tell_if_lost(address: str, over: threading.Event) -> None:
+    """Ray waits a minute for its head to come back, and then ends this process without a word."""
+    while not over.wait(3):
+        try:
+            _check_reachable(address)
+        except InputError:
+            if not over.is_set():
+                say("The Ray cluster is lost. Unless it returns, this command ends within a minute; then repeat it.")
+            return
 
 
 @contextmanager

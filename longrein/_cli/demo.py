@@ -7,7 +7,7 @@ from longrein._cli.options import address_option
 
 @click.command()
 @click.option("--out", metavar="DIR", help="A new folder for the run, policy and video. Default: one in runs/.")
-@click.option("--steps", type=click.IntRange(min=50_000), default=700_000, show_default=True, help="Steps to train.")
+@click.option("--steps", type=click.IntRange(min=50_000), default=400_000, show_default=True, help="Steps to train.")
 @address_option
 def demo(out: str | None, steps: int, address: str | None) -> None:
     """Train a running robot, interrupt and resume it, then export, serve and film it."""

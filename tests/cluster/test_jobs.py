@@ -58,7 +58,7 @@ def test_a_sweep_outlives_a_node_a_job_stop_and_its_whole_cluster(tmp_path, ray_
         logs = cluster.job("logs", "first").stdout
         assert "holds a GPU that JAX cannot use" in logs
         assert "Trying again" in logs
-        assert "\x1b" not in logs.partition("Starting Ray")[2]
+        assert "\x1b" not in logs.partition("Launching on Ray")[2]
         records = [json.loads(file.read_text()) for file in run.glob("trials/*/trial.json")]
         assert [(record["state"], record["steps"]) for record in records] == [("interrupted", s) for s in saves(run)]
 

@@ -27,7 +27,7 @@ def launch(
     """Run the `waiting` trials, and those that the search adds. `lost` tells that another driver has the run."""
     settings, log = validate(run.settings), run.location / "logs" / f"launch-{len(run.launches)}.log"
     to_suggest = settings.sweep.samples * len(settings.seeds) - len(trials) if settings.sweep.search == "optuna" else 0
-    say(f"Starting Ray; its messages go to {log}")
+    say(f"Launching on Ray, whose own messages go to {log}")
     is_own_env = any(is_local(plan.settings.env) for plan in plans)
     with _logging_to(log), connect(address, ship_folder=is_own_env, preload="longrein_cluster.tuning.tuner"):
         from longrein_cluster.tuning import placement

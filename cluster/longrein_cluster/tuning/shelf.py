@@ -53,6 +53,7 @@ class Shelf:
             folder.remove()
         for attempt in set(self._attempts) - {folder.parent for folder in kept.values()}:
             attempt.remove()
+            self._attempts.remove(attempt)
         return checkpoint
 
     def offer_as_best(self, checkpoint: Checkpoint) -> None:

@@ -40,7 +40,7 @@ class Trainable(tune.Trainable):
             raise InputError("In a Tuner of your own, a trial takes one seed and no 'sweep'. Use Tune's search spaces.")
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Trials may share a GPU.
         if not ray.get_gpu_ids():  # Ray does not hide a node's GPUs from a trial that asked for none.
-            os.environ["JAX_PLATFORMS"] = "cpu"
+            os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
         from longrein_training.trainer import Trainer
 
         cpus = max(1, int(self.trial_resources.head_cpus)) if self.trial_resources else 1

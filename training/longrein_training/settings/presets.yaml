@@ -12,7 +12,9 @@ ppo:
   HalfCheetah-v5: &runner
     num_envs: 64
     gamma: 0.98
-    ppo: {rollout: 64, minibatch: 512, epochs: 5, gae_lambda: 0.92}
+    network: {activation: relu}
+    # With more noise the cheetah often falls on its back, and learns to slide along on it.
+    ppo: {rollout: 64, minibatch: 512, epochs: 5, gae_lambda: 0.92, initial_std: 0.3}
   Ant-v5:
     <<: *runner
     lr: 5.0e-4
