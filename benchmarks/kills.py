@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from processes import LONGREIN
+from processes import LONGREIN, is_trial
 
 from longrein_cluster.runs import Run
 from longrein_policy.storage import Location
@@ -52,12 +52,6 @@ def victims(driver: psutil.Popen, kind: str) -> list[psutil.Process]:
     if kind == "trial":
         return [process for process in family if is_trial(process)]
     return [driver] if kind == "driver" else [*family, driver]
-
-
-def is_trial(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return "RunTrial" in " ".join(process.cmdline()[:1])
-    return False
 
 
 def main() -> None:

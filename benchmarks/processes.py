@@ -21,6 +21,13 @@ class Measured:
     trial_mb: list[float]  # The resident size of Longrein's trial process, each second.
 
 
+def is_trial(process: psutil.Process) -> bool:
+    """Ray names the process after our class while it is idle, and after Tune's subclass while it works."""
+    with suppress(psutil.Error):
+        return " ".join(process.cmdline()).startswith(("ray::RunTrial", "ray::ResourceTrainable"))
+    return False
+
+
 def measure(command: list[str]) -> Measured:
     start, peak, trial = time.perf_counter(), 0.0, []
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
@@ -31,7 +38,7 @@ def measure(command: list[str]) -> Measured:
                 break
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
-                trial += [p.memory_info().rss / 1e6 for p in family if "RunTrial" in " ".join(p.cmdline()[:1])]
+                trial += [p.memory_info().rss / 1e6 for p in family if is_trial(p)]
                 if tick % 5 == 4:  # Reading this takes long enough to disturb the timing.
                     peak = max(peak, sum(p.memory_full_info().pss for p in family) / 1e6)
         stdout.seek(0)

@@ -40,7 +40,10 @@ def train(
 ) -> RunStatus:
     """Train from an experiment file or a dict of settings. On a run with the same settings, this resumes it."""
     base = experiment if isinstance(experiment, Mapping) else read_experiment(Location.parse(experiment))
-    given = dotted(base) | dotted(overrides or {})
+    late = dotted(overrides or {})
+    given = dotted(base) | late
+    for key in (key for key in late if f"sweep.params.{key}" in given):
+        raise InputError(f"The sweep sets {key!r} for each trial. To fix its value, give sweep.params.{key}=[VALUE].")
     if "env" not in given and isinstance(envs := given.get("sweep.params.env"), list) and envs:
         given["env"] = envs[0]
     settings = resolve(given)
@@ -83,14 +86,22 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
     check_lasting(location)
     Run.open(location)  # Refuses what is no run, before the lock leaves a file there.
     with holding(location) as lost:
-        folder = Run.open(location)
-        changed = checked_changes(folder, given, folder.trials())
+        earlier, folder = Run.open(location), Run.open(location)
+        trials, attempts = earlier.trials(), earlier.attempts()
+        changed = checked_changes(folder, given, trials)
         for key, value in changed.items():
             say(f"Changing {key} from {folder.settings[key]} to {value}.")
         for flat in (folder.given, folder.settings, folder.changes):
             flat |= changed
         plans = check_plans(folder, read_policy(folder.initial_policy) if folder.settings["init_from"] else None)
-        _carry_on(folder, changed, plans, address, lost)
+        try:
+            _carry_on(folder, changed, plans, address, lost)
+        except InputError:  # The cluster refused the request, so its changes must not stay.
+            if folder.attempts() == attempts:
+                for added in {trial.name for trial in folder.trials()} - {trial.name for trial in trials}:
+                    (location / "trials" / added).remove()
+                _record(earlier, trials)
+            raise
     return _outcome(folder)
 
 
@@ -108,12 +119,9 @@ def _carry_on(run: Run, changes: Flat, plans: list[Plan], address: str | None, l
     if run.launches and (moved := [k for k, v in versions.items() if run.launches[-1]["versions"].get(k) != v]):
         say(f"The last launch had other versions of {', '.join(moved)}, so rounding may differ from here on.")
     run.launches.append({"started": f"{datetime.now(UTC):%FT%TZ}", "changes": changes, "versions": versions})
-    run.save()
-    (run.location / SETTINGS_FILE).write_bytes(yaml.safe_dump(settings.model_dump(), sort_keys=False).encode())
     for trial in waiting:
         trial.state = "pending" if trial.state == "pending" else "interrupted"
-    for trial in waiting + new:
-        run.save_trial(trial)
+    _record(run, waiting + new)
     if not (waiting or new or is_searching):
         return None
     try:
@@ -121,6 +129,14 @@ def _carry_on(run: Run, changes: Flat, plans: list[Plan], address: str | None, l
     except Interrupted:
         say(f"Interrupted. To go on: longrein resume {_quoted(run.location)}")
         raise
+
+
+def _record(run: Run, trials: list[Trial]) -> None:
+    run.save()
+    readable = yaml.safe_dump(validate(run.settings).model_dump(), sort_keys=False)
+    (run.location / SETTINGS_FILE).write_bytes(readable.encode())
+    for trial in trials:
+        run.save_trial(trial)
 
 
 def _unfinished(run: Run, trials: list[Trial]) -> list[Trial]:

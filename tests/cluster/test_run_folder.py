@@ -17,7 +17,7 @@ from longrein_cluster.runs import Run
 from longrein_cluster.sources import load_source, source_stamp
 from longrein_cluster.tuning.preflight import checked_changes
 from longrein_cluster.tuning.shelf import Shelf
-from longrein_policy.errors import InputError
+from longrein_policy.errors import InputError, LongreinError
 from longrein_policy.file import read_policy
 from longrein_policy.storage import Location
 from longrein_training.checkpoint import write_checkpoint
@@ -161,5 +161,9 @@ def test_pruning_keeps_the_newest_good_checkpoints_and_the_best_policy_across_la
     assert launch()[1].steps == 3
     assert "at step 5 is missing. Going on from the one before, at step 3" in warnings[1]
     shutil.rmtree(third)
+    with pytest.raises(LongreinError, match="No good checkpoint is left"):
+        launch()
+    trial.saved_steps = 0  # As after a kill in the middle of the first save.
+    third.mkdir()
     assert launch()[1] is None
     assert "Going on from step 0" in warnings[2]

@@ -66,6 +66,22 @@ def test_optuna_closes_in_on_the_optimum_from_the_records_alone(optimum):
     assert suggested_trials(run, trials[:20])[0].params == trials[20].params
 
 
+def test_optuna_never_repeats_a_configuration():
+    run, trials = planned(sweep={"params": {"lr": [1, 2, 3, 4]}, "search": "optuna", "samples": 4}), []
+    while new := suggested_trials(run, trials):
+        trials += new
+    assert sorted(trial.params["lr"] for trial in trials) == [1, 2, 3, 4]
+
+
+def test_a_value_for_a_swept_key_is_refused_instead_of_ignored(tmp_path):
+    with pytest.raises(InputError, match="The sweep sets 'lr'"):
+        api.train({"env": "Pendulum-v1", "sweep.params.lr": [1, 2]}, tmp_path, overrides={"lr": 3})
+
+
+def test_auto_takes_only_the_cores_that_are_free():
+    assert share_out(ResourceSettings(), 1, [Node(8, 0)], [], strict=True, free=7).cpus == 7
+
+
 @pytest.mark.parametrize(
     ("wanted", "trials", "live", "possible", "expected"),
     [
@@ -76,6 +92,7 @@ def test_optuna_closes_in_on_the_optimum_from_the_records_alone(optimum):
         ({}, 6, [Node(3, 1), Node(3, 1)], [], (1, 0.3333, 6)),
         ({"gpus": 0}, 1, [Node(4, 1)], [], (4, 0, 1)),
         ({"gpus": 0.5, "cpus": 1}, 9, [Node(4, 1)], [], (1, 0.5, 2)),
+        ({"cpus": 16}, 1, [Node(8, 1)], [Node(32, 1)], (16, 1, 0)),
         ({"gpus": 1}, 1, [Node(2, 0)], [Node(8, 1)], (8, 1, 0)),
     ],
 )
@@ -133,6 +150,10 @@ def test_python_users_can_train_start_from_a_policy_and_use_a_tuner_of_their_own
         search = {"params": {"gamma": {"uniform": [0.9, 1]}}, "search": "optuna", "samples": 2}
         again = config | {"lr": 0, "init_from": result.checkpoint.path, "sweep": search, "resources.cpus": 4}
         run = api.train(again, tmp_path / "run")
+        record = (tmp_path / "run/run.json").read_text()
+        with pytest.raises(InputError, match="the cluster has no GPU"):
+            api.resume(run, {"resources.gpus": 1, "steps": 128, "seeds": [0, 1]})
+        assert ((tmp_path / "run/run.json").read_text(), api.status(run)) == (record, run)
     assert [trial.state for trial in run.trials] == ["done", "done"]
     first, second = api.load_policy(result.checkpoint.path), api.load_policy(run)
     assert (second.layers[0].weight == first.layers[0].weight).all()

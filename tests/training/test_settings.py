@@ -34,6 +34,10 @@ def test_numbers_are_read_as_people_write_them(text, value):
     assert (found, type(found)) == (value, type(value))
 
 
+def test_pythons_spellings_are_understood():
+    assert settings("env=A env_kwargs.x=(None,False) network.memory=None").env_kwargs == {"x": [None, False]}
+
+
 @pytest.mark.parametrize("text", ["48,24", "[48,24]", "(48,24)"])
 def test_lists_are_read_with_or_without_brackets(text):
     assert settings(f"env=A network.hidden={text}").network.hidden == [48, 24]
@@ -183,6 +187,8 @@ def test_a_sweep_is_its_grid_times_its_samples_and_more_samples_only_add():
         ("sweep.params.lr={logunifrom:[1,2]}", "Did you mean 'loguniform'"),
         ("sweep.params.lr={loguniform:[0,1]}", "numbers above 0"),
         ("sweep.params.lr={uniform:[2,1]}", "the lower first"),
+        ("algo=sac sweep.params.ppo.epochs=1,2", "would change nothing"),
+        ("sweep.params.lr=1,2 sweep.search=optuna sweep.samples=3", "only 2 combinations"),
         ("sweep.params.seeds=1,2", "cannot be swept"),
         ("sweep.params.lr=1,2 sweep.samples=3", "repeat the same trials"),
         ("sweep.params.lr={uniform:[1,2]} sweep.samples=20000", "the limit is 10,000"),

@@ -47,7 +47,10 @@ def make_plan(settings: Settings, spec: EnvSpec, start: Policy | None = None) ->
     critic = _chosen(spec, settings.network.critic_obs, "network.critic_obs")
     head = spec.head
     if start:
-        actor = _inputs_for(start, spec, actor)
+        chosen, actor = actor, _inputs_for(start, spec, actor)
+        if settings.network.actor_obs and set(chosen) != set(actor):
+            names = ", ".join(one.name for one in actor)
+            raise InputError(f"The policy of 'init_from' reads {names}, and 'network.actor_obs' cannot change that.")
         if (type(start.head), start.head.width) != (type(head), head.width):
             raise InputError(
                 f"The policy of 'init_from' gives {start.head.kind} actions from {start.head.width} outputs, "

@@ -38,7 +38,7 @@ def launch(
         count = len(waiting) + max(to_suggest, 0)
         is_new = len(run.launches) == 1 or any(key.startswith("resources.") for key in run.launches[-1]["changes"])
         nodes = placement.live_nodes(), placement.possible_nodes()
-        share = placement.share_out(settings.resources, count, *nodes, strict=is_new)
+        share = placement.share_out(settings.resources, count, *nodes, strict=is_new, free=placement.free_cpus())
         for plan in plans:
             plan.check_memory(share.memory)
         placement.check_shared(run.location)

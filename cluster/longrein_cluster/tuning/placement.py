@@ -47,7 +47,13 @@ def possible_nodes() -> list[Node]:
     return [Node(group.resources.get("CPU", 0), group.resources.get("GPU", 0)) for group in groups]
 
 
-def share_out(wanted: ResourceSettings, trials: int, live: list[Node], possible: list[Node], *, strict: bool) -> Share:
+def free_cpus() -> float:
+    return ray.available_resources().get("CPU", 0)
+
+
+def share_out(
+    wanted: ResourceSettings, trials: int, live: list[Node], possible: list[Node], *, strict: bool, free: float = 0
+) -> Share:
     """Without `strict`, as on a resume, a request that the cluster cannot meet is lowered instead of refused."""
     nodes = [node for node in live + possible if node.cpus >= 1]
     if not nodes:
@@ -66,6 +72,8 @@ def share_out(wanted: ResourceSettings, trials: int, live: list[Node], possible:
         cpus = min(int(max(node.cpus for node in pool)), _MOST_AUTO_CPUS)
         while cpus > 1 and sum(node.cpus // cpus for node in pool) < trials:
             cpus -= 1
+        if free >= 1:  # Others hold some of the cores. If they hold all, wait for a full share.
+            cpus = min(cpus, max(1, int(free // trials)))
     elif wanted.cpus <= (largest := int(max(node.cpus for node in nodes))):
         cpus = wanted.cpus
     elif strict:
@@ -76,7 +84,7 @@ def share_out(wanted: ResourceSettings, trials: int, live: list[Node], possible:
 
     gpus = 0.0
     if uses_gpu and wanted.gpus == "auto":  # As many trials to a GPU as the cores allow, up to eight.
-        side_by_side = min(trials, sum(node.cpus // cpus for node in pool))
+        side_by_side = max(1, min(trials, sum(node.cpus // cpus for node in pool)))
         gpus = math.floor(1e4 / min(8, math.ceil(side_by_side / sum(node.gpus for node in pool)))) / 1e4
     elif uses_gpu:
         gpus = float(wanted.gpus)

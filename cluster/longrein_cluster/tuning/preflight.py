@@ -68,6 +68,7 @@ def checked_changes(run: Run, given: Flat, trials: list[Trial]) -> Flat:
     fixed = [key for key in lines if key in FIXED or key.startswith(("env_kwargs.", "sweep.params."))]
     refuse(fixed, "A resume cannot change what shapes the saved state. Start a new run, with init_from if you like.")
     refuse([key for key in given if f"sweep.params.{key}" in settings], "The sweep sets these for each trial:")
+    refuse(list(filter(validate(settings).ignores, changes)), f"The run uses {settings['algo']}, so it has no use for:")
     if "seeds" in changes and not set(run.settings["seeds"]) <= set(settings["seeds"]):
         refuse(["seeds"], "A resume can add seeds but not remove any.")
     if settings["sweep.samples"] < run.settings["sweep.samples"]:

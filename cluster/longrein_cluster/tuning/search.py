@@ -12,6 +12,7 @@ from longrein_training.settings.sweep import Axis, axes, configurations
 
 PRESET_KEYS = {"env", "algo", "preset"}
 _RUNG_SHARES = (1 / 8, 1 / 4, 1 / 2)
+_MOST_ATTEMPTS = 1000
 _RANDOM_SUGGESTIONS = 8  # Before Optuna's model takes over.
 
 
@@ -50,7 +51,11 @@ def suggested_trials(run: Run, trials: Sequence[Trial]) -> list[Trial]:
         if scores and all(trial.state in ("done", "stopped", "failed") for trial in seeds):
             params = {k: choices[k].index(v) if k in choices else v for k, v in seeds[0].params.items()}
             study.add_trial(optuna.trial.create_trial(params=params, distributions=forms, value=fmean(scores)))
-    params = {key: choices[key][value] if key in choices else value for key, value in study.ask(forms).params.items()}
+    for attempt in range(_MOST_ATTEMPTS):  # A configuration that ran before would give the same result.
+        params = {key: choices[key][at] if key in choices else at for key, at in study.ask(forms).params.items()}
+        if all(params != seeds[0].params for seeds in groups.values()):
+            break
+        study.sampler = optuna.samplers.RandomSampler(seed=len(groups) * _MOST_ATTEMPTS + attempt)
     return _seeds(run, max(groups, default=-1) + 1, params)
 
 

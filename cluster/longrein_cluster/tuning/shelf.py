@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from longrein_cluster.runs import Run, Trial, checkpoint_folders, good_checkpoints
-from longrein_policy.errors import InputError
+from longrein_policy.errors import InputError, LongreinError
 from longrein_policy.file import read_policy
 from longrein_policy.storage import Location
 from longrein_training.checkpoint import POLICY, Checkpoint
@@ -32,6 +32,11 @@ class Shelf:
         checkpoint = next(good_checkpoints(self._attempts, quick=False, on_damage=note), None)
         if not problems and (checkpoint.steps if checkpoint else 0) < self._trial.saved_steps:
             problems.append(f"The checkpoint of {self._trial.name} at step {self._trial.saved_steps:,} is missing.")
+        if not checkpoint and self._trial.saved_steps:  # Starting over would prune whatever can still be rescued.
+            raise LongreinError(
+                f"{' '.join(problems)} No good checkpoint is left. Restore one, or delete "
+                f"{self._run.folder(self._trial)} to train this trial again from step 0."
+            )
         if problems:
             instead = f"the one before, at step {checkpoint.steps:,}" if checkpoint else "step 0, as none is good"
             warn(f"Warning: {' '.join(problems)} Going on from {instead}.")
@@ -40,7 +45,7 @@ class Shelf:
     def add(self, name: str, keep: int) -> Checkpoint:
         """Take in a checkpoint that Tune has just stored. Older ones go only once it has proved whole."""
         checkpoint = Checkpoint.open(self._attempts[-1] / name)
-        checkpoint.check(quick=True)
+        checkpoint.check(quick=keep > 1)
         checkpoint.location.sync()
         self.offer_as_best(checkpoint)
         kept: dict[int, Location] = {}

@@ -17,6 +17,7 @@ from longrein_policy.storage import StorageError
 
 _RECORD_SECONDS = 2
 _METRICS_SECONDS = 5
+_PATIENCE_SECONDS = 30
 _RETRIES = 5  # In a row, without a new checkpoint in between.
 
 
@@ -43,6 +44,7 @@ class Supervisor:
         self._shelves: dict[str, Shelf] = {}
         self._retries: dict[str, int] = {}
         self._said: set[str] = set()
+        self._last_busy = time.monotonic()
 
     @property
     def is_idle(self) -> bool:
@@ -61,9 +63,15 @@ class Supervisor:
                 self.run.save_trial(trial)
                 self.trials.append(trial)
                 self._waiting.append(trial)
-        if not self._waiting:
-            return None
-        trial = self._waiting.popleft()
+        while self._waiting:
+            trial = self._waiting.popleft()
+            try:
+                return self._prepare(key, trial)
+            except LongreinError as error:
+                self._settle(trial, "failed", str(error))
+        return None
+
+    def _prepare(self, key: str, trial: Trial) -> dict[str, str]:
         shelf = self._shelves.setdefault(trial.name, Shelf(self.run, trial, self._attempts[trial.name]))
         if checkpoint := shelf.newest(self.display.note):
             self.display.note(f"{trial.name}: resuming at step {checkpoint.steps:,} from {checkpoint.location}")
@@ -82,6 +90,16 @@ class Supervisor:
             "remote": not self.run.location.is_local,
         }
         return {"name": trial.name, "folder": shelf.new_attempt().name, "order": json.dumps(order)}
+
+    def watch_for_waiting(self) -> None:
+        if any(active.trial.state == "running" for active in self._active.values()):
+            self._last_busy = time.monotonic()
+        elif time.monotonic() - self._last_busy > _PATIENCE_SECONDS:
+            self._last_busy = math.inf
+            self.display.note(
+                "Waiting for a node with room for a trial. `ray status` shows what holds the cluster. "
+                "To ask for less, interrupt this and resume with lower resources.cpus or resources.gpus."
+            )
 
     def started(self, key: str) -> None:
         active = self._active[key]
@@ -142,7 +160,7 @@ class Supervisor:
         trial = self._active[key].trial
         retries = self._retries[trial.name] = self._retries.get(trial.name, 0) + 1
         if "No space left on device" in reason or "Disk quota exceeded" in reason:
-            self._storage_failed(StorageError(f"Cannot save a checkpoint of {trial.name}: the disk is full."))
+            self._storage_failed(StorageError("The disk is full, under the run or under Ray's temporary folder."))
         elif retries > _RETRIES or "Training diverged" in reason:
             return self._end(key, "failed", reason.strip().splitlines()[-1])
         elif not self.stopping:
@@ -169,7 +187,9 @@ class Supervisor:
             self._storage_failed(error)
 
     def _end(self, key: str, state: State, error: str | None = None) -> None:
-        trial = self._active.pop(key).trial
+        self._settle(self._active.pop(key).trial, state, error)
+
+    def _settle(self, trial: Trial, state: State, error: str | None) -> None:
         trial.state, trial.error = state, error
         self.display.remove(trial)
         if state in ("done", "stopped", "failed"):

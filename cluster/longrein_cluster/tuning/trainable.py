@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import tempfile
 import time
 import traceback
 from importlib.metadata import version
@@ -109,14 +110,16 @@ class RunTrial(Trainable):
 
     def save(self, checkpoint_dir: str | None = None) -> Any:
         """Ride out a short outage of the storage, as the state is still in memory."""
-        for pause in _UPLOAD_PAUSES if self._order["remote"] else ():
-            try:
-                return super().save(checkpoint_dir)
-            except OSError as error:
-                if error.errno == errno.ENOSPC:
-                    raise
-                time.sleep(pause)
-        return super().save(checkpoint_dir)
+        # Tune's own staging folder would be left behind, replay buffer and all, by every save that fails.
+        with tempfile.TemporaryDirectory(dir=self.logdir) as staging:
+            for pause in _UPLOAD_PAUSES if self._order["remote"] else ():
+                try:
+                    return super().save(staging)
+                except OSError as error:
+                    if error.errno == errno.ENOSPC:
+                        raise
+                    time.sleep(pause)
+            return super().save(staging)
 
     def _begin(self) -> list[str]:
         super().setup(self._order["settings"])

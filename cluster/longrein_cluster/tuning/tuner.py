@@ -57,6 +57,7 @@ class _Judge(_Hook, tune.Stopper):
         return self.supervisor.reported(trial_id, result)
 
     def stop_all(self) -> bool:
+        self.supervisor.watch_for_waiting()
         self.supervisor.stopping |= self.should_stop()
         return self.supervisor.stopping and not self.supervisor.has_unsaved_work
 

@@ -38,7 +38,7 @@ def check_env(env: Env, name: str) -> float:
 
 def _reset(env: Env, name: str) -> None:
     # The innermost environment goes first, since a wrapper would unpack a wrong result with a puzzling error.
-    for layer in dict.fromkeys([env.unwrapped, env]):
+    for layer in [env] if env is env.unwrapped else [env.unwrapped, env]:
         try:
             result: Any = layer.reset(seed=0)
         except TypeError as error:

@@ -155,6 +155,10 @@ class Settings(Section):
     resources: ResourceSettings = ResourceSettings()
     sweep: SweepSettings = SweepSettings()
 
+    def ignores(self, key: str) -> bool:
+        """Whether the key belongs to an algorithm that no trial uses."""
+        return key.startswith("sac." if self.algo == "ppo" else "ppo.") and "algo" not in self.sweep.params
+
     @property
     def iteration_steps(self) -> int:
         return self.num_envs * (self.ppo if self.algo == "ppo" else self.sac).rollout

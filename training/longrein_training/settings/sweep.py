@@ -32,6 +32,12 @@ def axes(settings: Settings) -> dict[str, Axis]:
     """The checked search space."""
     sweep = settings.sweep
     space = {key: _axis(key, form) for key, form in sweep.params.items()}
+    for key in filter(settings.ignores, space):
+        raise InputError(f"'sweep.params.{key}' would change nothing, as 'algo' is {settings.algo}.")
+    if sweep.search == "optuna" and all(axis.kind in ("grid", "choice") for axis in space.values()) and space:
+        points = math.prod(len(axis.values) for axis in space.values())
+        if sweep.samples > points:
+            raise InputError(f"'sweep.samples' is {sweep.samples}, but 'sweep.params' has only {points} combinations.")
     if sweep.search == "optuna" and not space:
         raise InputError("'sweep.search' is optuna, but 'sweep.params' names nothing to vary.")
     if sweep.search == "random" and sweep.samples > 1 and all(axis.kind == "grid" for axis in space.values()):

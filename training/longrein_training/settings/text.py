@@ -68,6 +68,7 @@ def _number(loader: _Loader, node: Any) -> int | float:
 
 
 _Loader.add_implicit_resolver("!number", _NUMBER, list("-+.0123456789iI"))
+_Loader.add_implicit_resolver(f"{_TAG}null", re.compile("None$"), ["N"])  # As Python spells it.
 _Loader.add_constructor("!number", _number)
 
 
@@ -105,7 +106,10 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"Expected KEY=VALUE, such as steps=1e6, but got {assignment!r}.")
         if len(text) > MAX_BYTES:
             raise InputError(f"The value of {key!r} is longer than the limit of {MAX_BYTES:,} characters.")
-        if key in ("env", "init_from") and text != "null":  # Paths may hold anything that YAML gives a meaning.
+        if key in ("env", "init_from") and text not in (
+            "null",
+            "None",
+        ):  # A path is never YAML.
             found[key] = text
             continue
         if re.fullmatch(r"\(.*\)", text):
