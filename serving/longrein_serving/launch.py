@@ -44,10 +44,8 @@ class Server:
                         report(line)
             else:
                 time.sleep(_STATUS_SECONDS)
-            if not _head_answers():  # Ray would end this process without a word.
-                report("Ray's head does not answer. The server ends unless it is back within a minute.")
-                while not _head_answers():
-                    time.sleep(_STATUS_SECONDS)
+            while not _head_answers():  # A call now would block, and with it Ctrl-C.
+                time.sleep(_STATUS_SECONDS)
             try:
                 app = serve.status().applications.get(self.app_name)
             except _RAY_ERRORS as error:

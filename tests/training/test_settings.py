@@ -125,11 +125,12 @@ def test_python_values_round_trip_or_are_refused_by_key():
         dotted({"env_kwargs": {"reward": lambda: 0}})
 
 
-values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["a", "uniform"]), inner, max_size=2),
-    max_leaves=5,
-)
+def containers(inner):
+    return st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["a", "uniform"]), inner, max_size=2)
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6)
+values = st.recursive(scalars, containers, max_leaves=5)
 
 
 @given(st.sampled_from([*FIELDS, "ppo", "sweep.params.lr", "env_kwargs.a.b"]), values)
