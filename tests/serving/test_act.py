@@ -17,7 +17,7 @@ from longrein_policy.probes import with_own_probes
 NESTED = {"state": [[1, 2], [3, 4]], "arm": [2, [0.1, 0.2, 0.3]]}
 
 
-def test_a2_http_agrees_with_the_file_also_after_1000_other_requests(server, policies, observations):
+def test_http_agrees_with_the_file_also_after_1000_other_requests(server, policies, observations):
     expected = policies["plain"].act(observations)
     before = server.act("plain", observations=observations.tolist())
     with Client(server.url, "plain") as client:
@@ -30,14 +30,14 @@ def test_a2_http_agrees_with_the_file_also_after_1000_other_requests(server, pol
     np.testing.assert_allclose(singles, expected, atol=1e-5)
 
 
-def test_a4_a_zero_output_is_the_middle_of_uneven_bounds(serve):
+def test_a_zero_output_is_the_middle_of_uneven_bounds(serve):
     head = BoxHead("tanh", np.array([0, -3]), np.array([10, 1]))
     policy = with_own_probes(Policy((Input((1,)),), None, (Dense(np.zeros((1, 2)), np.zeros(2)),), head))
     answer = serve({"default": policy}).act("default", observation=[7])
     assert answer == {"action": [5, -1], "state": None, "version": version_of(policy)}
 
 
-def test_a5_the_order_of_keys_does_not_matter_and_a_missing_one_is_named(server, policies):
+def test_the_order_of_keys_does_not_matter_and_a_missing_one_is_named(server, policies):
     z, a = [1, 2, 3], [-1, 0, 0.5]
     expected = policies["keyed"].act({"z": z, "a": a}).tolist()
     assert server.act("keyed", observation={"z": z, "a": a})["action"] == expected

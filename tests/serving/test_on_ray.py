@@ -103,7 +103,7 @@ class TestEmbedded:
         with command(caller, folder, *args, token=TOKEN) as running:
             yield running
 
-    def test_a2_the_fast_proxy_gives_the_files_actions_to_those_with_the_token(
+    def test_the_fast_proxy_gives_the_files_actions_to_those_with_the_token(
         self, server, caller, policies, observations
     ):
         assert "Not using the fast proxy" not in server.log.read_text()
@@ -113,7 +113,7 @@ class TestEmbedded:
             assert stranger.get("/v1/policies").status_code == 401
             assert stranger.get("/v2/health/ready").status_code == 200
 
-    def test_a6_two_clients_interleave_episodes_over_two_replicas(self, server, caller, policies, observations):
+    def test_two_clients_interleave_episodes_over_two_replicas(self, server, caller, policies, observations):
         first, second = each_replica(server, caller)
         episodes, states, actions = (observations[:20], observations[12:]), [None, None], ([], [])
         for step in range(20):
