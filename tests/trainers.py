@@ -4,12 +4,18 @@ import numpy as np
 
 from longrein_policy.storage import Location
 from longrein_training.checkpoint import Checkpoint
+from longrein_training.envs.sources import env_source
 from longrein_training.settings.resolve import dotted, resolve
+from longrein_training.settings.schema import Settings
 from longrein_training.settings.text import read_assignments
 
 
 def settings(text):
     return resolve(dotted(read_assignments(text.split())))
+
+
+def source_of(env, kwargs, count, cpus):
+    return env_source(Settings(env=env, env_kwargs=kwargs, num_envs=count), cpus)
 
 
 def trainer(text, cpus=1, start=None):

@@ -90,7 +90,7 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
         trials, attempts = earlier.trials(), earlier.attempts()
         changed = checked_changes(folder, given, trials)
         for key, value in changed.items():
-            say(f"Changing {key} from {folder.settings[key]} to {value}.")
+            say(f"Changing {key} from {folder.settings.get(key, 'unset')} to {value}.")
         for flat in (folder.given, folder.settings, folder.changes):
             flat |= changed
         plans = check_plans(folder, read_policy(folder.initial_policy) if folder.settings["init_from"] else None)
@@ -115,7 +115,8 @@ def _carry_on(run: Run, changes: Flat, plans: list[Plan], address: str | None, l
     if not (waiting or new or is_searching or changes):
         return say(f"{run.location} is finished. To extend it: longrein resume {_quoted(run.location)} steps=N")
 
-    versions = {"python": platform.python_version(), **{name: version(name) for name in _LIBRARIES}}
+    libraries = (*_LIBRARIES, "torch") if settings.engine == "rllib" else _LIBRARIES
+    versions = {"python": platform.python_version(), **{name: version(name) for name in libraries}}
     if run.launches and (moved := [k for k, v in versions.items() if run.launches[-1]["versions"].get(k) != v]):
         say(f"The last launch had other versions of {', '.join(moved)}, so rounding may differ from here on.")
     run.launches.append({"started": f"{datetime.now(UTC):%FT%TZ}", "changes": changes, "versions": versions})

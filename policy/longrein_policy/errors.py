@@ -20,6 +20,10 @@ class Interrupted(KeyboardInterrupt):
         self.signal = signal
 
 
+def missing_extra(purpose: str, extra: str) -> InputError:
+    return InputError(f"{purpose} needs the {extra} extra. In Longrein's source folder, run: pip install '.[{extra}]'")
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, naming the nearest known word, or nothing if none is near."""
     by_lower = {name.lower(): name for name in known}

@@ -168,5 +168,5 @@ for suffix in ("onnx", "pt2"):
 """
     lines = subprocess.run([sys.executable, "-c", script, saved], capture_output=True, text=True).stdout.splitlines()
     assert lines[0] == "['numpy', 'safetensors']"
-    assert "pip install 'longrein[onnx]'" in lines[1]
-    assert "pip install 'longrein[torch]'" in lines[2]
+    assert "pip install '.[onnx]'" in lines[1]
+    assert "pip install '.[torch]'" in lines[2]

@@ -34,7 +34,7 @@ if hasattr(os, "sched_setaffinity"):
 from pathlib import Path
 from trainers import *
 folder, running = Path(sys.argv[2]), trainer(sys.argv[1], cpus=1)
-assert running.restore(Checkpoint.open(Location.parse(folder / "half"))) == 0
+assert running.restore(Checkpoint.open(Location.parse(folder / "half"))) == []
 saved(advance(running), folder / "resumed")
 """
 
@@ -85,19 +85,21 @@ def test_the_rate_schedule_goes_on_where_it_stopped(halfway):
 
 def test_a_changed_rate_is_applied(halfway):
     before = halfway[1].arrays()["learner/actor/weights/0.weight"]
-    assert (resumed(halfway, lr=0).learner.state.actor.weights["0.weight"] == before).all()
-    assert (resumed(halfway).learner.state.actor.weights["0.weight"] != before).any()
+    assert (resumed(halfway, lr=0).engine.learner.state.actor.weights["0.weight"] == before).all()
+    assert (resumed(halfway).engine.learner.state.actor.weights["0.weight"] != before).any()
 
 
 def test_the_policy_file_alone_gives_the_trainers_actions_and_environment(halfway):
     running, checkpoint = halfway
     running.restore(checkpoint)
-    policy, ppo = read_policy(checkpoint.policy), running.learner
+    policy, ppo = read_policy(checkpoint.policy), running.engine.learner
     assert (policy.env, policy.env_kwargs, policy.control_period) == ("Pendulum-v1", {"g": 5}, 0.05)
     assert [getattr(layer, "function", None) or layer.bias.size for layer in policy.layers] == [48, "elu", 24, "elu", 1]
     raw = np.random.default_rng(0).normal(0, 3, (32, 3))
     normalizer = ppo.senses.normalizer(ppo.state.observations)
-    expected = trainer_actions(running.plan, ppo.actor, ppo.state.actor.weights, normalizer, {"observation": raw})
+    expected = trainer_actions(
+        running.engine.plan, ppo.actor, ppo.state.actor.weights, normalizer, {"observation": raw}
+    )
     np.testing.assert_allclose(policy.act(raw), expected, atol=1e-5)
     np.testing.assert_allclose([policy.act(row) for row in raw], expected, atol=1e-5)
 

@@ -8,12 +8,12 @@ from longrein_training.envs import replayable
 from longrein_training.envs.gym_envs import GymEnvs
 from longrein_training.envs.loading import is_local
 from longrein_training.envs.monitor import Monitor
-from longrein_training.envs.sources import env_source
 from toy_envs import Faulty
+from trainers import source_of
 
 
 def monitor(env, count=2, cpus=1, **kwargs):
-    source = env_source(env, kwargs, count, cpus)
+    source = source_of(env, kwargs, count, cpus)
     Faulty.count = 0
     return Monitor(source.open(0), source.spec)
 
@@ -41,7 +41,7 @@ def test_nan_is_named_by_environment_step_and_field(fault, field):
 
 
 def test_replay_restores_episodes_even_in_other_processes():
-    source = env_source("Pendulum-v1", {}, 3, 1)
+    source = source_of("Pendulum-v1", {}, 3, 1)
     first, second = Monitor(source.open(5), source.spec), Monitor(GymEnvs("Pendulum-v1", {}, 3, 5, 2), source.spec)
     run(first, 230)
     assert second.restore(first.save()) == 0
@@ -63,9 +63,9 @@ def test_an_episode_that_cannot_be_replayed_starts_anew_and_is_counted(monkeypat
 
 
 def test_only_slow_environments_are_spread_over_processes():
-    assert "in 2 processes" in env_source("toy_envs:Slow", {}, 4, 2).spec.route
-    assert "in 1 process" in env_source("toy_envs:Slow", {}, 4, 1).spec.route
-    assert "in 1 process" in env_source("toy_envs:Counter", {}, 2, 2).spec.route
+    assert "in 2 processes" in source_of("toy_envs:Slow", {}, 4, 2).spec.route
+    assert "in 1 process" in source_of("toy_envs:Slow", {}, 4, 1).spec.route
+    assert "in 1 process" in source_of("toy_envs:Counter", {}, 2, 2).spec.route
 
 
 def test_an_exception_in_a_subprocess_shows_the_users_own_traceback():
@@ -102,7 +102,7 @@ def test_an_exception_in_a_subprocess_shows_the_users_own_traceback():
 )
 def test_the_check_names_what_an_environment_gets_wrong(env, kwargs, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        env_source(env, kwargs, 2, 1)
+        source_of(env, kwargs, 2, 1)
 
 
 def test_a_plain_file_in_the_working_folder_is_found(tmp_path, monkeypatch):
@@ -111,6 +111,6 @@ def test_a_plain_file_in_the_working_folder_is_found(tmp_path, monkeypatch):
     (tmp_path / "my_robot.py").write_text(
         "import gymnasium\ndef make_env(g): return gymnasium.make('Pendulum-v1', g=g)"
     )
-    assert env_source("my_robot.py:make_env", {"g": 5}, 1, 1).spec.control_period == 0.05
+    assert source_of("my_robot.py:make_env", {"g": 5}, 1, 1).spec.control_period == 0.05
     assert is_local("my_robot:make_env")
     assert not is_local("toy_envs:Counter")

@@ -8,9 +8,10 @@ import pytest
 
 from longrein_policy.errors import InputError, LongreinError
 from longrein_policy.file import from_bytes, to_bytes
+from longrein_training.envs.interface import Rollout
 from longrein_training.envs.sources import env_source
 from longrein_training.learners.moments import Moments
-from longrein_training.learners.ppo import Rollout, advantages
+from longrein_training.learners.ppo import advantages
 from longrein_training.learners.replay import Transitions
 from longrein_training.plan import make_plan
 from toy_envs import ACTION_SPACES, Awkward, Nested
@@ -38,13 +39,13 @@ def test_advantages_match_their_definition():
 def test_ppos_critic_learns_the_known_values(truncates, values):
     """Two steps of reward 1 at gamma 0.5. Under a time limit the observation is constant, as if it never ended."""
     env = f"env=toy_envs:{'Toy' if truncates else 'Counter'} env_kwargs.length=2 env_kwargs.truncates={truncates}"
-    ppo = advance(trainer(f"{env} {SMALL_PPO} gamma=0.5 ppo.normalize_rewards=false steps=5000")).learner
+    ppo = advance(trainer(f"{env} {SMALL_PPO} gamma=0.5 ppo.normalize_rewards=false steps=5000")).engine.learner
     seen = ppo.senses.normalizer(ppo.state.observations)(np.array([[0], [0 if truncates else 1]], np.float32))
     np.testing.assert_allclose(ppo.critic(ppo.state.critic.weights, seen)[0][:, 0], values, atol=0.03)
 
 
 def test_sacs_target_takes_the_lower_critic_and_bootstraps_unless_terminated():
-    sac = trainer(f"env=toy_envs:Toy {SMALL_SAC} gamma=0.9 sac.initial_temperature=1e-9").learner
+    sac = trainer(f"env=toy_envs:Toy {SMALL_SAC} gamma=0.9 sac.initial_temperature=1e-9").engine.learner
     targets = jax.tree.map(np.zeros_like, sac.state.networks.targets)
     last = f"{len(sac.critic.layers) - 1}.bias"
     targets["a"][last] += 7
@@ -57,7 +58,7 @@ def test_sacs_target_takes_the_lower_critic_and_bootstraps_unless_terminated():
 
 
 def test_sacs_log_probability_integrates_to_one():
-    sac = trainer(f"env=toy_envs:Toy {SMALL_SAC}").learner
+    sac = trainer(f"env=toy_envs:Toy {SMALL_SAC}").engine.learner
     noise = np.linspace(-5, 5, 2001, dtype=np.float32)[:, None]
     action, log_prob = sac.act(sac.state.networks.actor.weights, np.ones_like(noise), noise)
     assert np.trapezoid(np.exp(log_prob[:, 0]), action[:, 0]) == pytest.approx(1, abs=1e-3)
@@ -101,23 +102,25 @@ def test_the_update_sees_what_the_rollout_saw_across_episodes_and_rollouts():
     """At rate 0 the probability ratio stays 1 only if the memory is carried and cleared alike in both."""
     frozen = "lr=0 normalize_observations=false network.memory=lstm ppo.rollout=7 steps=200"
     running = trainer(f"env=Pendulum-v1 env_kwargs.max_episode_steps=5 {SMALL_PPO} {frozen}")
-    running.learner.state.actor.weights["3.weight"] = running.learner.state.actor.weights["3.weight"] * 300
+    running.engine.learner.state.actor.weights["3.weight"] = (
+        running.engine.learner.state.actor.weights["3.weight"] * 300
+    )
     assert abs(advance(running).history[-1]["kl"]) < 1e-7
 
 
 def test_an_uneven_minibatch_leaves_the_weights_finite():
     for minibatch in (64, 32):
         running = trainer(f"env=Pendulum-v1 num_envs=5 ppo.rollout=13 ppo.minibatch={minibatch}")
-        assert running.learner.minibatches(np.random.default_rng(0)).shape[1] in (65, 32)
-    assert all(np.isfinite(array).all() for array in advance(running, 65).learner.save().values())
+        assert running.engine.learner.minibatches(np.random.default_rng(0)).shape[1] in (65, 32)
+    assert all(np.isfinite(array).all() for array in advance(running, 65).engine.learner.save().values())
 
 
 def test_nan_from_an_environment_spares_the_normaliser_and_nan_weights_are_never_saved(tmp_path):
     running = trainer(f"env=toy_envs:Faulty env_kwargs.fault=nan env_kwargs.at=30 {SMALL_PPO}")
     with pytest.raises(LongreinError, match="at its step 30"):
         advance(running)
-    assert running.learner.state.observations.mean == 7.5
-    running.learner.state.actor.weights["0.bias"] = np.full(16, np.nan)
+    assert running.engine.learner.state.observations.mean == 7.5
+    running.engine.learner.state.actor.weights["0.bias"] = np.full(16, np.nan)
     with pytest.raises(LongreinError, match="diverged"):
         saved(running, tmp_path / "checkpoint")
     assert not list((tmp_path / "checkpoint").iterdir())
@@ -125,7 +128,7 @@ def test_nan_from_an_environment_spares_the_normaliser_and_nan_weights_are_never
 
 def test_fractional_updates_add_up():
     running = advance(trainer(f"env=toy_envs:Toy {SMALL_SAC} sac.updates_per_step=0.3 sac.actor_every=3 steps=640"))
-    networks = running.learner.state.networks
+    networks = running.engine.learner.state.networks
     assert (networks.critics.updates, networks.actor.updates) == (int(0.3 * (640 - 128)), 51)
 
 
@@ -147,4 +150,4 @@ def test_moments_match_numpy_over_uneven_batches():
 def test_an_impossible_plan_is_refused(text, message):
     wanted = settings(text)
     with pytest.raises(InputError, match=re.escape(message)):
-        make_plan(wanted, env_source(wanted.env, {}, 1, 1).spec).check_memory()
+        make_plan(wanted, env_source(wanted).spec).check_memory()

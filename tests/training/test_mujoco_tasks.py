@@ -6,7 +6,7 @@ import pytest
 
 from longrein_training.envs.builtin import TASKS
 from longrein_training.envs.loading import make_env
-from longrein_training.envs.sources import env_source
+from trainers import source_of
 
 CHANGED = [
     ("Hopper-v5", {"healthy_z_range": [0.9, 2], "frame_skip": 2, "ctrl_cost_weight": 0.3, "healthy_reward": 2}),
@@ -20,7 +20,7 @@ CHANGED = [
 
 @pytest.mark.parametrize(("name", "kwargs"), [(name, {}) for name in TASKS] + CHANGED)
 def test_the_tuned_path_matches_gymnasium_step_for_step(name, kwargs):
-    source = env_source(name, kwargs, 2, 2)
+    source = source_of(name, kwargs, 2, 2)
     assert "tuned" in source.spec.route
     ours, theirs = source.open(0), make_env(name, kwargs)
     theirs.action_space.seed(0)
@@ -50,7 +50,7 @@ def test_the_tuned_path_matches_gymnasium_step_for_step(name, kwargs):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_episodes_start_from_the_same_distribution_as_gymnasium(name):
-    ours, theirs = env_source(name, {}, 400, 1).open(0), make_env(name, {}).unwrapped
+    ours, theirs = source_of(name, {}, 400, 1).open(0), make_env(name, {}).unwrapped
     ours.reset()
     expected = np.array([(theirs.reset(seed=seed), theirs.state_vector())[1] for seed in range(400)])
     states = np.hstack([ours.sim.qpos, ours.sim.qvel])
@@ -59,7 +59,7 @@ def test_episodes_start_from_the_same_distribution_as_gymnasium(name):
 
 
 def test_an_argument_that_the_tuned_path_cannot_honour_goes_to_gymnasium():
-    route = env_source("Hopper-v5", {"width": 64}, 2, 1).spec.route
+    route = source_of("Hopper-v5", {"width": 64}, 2, 1).spec.route
     assert "Gymnasium's vector environments" in route
     assert "env_kwargs.width" in route
 
@@ -67,7 +67,7 @@ def test_an_argument_that_the_tuned_path_cannot_honour_goes_to_gymnasium():
 @pytest.mark.parametrize("name", ["Ant-v5", "Humanoid-v5", "InvertedDoublePendulum-v5"])
 def test_a_restored_simulation_goes_on_bit_for_bit_on_other_threads(name):
     kwargs = {"max_episode_steps": 40}
-    first, second = env_source(name, kwargs, 4, 2).open(3), env_source(name, kwargs, 4, 1).open(3)
+    first, second = source_of(name, kwargs, 4, 2).open(3), source_of(name, kwargs, 4, 1).open(3)
     actions = np.random.default_rng(0).uniform(-0.4, 0.4, (90, 4, first.task.model.nu)).astype(np.float32)
     first.reset()
     for action in actions[:25]:

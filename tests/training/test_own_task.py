@@ -9,7 +9,7 @@ import pytest
 import longrein
 from longrein_policy.errors import InputError
 from longrein_training.envs.loading import make_env
-from longrein_training.envs.sources import env_source
+from trainers import source_of
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def in_examples(monkeypatch):
 
 
 def test_randomised_fields_and_memory_are_restored_bit_for_bit():
-    first, second = (env_source("get_up:GetUp", {}, 4, threads).open(1) for threads in (2, 1))
+    first, second = (source_of("get_up:GetUp", {}, 4, threads).open(1) for threads in (2, 1))
     actions = np.random.default_rng(0).uniform(-1, 1, (230, 4, 12)).astype(np.float32)
     first.reset()
     masses = first.sim.expand("body_mass")[:, 1].copy()
@@ -69,7 +69,7 @@ def ball(monkeypatch):
 
 
 def test_a_derived_field_is_right_from_its_first_read(ball):
-    assert env_source(ball, {"reads": "xpos"}, 2, 1).open(0).reset().tolist() == [[0, 0, 0, 0, 0, 1]] * 2
+    assert source_of(ball, {"reads": "xpos"}, 2, 1).open(0).reset().tolist() == [[0, 0, 0, 0, 0, 1]] * 2
 
 
 @pytest.mark.parametrize(
@@ -83,4 +83,4 @@ def test_a_derived_field_is_right_from_its_first_read(ball):
 )
 def test_a_tasks_mistake_is_named(ball, kwargs, message):
     with pytest.raises(InputError, match=message):
-        env_source(ball, kwargs, 2, 1)
+        source_of(ball, kwargs, 2, 1)

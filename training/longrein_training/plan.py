@@ -1,15 +1,18 @@
 """What a trial will train, worked out and checked without JAX, so that mistakes show before Ray starts."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 
 import numpy as np
 import psutil
 
-from longrein_policy.errors import InputError, did_you_mean
+from longrein_policy.errors import InputError, did_you_mean, missing_extra
 from longrein_policy.heads import BoxHead, Head
-from longrein_policy.inputs import Input
-from longrein_policy.layers import Dense, Recurrent
-from longrein_policy.policy import Policy
+from longrein_policy.inputs import Input, Normalizer
+from longrein_policy.layers import Array, Dense, Layer, Recurrent
+from longrein_policy.policy import Policy, Probes
+from longrein_policy.probes import probe_observations
 from longrein_training.envs.interface import EnvSpec
 from longrein_training.settings.schema import Settings
 
@@ -28,6 +31,22 @@ class Plan:
         """The float32 values in one row of SAC's buffer: two observations, the action, reward and end."""
         return 2 * self.spec.width + self.head.width + 2
 
+    def policy(
+        self, normalizer: Normalizer, layers: tuple[Layer, ...], actions: Callable[[Mapping[str, Array]], Array]
+    ) -> Policy:
+        """`actions` gives the trainer's own for raw observations, which the policy keeps as its probes."""
+        observations = probe_observations(self.actor_inputs, normalizer)
+        return Policy(
+            self.actor_inputs,
+            normalizer,
+            layers,
+            self.head,
+            env=self.settings.env,
+            env_kwargs=self.settings.env_kwargs,
+            control_period=self.spec.control_period,
+            probes=Probes(observations, actions(observations)),
+        )
+
     def check_memory(self, available: float | None = None) -> None:
         """Refuse a rollout or replay buffer that the memory cannot hold."""
         settings, available = self.settings, available or psutil.virtual_memory().total
@@ -43,7 +62,10 @@ class Plan:
 
 
 def make_plan(settings: Settings, spec: EnvSpec, start: Policy | None = None) -> Plan:
-    actor = _chosen(spec, settings.network.actor_obs, "network.actor_obs")
+    if settings.engine == "rllib" and not (find_spec("torch") and find_spec("tree")):  # RLlib needs dm-tree.
+        raise missing_extra("engine=rllib", "rllib")
+    public = [one.name for one in spec.inputs if one not in spec.privileged]
+    actor = _chosen(spec, settings.network.actor_obs or public, "network.actor_obs")
     critic = _chosen(spec, settings.network.critic_obs, "network.critic_obs")
     head = spec.head
     if start:

@@ -9,6 +9,7 @@ class Stream(IntEnum):
     WEIGHTS = 0
     LEARNER = 1
     RESETS = 2
+    MODELS = 3
 
 
 def stream(seed: int, purpose: Stream, *counters: int) -> np.random.Generator:

@@ -20,6 +20,7 @@ from longrein_policy.file import version_of
 from longrein_policy.policy import Policy
 from longrein_policy.storage import Location
 from longrein_training.envs.loading import make_env
+from longrein_training.envs.playground import PREFIX
 from longrein_training.episodes import check_fit
 from longrein_training.rendering.recorder import can_record, is_mujoco
 
@@ -67,7 +68,7 @@ def _allowed_env(source: Source, location: Location, asked: str | None) -> str:
     env = asked or source.policy.env
     if not env:
         raise InputError(f"{location} does not say which environment it is for. Add --env ID.")
-    if ":" in env and not (asked or source.from_run):
+    if ":" in env and not env.startswith(PREFIX) and not (asked or source.from_run):
         raise InputError(
             f"{location} names the environment {env!r}, and making that runs the module {env.partition(':')[0]!r}. "
             "If you trust the module, give that name with --env."

@@ -31,25 +31,31 @@ def launch(
     is_own_env = any(is_local(plan.settings.env) for plan in plans)
     with _logging_to(log), connect(address, ship_folder=is_own_env, preload="longrein_cluster.tuning.tuner"):
         from longrein_cluster.tuning import placement
+        from longrein_cluster.tuning.bundles import rllib_share
         from longrein_cluster.tuning.display import displaying
         from longrein_cluster.tuning.supervisor import Supervisor
         from longrein_cluster.tuning.tuner import run_trials
 
         count = len(waiting) + max(to_suggest, 0)
-        is_new = len(run.launches) == 1 or any(key.startswith("resources.") for key in run.launches[-1]["changes"])
+        is_new = len(run.launches) == 1 or any(
+            key.startswith(("resources.", "rllib.")) for key in run.launches[-1]["changes"]
+        )
         nodes = placement.live_nodes(), placement.possible_nodes()
-        share = placement.share_out(settings.resources, count, *nodes, strict=is_new, free=placement.free_cpus())
+        if settings.engine == "rllib":
+            share = rllib_share(settings, count, *nodes, strict=is_new)
+        else:
+            share = placement.share_out(settings.resources, count, *nodes, strict=is_new, free=placement.free_cpus())
         for plan in plans:
             plan.check_memory(share.memory)
         placement.check_shared(run.location)
-        gpus = f" and {share.gpus:g} GPU" * bool(share.gpus)
-        say(f"{count} trial{'s' * (count > 1)} to run, each on {share.cpus} core{'s' * (share.cpus > 1)}{gpus}.")
+        gpus = f" and {share.gpus:g} GPU{'s' * (share.gpus > 1)}" * bool(share.gpus)
+        say(f"{count} trial{'s' * (count > 1)} to run, each on {share.cpus:g} core{'s' * (share.cpus > 1)}{gpus}.")
         if not share.at_once:
             say("No node that is up can hold a trial. Waiting for the cluster's autoscaler to add one.")
         # Trials that wait tell an autoscaler what is needed, but Optuna suggests better the later it is asked.
         pending = 1 if to_suggest else max(share.at_once, _MOST_PENDING if nodes[1] else 1)
         with displaying() as display, graceful_stop(display.note) as stop:
-            supervisor = Supervisor(run, trials, waiting, display)
+            supervisor = Supervisor(run, trials, waiting, display, share.settings)
             try:
                 run_trials(supervisor, share, pending, lambda: bool(stop.signal) or lost.is_set())
             except Exception as error:

@@ -1,8 +1,9 @@
 """How much of the cluster each trial gets, and whether its nodes can all reach the run folder."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -21,20 +22,25 @@ class Node:
     cpus: float
     gpus: float
     memory: float = math.inf
+    resources: dict[str, float] = field(default_factory=dict)  # All that Ray knows of, custom ones too.
 
 
 @dataclass(frozen=True)
 class Share:
-    cpus: int
+    cpus: float
     gpus: float
     at_once: int  # Trials that fit on the nodes that are up.
     memory: float  # Of the largest node that fits.
+    bundles: list[dict[str, float]]  # What each of the trial's processes takes.
+    strategy: str = "PACK"
+    settings: dict[str, Any] = field(default_factory=dict)  # What the trial must know of the above.
 
 
 def live_nodes() -> list[Node]:
     resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return [
-        Node(r.get("CPU", 0), r.get("GPU", 0), r.get("memory", 0) + r.get("object_store_memory", 0)) for r in resources
+        Node(r.get("CPU", 0), r.get("GPU", 0), r.get("memory", 0) + r.get("object_store_memory", 0), r)
+        for r in resources
     ]
 
 
@@ -51,6 +57,19 @@ def free_cpus() -> float:
     return ray.available_resources().get("CPU", 0)
 
 
+def gpus_to_use(wanted: float | str, most: float, holder: str, *, strict: bool) -> float:
+    """For one trial, where `holder` has at `most` so many."""
+    if isinstance(wanted, str):
+        return min(most, 1)
+    if wanted > most:
+        has = f"{holder} has {most:g}" if most else "the cluster has no GPU"
+        if strict:
+            raise InputError(f"'resources.gpus' is {wanted:g}, but {has}. Set it to {most:g} or auto.")
+        instead = f"with {most:g}" if most else "on the CPU"
+        say(f"This run asked for {wanted:g} GPU{'s' * (wanted > 1)} and {has}, so it goes on {instead}.")
+    return min(wanted, most)
+
+
 def share_out(
     wanted: ResourceSettings, trials: int, live: list[Node], possible: list[Node], *, strict: bool, free: float = 0
 ) -> Share:
@@ -58,13 +77,8 @@ def share_out(
     nodes = [node for node in live + possible if node.cpus >= 1]
     if not nodes:
         raise InputError("The Ray cluster has no node with a CPU for a trial, and no autoscaler that could add one.")
-    with_gpu = [node for node in nodes if node.gpus]
-    if wanted.gpus not in ("auto", 0) and not with_gpu:
-        if strict:
-            raise InputError(f"'resources.gpus' is {wanted.gpus:g}, but the cluster has no GPU. Set it to 0 or auto.")
-        say("This run asked for a GPU and there is none here, so it goes on on the CPU.")
-    uses_gpu = bool(with_gpu) and wanted.gpus != 0
-    nodes = with_gpu if uses_gpu else nodes
+    gpus = gpus_to_use(wanted.gpus, max(node.gpus for node in nodes), "the cluster's largest node", strict=strict)
+    nodes = [node for node in nodes if node.gpus >= gpus]
     up = [node for node in live if node in nodes]
     pool = up or nodes[:1]
 
@@ -82,14 +96,17 @@ def share_out(
         say(f"This run asked for {wanted.cpus} cores a trial, and goes on with the {largest} that are here.")
         cpus = largest
 
-    gpus = 0.0
-    if uses_gpu and wanted.gpus == "auto":  # As many trials to a GPU as the cores allow, up to eight.
+    if gpus and wanted.gpus == "auto":  # As many trials to a GPU as the cores allow, up to eight.
         side_by_side = max(1, min(trials, sum(node.cpus // cpus for node in pool)))
         gpus = math.floor(1e4 / min(8, math.ceil(side_by_side / sum(node.gpus for node in pool)))) / 1e4
-    elif uses_gpu:
-        gpus = float(wanted.gpus)
-    at_once = sum(int(min(node.cpus // cpus, node.gpus * (1 // gpus) if gpus else math.inf)) for node in up)
-    return Share(cpus, gpus, at_once, max(node.memory for node in nodes if node.cpus >= cpus))
+    at_once = sum(int(min(node.cpus // cpus, _turns(node.gpus, gpus))) for node in up)
+    memory = max(node.memory for node in nodes if node.cpus >= cpus)
+    return Share(cpus, gpus, at_once, memory, [{"CPU": cpus, "GPU": gpus}])
+
+
+def _turns(present: float, wanted: float) -> float:
+    """How many trials the GPUs of a node hold. A fraction cannot span two."""
+    return math.inf if not wanted else present * (1 // wanted) if wanted < 1 else present // wanted
 
 
 def check_shared(run: Location) -> None:

@@ -1,7 +1,6 @@
 """Everything about a run that can be checked before Ray starts."""
 
 import json
-from functools import cache
 from pathlib import Path
 
 from longrein_cluster.connect import in_ray_job
@@ -14,24 +13,23 @@ from longrein_training.envs.interface import EnvSpec
 from longrein_training.envs.sources import env_source
 from longrein_training.plan import Plan, make_plan
 from longrein_training.settings.resolve import flat_settings, validate
+from longrein_training.settings.rllib import SHAPING
 from longrein_training.settings.schema import FIELDS, FIXED
 from longrein_training.settings.sweep import axes, configurations
 
 
 def check_plans(run: Run, start: Policy | None) -> list[Plan]:
     """Check each configuration against its environment, and each end and choice of the search space."""
-
-    @cache
-    def spec(env: str, env_kwargs: str) -> EnvSpec:
-        return env_source(env, json.loads(env_kwargs), 1, 1).spec
-
+    specs: dict[str, EnvSpec] = {}
     settings = validate(run.settings)
     drawn = configurations(settings)
     edges = [drawn[0] | {key: value} for key, axis in axes(settings).items() for value in axis.values]
     plans = []
     for params in drawn + edges:
         swept = swept_settings(run, params)
-        plans.append(make_plan(swept, spec(swept.env, json.dumps(swept.env_kwargs)), start))
+        if (key := json.dumps([swept.env, swept.env_kwargs, swept.domain_randomization])) not in specs:
+            specs[key] = env_source(swept).spec
+        plans.append(make_plan(swept, specs[key], start))
     return plans
 
 
@@ -51,8 +49,9 @@ def differences(run: Run, settings: Flat) -> dict[str, str]:
     def shown(flat: Flat, key: str) -> str:
         return json.dumps(flat[key]) if key in flat else "unset"
 
-    keys = [key for key in run.settings | settings if shown(run.settings, key) != shown(settings, key)]
-    return {key: f"  {key}: {shown(run.settings, key)} in the run, {shown(settings, key)} now" for key in keys}
+    stored = flat_settings(validate(run.settings))  # With the defaults of settings that are newer than the run.
+    keys = [key for key in stored | settings if shown(stored, key) != shown(settings, key)]
+    return {key: f"  {key}: {shown(stored, key)} in the run, {shown(settings, key)} now" for key in keys}
 
 
 def checked_changes(run: Run, given: Flat, trials: list[Trial]) -> Flat:
@@ -65,7 +64,7 @@ def checked_changes(run: Run, given: Flat, trials: list[Trial]) -> Flat:
         if keys:
             raise InputError("\n".join([reason, *(lines.get(key, f"  {key}: {given.get(key)} now") for key in keys)]))
 
-    fixed = [key for key in lines if key in FIXED or key.startswith(("env_kwargs.", "sweep.params."))]
+    fixed = [key for key in lines if key in FIXED or key.startswith(("env_kwargs.", "sweep.params.", *SHAPING))]
     refuse(fixed, "A resume cannot change what shapes the saved state. Start a new run, with init_from if you like.")
     refuse([key for key in given if f"sweep.params.{key}" in settings], "The sweep sets these for each trial:")
     refuse(list(filter(validate(settings).ignores, changes)), f"The run uses {settings['algo']}, so it has no use for:")

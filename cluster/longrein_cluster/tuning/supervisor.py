@@ -35,8 +35,11 @@ class _Active:
 
 
 class Supervisor:
-    def __init__(self, run: Run, trials: list[Trial], waiting: list[Trial], display: Display) -> None:
-        self.run, self.trials, self.display = run, trials, display
+    def __init__(
+        self, run: Run, trials: list[Trial], waiting: list[Trial], display: Display, placed: dict[str, Any]
+    ) -> None:
+        """`placed` are settings that hold for this launch alone, since they follow from the cluster."""
+        self.run, self.trials, self.display, self._placed = run, trials, display, placed
         self.stopping = False
         self.fatal: LongreinError | None = None  # Ends the whole launch.
         self._waiting, self._attempts = deque(waiting), run.attempts()
@@ -78,7 +81,7 @@ class Supervisor:
             shelf.offer_as_best(checkpoint)
             trial.resumed_at = [*(step for step in trial.resumed_at if step < checkpoint.steps), checkpoint.steps]
         trial.steps = trial.saved_steps = checkpoint.steps if checkpoint else 0
-        settings = trial.settings | self.run.changes | {"preset": "none", "seeds": [trial.seed]}
+        settings = trial.settings | self.run.changes | self._placed | {"preset": "none", "seeds": [trial.seed]}
         settings = {name: value for name, value in settings.items() if not name.startswith("sweep.")}
         if settings["init_from"]:
             settings["init_from"] = str(self.run.initial_policy.absolute())

@@ -7,7 +7,6 @@ import os
 import tempfile
 import time
 import traceback
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,7 +63,7 @@ class Trainable(tune.Trainable):
             )
             if now - began >= _REPORT_SECONDS or any(first < pause <= trainer.steps for pause in self.pauses):
                 break
-        latest = {"steps": trainer.steps, "seconds": trainer.seconds, **trainer.envs.statistics()}
+        latest = {"steps": trainer.steps, "seconds": trainer.seconds, **trainer.engine.statistics()}
         return {**(trainer.history or [{}])[-1], **latest, "done": trainer.done, "should_checkpoint": is_due}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
@@ -102,6 +101,8 @@ class RunTrial(Trainable):
             notes = [] if self.trainer else self._begin()
             result = super().step()
         except Exception as error:
+            if isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError):
+                raise  # One of the trial's other processes is lost.
             return {"error": str(error) if isinstance(error, LongreinError) else traceback.format_exc(), "done": True}
         assert self.trainer
         rows, self._rows_sent = self.trainer.history[self._rows_sent :], len(self.trainer.history)
@@ -125,16 +126,7 @@ class RunTrial(Trainable):
         super().setup(self._order["settings"])
         trainer, self.pauses = self.trainer, tuple(self._order["pauses"])
         assert trainer
-        notes = [f"{trainer.settings.env} runs through {trainer.plan.spec.route}; the learner is on {trainer.device}."]
-        if ray.get_gpu_ids() and trainer.device == "cpu":
-            notes.append(
-                "WARNING: this trial holds a GPU that JAX cannot use, and trains on the CPU. "
-                f'On the GPU nodes, run: pip install "jax[cuda13]=={version("jax")}". Or set resources.gpus=0.'
-            )
-        checkpoint = self._order["checkpoint"]
-        if checkpoint and (lost := trainer.restore(Checkpoint.open(Location.parse(checkpoint)))):
-            notes.append(
-                f"Warning: {lost} of {trainer.envs.count} environments could not be replayed and began new episodes, "
-                "so this run differs from an unbroken one. They are not deterministic, or their episodes are too long."
-            )
+        notes = trainer.engine.notes(self.trial_resources.required_resources.get("GPU", 0))
+        if checkpoint := self._order["checkpoint"]:
+            notes += trainer.restore(Checkpoint.open(Location.parse(checkpoint)))
         return notes

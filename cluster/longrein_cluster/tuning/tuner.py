@@ -80,7 +80,7 @@ def run_trials(supervisor: Supervisor, share: Share, pending: int, should_stop: 
     judge.should_stop = should_stop
     with environment({**_TUNE_ENVIRONMENT, "TUNE_MAX_PENDING_TRIALS_PG": str(pending)}):
         tune.Tuner(
-            tune.with_resources(RunTrial, tune.PlacementGroupFactory([{"CPU": share.cpus, "GPU": share.gpus}])),
+            tune.with_resources(RunTrial, tune.PlacementGroupFactory(share.bundles, share.strategy)),
             tune_config=tune.TuneConfig(
                 search_alg=_Queue().steered_by(supervisor),
                 num_samples=-1,

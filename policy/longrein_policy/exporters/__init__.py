@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import PurePosixPath
 
-from longrein_policy.errors import InputError
+from longrein_policy.errors import InputError, missing_extra
 from longrein_policy.policy import Policy
 from longrein_policy.storage import Location
 
@@ -26,5 +26,5 @@ def exporter_for(output: Location) -> Callable[[Policy], bytes]:
         )
     module, extra, packages = _FORMATS[suffix]
     if not all(map(find_spec, packages)):
-        raise InputError(f"Writing {suffix} files needs the {extra} extra: pip install 'longrein[{extra}]'")
+        raise missing_extra(f"Writing a {suffix} file", extra)
     return import_module(module).to_bytes

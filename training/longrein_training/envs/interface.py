@@ -1,8 +1,8 @@
 """What a learner sees of any source of environments."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,6 +17,7 @@ class EnvSpec:
     head: Head
     control_period: float | None
     route: str  # For the user: which source runs the environment.
+    privileged: tuple[Input, ...] = ()  # Those that only the critic sees, unless the settings say otherwise.
 
     @property
     def width(self) -> int:
@@ -36,13 +37,28 @@ class Step(NamedTuple):
     features: Array  # [env, width] float32: what to act on next. Where an episode ended, the new one's first.
 
 
-class Envs(Protocol):
+class Rollout(NamedTuple):
+    """From environments on the device, the four wide arrays stay there."""
+
+    features: Array  # [time, env, width]
+    starts: Array  # [time, env]
+    output: Array  # [time, env, the actor's outputs]
+    sample: Array  # [time, env, head width]
+    reached: Array  # [time, env, width]
+    reward: Array  # [time, env]
+    terminated: Array  # [time, env]
+    ended: Array  # [time, env]
+
+
+# For JAX to trace: (what it was given, features, memory, starts, noise) -> (output, sample, action, memory).
+Act = Callable[[Any, Any, Any, Any, Any], tuple[Any, Any, Any, Any]]
+
+
+class _Envs(Protocol):
     """Many environments in step. An episode that ends is replaced within the same step."""
 
     def reset(self) -> Array:
         """The first features."""
-
-    def step(self, actions: Array) -> Step: ...
 
     def save(self) -> dict[str, Array]: ...
 
@@ -50,3 +66,15 @@ class Envs(Protocol):
         """Go on mid-episode. Gives the first features of those environments that had to start a new episode."""
 
     def close(self) -> None: ...
+
+
+class HostEnvs(_Envs, Protocol):
+    def step(self, actions: Array) -> Step: ...
+
+
+class DeviceEnvs(_Envs, Protocol):
+    def unroll(self, act: Act, given: Any, memory: Array, noises: Array) -> tuple[Rollout, Array, Array]:
+        """A step for each noise. Also gives the memory after the last, and the features to act on next."""
+
+
+Envs = HostEnvs | DeviceEnvs

@@ -1,4 +1,4 @@
-"""From the `env` setting to an environment: `Hopper-v5`, `my_module:MyEnv-v0` or `my_module:make_env`."""
+"""From the `env` setting to an environment: `Hopper-v5`, `my_module:MyEnv-v0`, `my_module:make_env`, `playground:X`."""
 
 import importlib
 import importlib.machinery
@@ -15,7 +15,8 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from longrein_policy.errors import InputError, did_you_mean
+from longrein_policy.errors import InputError, did_you_mean, missing_extra
+from longrein_training.envs import playground
 from longrein_training.envs.task import MujocoTask
 from longrein_training.envs.user_code import user_code
 
@@ -34,7 +35,7 @@ def make_env(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None = 
 
 def is_local(env: str) -> bool:
     """Whether the environment is defined in the working folder. Imports nothing."""
-    package = _module_name(env).partition(".")[0]
+    package = "" if env.startswith(playground.PREFIX) else _module_name(env).partition(".")[0]
     return bool(package and importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())]))
 
 
@@ -46,9 +47,37 @@ def control_period(env: Env) -> float | None:
 
 
 def load(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None = None) -> Env | MujocoTask:
+    is_registered = env.startswith(playground.PREFIX)
+    made = playground.registered_env(env, env_kwargs) if is_registered else _make(env, env_kwargs, render_mode)
+    if playground.is_mjx(made):
+        from longrein_training.envs.mjx_env import MjxEnv
+
+        with user_code(f"Resetting the environment {env!r}"):
+            return MjxEnv(playground.task_of(made, env))
+    if not isinstance(made, gymnasium.Env | MujocoTask):
+        raise InputError(
+            f"{env} gave a {type(made).__name__}, not a gymnasium.Env, a longrein.MujocoTask or an MjxEnv. "
+            "An environment for the old Gym must be ported to Gymnasium."
+        )
+    return made
+
+
+def load_function(name: str, key: str) -> Callable[..., Any]:
+    """The function that the setting `key` gives as MODULE:NAME."""
+    module, function = _import(name, key), name.rpartition(":")[2]
+    if not callable(getattr(module, function, None)):
+        raise InputError(
+            f"The setting {key!r} names {name!r}, which is no function.{did_you_mean(function, vars(module))}"
+        )
+    return getattr(module, function)
+
+
+def _make(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None) -> Any:
     name = env.rpartition(":")[2]
-    module = _import(_module_name(env), env) if ":" in env else None
+    module = _import(env, "env") if ":" in env else None
     maker: Callable[..., Any]
+    if playground.takes_overrides(kind := getattr(module, name, None)):
+        return playground.own_env(kind, env, env_kwargs)
     if module and callable(getattr(module, name, None)):
         maker = creator = getattr(module, name)
     elif name in gymnasium.registry:
@@ -68,19 +97,13 @@ def load(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None = None
         kwargs["render_mode"] = render_mode
     with user_code(f"Making the environment {env!r}"), _quiet_mujoco() if "mujoco" in sys.modules else nullcontext():
         try:
-            made = maker(**kwargs)
+            return maker(**kwargs)
         except TypeError as error:
             unknown = re.search(r"unexpected keyword argument '(.+?)'", str(error))
             if not unknown or unknown[1] not in kwargs:
                 raise
             hint = did_you_mean(f"env_kwargs.{unknown[1]}", [f"env_kwargs.{key}" for key in parameters])
             raise InputError(f"{env} does not take the setting 'env_kwargs.{unknown[1]}'.{hint}") from None
-    if not isinstance(made, gymnasium.Env | MujocoTask):
-        raise InputError(
-            f"{env} gave a {type(made).__name__}, not a gymnasium.Env or a longrein.MujocoTask. "
-            "An environment for the old Gym must be ported to Gymnasium."
-        )
-    return made
 
 
 def _renders(creator: Any) -> bool:
@@ -92,20 +115,23 @@ def _module_name(env: str) -> str:
     return env.rpartition(":")[0].removeprefix("./").removesuffix(".py").replace("/", ".")
 
 
-def _import(name: str, env: str) -> ModuleType:
+def _import(value: str, key: str) -> ModuleType:
+    name = _module_name(value)
     if not all(name.split(".")):
-        raise InputError(f"The setting 'env' is {env!r}. Give MODULE:NAME, with a module below the working folder.")
+        raise InputError(f"The setting {key!r} is {value!r}. Give MODULE:NAME, with a module below the working folder.")
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     with user_code(f"Importing the module {name!r}"):
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:
+            if error.name == "mujoco_playground":
+                raise missing_extra(f"The module {name!r}", "playground") from None
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
             hint = did_you_mean(name, [path.stem for path in Path.cwd().glob("*.py")])
             raise InputError(
-                f"The setting 'env' names the module {name!r}, which is not installed and not in {Path.cwd()}.{hint}"
+                f"The setting {key!r} names the module {name!r}, which is not installed and not in {Path.cwd()}.{hint}"
             ) from None
 
 

@@ -1,6 +1,7 @@
 """A learner's actor as a policy, with probe actions that come from the JAX network."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,24 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from longrein_policy.inputs import Normalizer, encode
-from longrein_policy.policy import Policy, Probes
-from longrein_policy.probes import probe_observations
+from longrein_policy.policy import Policy
 from longrein_training.learners.networks import Network, Weights
 from longrein_training.plan import Plan
 
 
 def actor_policy(plan: Plan, actor: Network, weights: Weights, normalizer: Normalizer) -> Policy:
-    observations = probe_observations(plan.actor_inputs, normalizer)
-    return Policy(
-        plan.actor_inputs,
-        normalizer,
-        actor.numpy_layers(weights),
-        plan.head,
-        env=plan.settings.env,
-        env_kwargs=plan.settings.env_kwargs,
-        control_period=plan.spec.control_period,
-        probes=Probes(observations, trainer_actions(plan, actor, weights, normalizer, observations)),
-    )
+    actions = partial(trainer_actions, plan, actor, weights, normalizer)
+    return plan.policy(normalizer, actor.numpy_layers(weights), actions)
 
 
 def trainer_actions(

@@ -1,8 +1,6 @@
-"""Proximal policy optimisation (Schulman et al., 2017): collect, advantages, loss, update.
+"""Proximal policy optimisation (Schulman et al., 2017): collect, advantages, loss, update."""
 
-Acting is NumPy on the host, where a small network costs less than a call into JAX. The update is one compiled call.
-"""
-
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,14 +11,17 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from longrein_policy.heads import ChoiceHead
-from longrein_policy.layers import Array, run_layers
+from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
+from longrein_training.devices import Devices
+from longrein_training.envs.interface import Rollout
 from longrein_training.envs.monitor import Monitor
+from longrein_training.learners.acting import Collector
 from longrein_training.learners.adam import Trained
 from longrein_training.learners.compiling import compiled
 from longrein_training.learners.distributions import Categorical, Gaussian
 from longrein_training.learners.export import actor_policy
-from longrein_training.learners.moments import Moments
+from longrein_training.learners.moments import Moments, scaled_rewards
 from longrein_training.learners.networks import Network, Weights, fresh_network
 from longrein_training.learners.senses import Senses
 from longrein_training.plan import Plan
@@ -37,17 +38,6 @@ class State(NamedTuple):
     observations: Moments
     returns: Moments
     discounted_return: Array  # [env] of the episodes under way.
-
-
-class Rollout(NamedTuple):
-    features: Array  # [time, env, width]
-    starts: Array  # [time, env]
-    output: Array  # [time, env, head width]
-    sample: Array  # [time, env, head width]
-    reached: Array  # [time, env, width]
-    reward: Array  # [time, env]
-    terminated: Array  # [time, env]
-    ended: Array  # [time, env]
 
 
 class Samples(NamedTuple):
@@ -91,6 +81,8 @@ class PPO:
         fresh = fresh_network(rng, shape, len(self.senses.actor_columns), head.width, critic=False, orthogonal=True)
         self.actor = Network(plan.start.layers) if plan.start else fresh
         self.recurrent = bool(self.actor.memory_size or self.critic.memory_size)
+        self.collector = Collector(envs, self.senses, self.actor, head, operator.add)
+        self.devices = Devices(plan.settings.resources.devices, envs.count)
         self.state = State(
             Trained.start(self.actor.first_weights | self.distribution.first_weights(self.settings.initial_std)),
             Trained.start(self.critic.first_weights),
@@ -104,33 +96,19 @@ class PPO:
 
     def iterate(self, rng: np.random.Generator, lr: float) -> Metrics:
         before = self.state
-        rollout, actor_memory = self.collect(rng)
-        observations = self.senses.learn(before.observations, rollout.features)
-        normalize = self.senses.normalizer(observations)
-        reward, returns, discounted_return = self.scale_rewards(rollout)
-        rollout = rollout._replace(
-            features=normalize(rollout.features), reached=normalize(rollout.reached), reward=reward
+        noises = self.distribution.noise(rng, before.actor.weights, (self.settings.rollout, self.envs.count))
+        rollout, actor_memory = self.collector.collect(
+            before.actor.weights, before.observations, before.actor_memory, noises
         )
+        observations = self.senses.learn(before.observations, rollout.features)
+        reward, returns, discounted_return = self.scale_rewards(rollout)
         learnt = Learnt(before.actor, before.critic, before.critic_memory)
+        given = before.actor_memory, rollout._replace(reward=reward), self.senses.scale(observations)
         (actor, critic, critic_memory), metrics = jax.device_get(
-            self._compiled_update(learnt, before.actor_memory, rollout, self.minibatches(rng), np.float32(lr))
+            self._compiled_update(learnt, *given, self.minibatches(rng), np.float32(lr))
         )
         self.state = State(actor, critic, actor_memory, critic_memory, observations, returns, discounted_return)
         return metrics
-
-    def collect(self, rng: np.random.Generator) -> tuple[Rollout, Array]:
-        weights, memory, columns = self.state.actor.weights, self.state.actor_memory, self.senses.actor_columns
-        layers, normalize = self.actor.numpy_layers(weights), self.senses.normalizer(self.state.observations, columns)
-        rows = []
-        for noise in self.distribution.noise(rng, weights, (self.settings.rollout, self.envs.count)):
-            features, starts = self.envs.features.copy(), self.envs.starts
-            if self.recurrent:
-                memory = memory * ~starts[:, None]
-            output, memory = run_layers(layers, normalize(features.take(columns, 1)), memory)
-            sample = output + noise
-            step = self.envs.step(self.plan.head(sample))
-            rows.append((features, starts, output, sample, step.reached, step.reward, step.terminated, step.ended))
-        return Rollout(*map(np.array, zip(*rows, strict=True))), memory
 
     def scale_rewards(self, rollout: Rollout) -> tuple[Array, Moments, Array]:
         returns, running = self.state.returns, self.state.discounted_return
@@ -140,10 +118,8 @@ class PPO:
         for reward, start in zip(rollout.reward, rollout.starts, strict=True):
             running = reward + self.plan.settings.gamma * running * ~start
             history.append(running)
-        returns = returns.including(np.array(history))
-        # Without the mean's share, rewards with a large constant part would all be clipped to the same value.
-        scale = max(np.sqrt(returns.variance[0]), abs(returns.mean[0]) / 3, 1e-8)
-        return (rollout.reward / scale).clip(-10, 10).astype(np.float32), returns, running
+        returns = returns.including(np.array(history)[..., None])
+        return scaled_rewards(rollout.reward, returns), returns, running
 
     def minibatches(self, rng: np.random.Generator) -> Array:
         """[gradient step, size] of samples, or with memory of environments. A remainder sits out that epoch."""
@@ -154,24 +130,27 @@ class PPO:
         return np.array(epochs, np.int32).reshape(-1, units // count)
 
     def update(
-        self, before: Learnt, actor_memory: Any, rollout: Rollout, order: Any, lr: Any
+        self, before: Learnt, actor_memory: Any, rollout: Rollout, scale: Any, order: Any, lr: Any
     ) -> tuple[Learnt, Metrics]:
         actor, critic, critic_memory = before
-        seen, reached = (x[..., self.senses.critic_columns] for x in (rollout.features, rollout.reached))
+        rollout = self.devices.split(rollout, axis=1)
+        features, reached = (self.senses.normalized(x, scale) for x in (rollout.features, rollout.reached))
+        seen, reached = (x[..., self.senses.critic_columns] for x in (features, reached))
         value, memories = self.critic(critic.weights, seen, critic_memory, rollout.starts)
         reached_value, _ = self.critic(critic.weights, reached[None], memories, jnp.zeros_like(rollout.starts)[None])
         value, reached_value = value[..., 0], reached_value[0, ..., 0]
         advantage = advantages(rollout, value, reached_value, self.plan.settings.gamma, self.settings.gae_lambda)
         log_prob = self.distribution.log_prob(actor.weights, rollout.output, rollout.sample)
-        actor_seen = rollout.features[..., self.senses.actor_columns]
+        actor_seen = features[..., self.senses.actor_columns]
         samples = Samples(actor_seen, seen, rollout.starts, rollout.sample, log_prob, advantage, value + advantage)
+        samples = self.devices.whole(samples)  # Minibatches then are the same on any number of devices.
         (flat_actor, unflatten_actor), (flat_critic, unflatten_critic) = actor.flattened(), critic.flattened()
 
         def step(trained: tuple[Trained, Trained], chosen: jax.Array) -> tuple[tuple[Trained, Trained], Metrics]:
             if self.recurrent:
-                batch = jax.tree.map(lambda x: x[:, chosen], samples)
+                batch = self.devices.split(jax.tree.map(lambda x: x[:, chosen], samples), axis=1)
             else:
-                batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[chosen], samples)
+                batch = self.devices.split(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[chosen], samples))
             weights = unflatten_actor(trained[0]).weights, unflatten_critic(trained[1]).weights
             memory = (actor_memory[chosen], critic_memory[chosen]) if self.recurrent else (None, None)
             gradients, metrics = jax.grad(self.loss, has_aux=True)(weights, memory, batch)
@@ -180,7 +159,7 @@ class PPO:
                 part.descend(limit.update(ravel_pytree(gradient)[0], ())[0], lr, epsilon=1e-5)
                 for part, gradient in zip(trained, gradients, strict=True)
             )
-            return (actor, critic), metrics
+            return self.devices.whole((actor, critic)), metrics
 
         (actor, critic), metrics = jax.lax.scan(step, (flat_actor, flat_critic), order)
         metrics = jax.tree.map(jnp.mean, metrics)

@@ -7,6 +7,7 @@ import numpy as np
 
 from longrein_policy.layers import Array
 
+MOST_UPDATES_A_CALL = 64  # Bounds the memory of the sampled batches.
 _BLOCK_BYTES = 2**24  # Saved and restored in blocks, so that neither needs a second copy.
 
 
@@ -32,7 +33,7 @@ class Replay:
         return min(self.added, len(self.rows))
 
     def add(self, transitions: Transitions) -> None:
-        rows = np.column_stack(transitions)
+        rows = np.concatenate(transitions, -1).reshape(-1, self.rows.shape[1])
         self.rows[(self.added + np.arange(len(rows))) % len(self.rows)] = rows
         self.added += len(rows)
 

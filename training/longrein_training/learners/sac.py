@@ -1,6 +1,6 @@
 """Soft actor-critic (Haarnoja et al., 2018), with twin critics and a temperature that tunes itself.
 
-Acting is NumPy on the host. All the gradient steps that a rollout earns run in one compiled call.
+All the gradient steps that a rollout earns run in one compiled call.
 """
 
 import math
@@ -12,22 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from longrein_policy.layers import Array, Dense, run_layers
+from longrein_policy.layers import Array, Dense
 from longrein_policy.policy import Policy
 from longrein_training.envs.monitor import Monitor
+from longrein_training.learners.acting import Collector
 from longrein_training.learners.adam import Trained
 from longrein_training.learners.compiling import compiled
 from longrein_training.learners.export import actor_policy
 from longrein_training.learners.moments import Moments
 from longrein_training.learners.networks import Network, Weights, fresh_network
-from longrein_training.learners.replay import Replay, Transitions
+from longrein_training.learners.replay import MOST_UPDATES_A_CALL, Replay, Transitions
 from longrein_training.learners.senses import Senses
 from longrein_training.plan import Plan
 from longrein_training.state import Branch, flatten, unflatten
 
 Metrics = dict[str, Any]
 _LOG_STD_LIMITS = (-10.0, 2.0)
-_MOST_UPDATES_A_CALL = 64  # Bounds the memory of the sampled batches.
 _METRICS = ("actor_loss", "critic_loss", "entropy", "temperature")
 
 
@@ -42,6 +42,12 @@ class State(NamedTuple):
     networks: Networks
     observations: Moments
     owed_updates: Array  # The fraction of a gradient step that is left over.
+
+
+def sampled(output: Any, noise: Any) -> Any:
+    """Before the tanh. The actor's output is the mean, then the log deviation."""
+    width = noise.shape[-1]
+    return output[..., :width] + math.e ** output[..., width:].clip(*_LOG_STD_LIMITS) * noise
 
 
 class SAC:
@@ -63,6 +69,7 @@ class SAC:
         temperature = Trained.start({"log": np.log(np.array(self.settings.initial_temperature, np.float32))})
         networks = Networks(Trained.start(self.actor.first_weights), Trained.start(critics), critics, temperature)
         self.state = State(networks, self.senses.first_moments, np.zeros(()))
+        self.collector = Collector(envs, self.senses, self.actor, plan.head, sampled)
         self.replay = Replay(self.settings.buffer, plan.transition_width)
         self._compiled_update = compiled(self.update, self.settings.batch, self.critic.first_weights)
 
@@ -71,36 +78,33 @@ class SAC:
         already = max(self.envs.steps, self.settings.warmup)
         observations = self.senses.learn(observations, self.collect(rng))
         owed = owed + self.settings.updates_per_step * max(self.envs.steps - already, 0)
-        due, normalize = int(owed), self.senses.normalizer(observations)
+        due, scale = int(owed), self.senses.scale(observations)
         # One shape for every call, so that it compiles once; `count` says how many of the batches to use.
-        most = min(math.ceil(self.settings.updates_per_step * self.plan.settings.iteration_steps), _MOST_UPDATES_A_CALL)
-        metrics, width = dict.fromkeys(_METRICS, np.nan), self.plan.spec.width
+        most = min(math.ceil(self.settings.updates_per_step * self.plan.settings.iteration_steps), MOST_UPDATES_A_CALL)
+        metrics = dict.fromkeys(_METRICS, np.nan)
         for done in range(0, due, most):
             rows = self.replay.sample(rng, (most, self.settings.batch))
-            seen = rows[..., : 2 * width].reshape(most, -1, 2, width)
-            rows[..., : 2 * width] = normalize(seen).reshape(most, -1, 2 * width)
             noise = rng.standard_normal((most, 2, self.settings.batch, self.plan.head.width), np.float32)
-            networks, metrics = self._compiled_update(networks, rows, noise, min(most, due - done), np.float32(lr))
+            count = min(most, due - done)
+            networks, metrics = self._compiled_update(networks, rows, scale, noise, count, np.float32(lr))
         self.state = State(networks, observations, owed - due)
         return metrics
 
     def collect(self, rng: np.random.Generator) -> Array:
         """Adds a rollout to the buffer, and gives the features that it saw."""
-        columns, layers = self.senses.actor_columns, self.actor.numpy_layers(self.state.networks.actor.weights)
-        normalize = self.senses.normalizer(self.state.observations, columns)
-        seen = []
-        for noise in rng.standard_normal((self.settings.rollout, self.envs.count, self.plan.head.width), np.float32):
-            features = self.envs.features.copy()
-            if self.envs.steps < self.settings.warmup and not self.plan.start:
-                sample = np.arctanh(rng.uniform(-1, 1, noise.shape))
-            else:
-                output, _ = run_layers(layers, normalize(features.take(columns, 1)), np.empty(0))
-                mean, log_std = output.reshape(len(output), 2, -1).swapaxes(0, 1)
-                sample = mean + np.exp(log_std.clip(*_LOG_STD_LIMITS)) * noise
-            step = self.envs.step(self.plan.head(sample))
-            self.replay.add(Transitions(features, step.reached, np.tanh(sample), step.reward, step.terminated))
-            seen.append(features)
-        return np.array(seen)
+        weights, shape = (
+            self.state.networks.actor.weights,
+            (self.settings.rollout, self.envs.count, self.plan.head.width),
+        )
+        if self.envs.steps < self.settings.warmup and not self.plan.start:  # With no weights, a sample is its noise.
+            weights, noises = jax.tree.map(np.zeros_like, weights), np.arctanh(rng.uniform(-1, 1, shape))
+        else:
+            noises = rng.standard_normal(shape)
+        no_memory = np.zeros((self.envs.count, 0), np.float32)
+        seen, _ = self.collector.collect(weights, self.state.observations, no_memory, noises.astype(np.float32))
+        ends = seen.reward[..., None], seen.terminated[..., None]
+        self.replay.add(Transitions(seen.features, seen.reached, np.tanh(np.asarray(seen.sample)), *ends))
+        return np.asarray(seen.features)
 
     def act(self, weights: Weights, features: Any, noise: Any) -> tuple[jax.Array, jax.Array]:
         """Actions in -1..1, and their log probabilities [batch, 1]."""
@@ -133,10 +137,14 @@ class SAC:
         value = jnp.minimum(*self.values(networks.critics.weights, features, action))
         return (jnp.exp(networks.temperature.weights["log"]) * log_prob - value).mean(), -log_prob.mean()
 
-    def update(self, networks: Networks, rows: Any, noises: Any, count: Any, lr: Any) -> tuple[Networks, Metrics]:
+    def update(
+        self, networks: Networks, rows: Any, scale: Any, noises: Any, count: Any, lr: Any
+    ) -> tuple[Networks, Metrics]:
         def step(index: Any, carry: tuple[Networks, Metrics]) -> tuple[Networks, Metrics]:
             networks, metrics = carry
             batch, noise = Transitions.of(rows[index], self.plan.spec.width), noises[index]
+            features, reached = (self.senses.normalized(x, scale) for x in (batch.features, batch.reached))
+            batch = batch._replace(features=features, reached=reached)
 
             def improve_actor() -> tuple[Trained, Trained, Metrics]:
                 (loss, entropy), gradient = jax.value_and_grad(self.actor_loss, has_aux=True)(

@@ -1,5 +1,7 @@
 """What actor and critic see: their columns of the features, normalised."""
 
+from typing import Any
+
 import numpy as np
 
 from longrein_policy.inputs import Normalizer
@@ -38,5 +40,14 @@ class Senses:
         pairs = zip(moments.including(features), moments, strict=True)
         return Moments(*(np.where(self._adapts, new, old) for new, old in pairs))
 
+    def scale(self, moments: Moments) -> Array:
+        """[(mean, deviation), width], for `normalized`."""
+        return np.array([moments.mean, np.sqrt(moments.variance + self._epsilon)], np.float32)
+
+    def normalized(self, features: Any, scale: Any) -> Any:
+        """What `normalizer` does, for JAX to trace."""
+        seen = (features - scale[0]) / scale[1]
+        return seen.clip(-self.clip, self.clip) if self.clip else seen
+
     def normalizer(self, moments: Moments, columns: Array | slice = slice(None)) -> Normalizer:
-        return Normalizer(moments.mean[columns], np.sqrt(moments.variance + self._epsilon)[columns], self.clip)
+        return Normalizer(*self.scale(moments)[:, columns], clip=self.clip)

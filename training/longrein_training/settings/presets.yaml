@@ -1,6 +1,6 @@
-# For each algorithm: `default`, then the entry for the environment, then the user's own settings.
+# Every entry whose pattern matches `env` applies, in order, and then the user's own settings.
 ppo:
-  default:
+  "*":
     num_envs: 16
     lr: 1.0e-3
     ppo: {rollout: 64, minibatch: 256, epochs: 10}
@@ -31,9 +31,13 @@ ppo:
     num_envs: 16
     gamma: 0.9999
     ppo: {rollout: 256, minibatch: 512, epochs: 5, gae_lambda: 0.98}
+  "playground:*":
+    steps: 3_000_000
+    num_envs: 256
+    ppo: {rollout: 32, minibatch: 1024, epochs: 4}
 
 sac:
-  default:
+  "*":
     num_envs: 4
     lr: 1.0e-3
     lr_schedule: constant
@@ -48,3 +52,19 @@ sac:
   Hopper-v5: *robot
   Humanoid-v5: *robot
   Walker2d-v5: *robot
+
+rllib-ppo:
+  "*":
+    num_envs: 16
+    lr: 1.0e-3
+    ppo: {rollout: 128, minibatch: 256, epochs: 8}
+
+rllib-sac:
+  "*":
+    num_envs: 8
+    lr: 1.0e-3
+    lr_schedule: constant
+    network: {hidden: [128, 128], activation: relu}
+    sac: {batch: 128, updates_per_step: 0.5, rollout: 8, warmup: 1000, tau: 0.01, initial_temperature: 0.2}
+  Pendulum-v1:
+    steps: 12_000

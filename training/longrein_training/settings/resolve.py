@@ -2,21 +2,20 @@
 
 import os
 from collections.abc import Mapping
-from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
-import yaml
 from pydantic import ValidationError
 
 from longrein_policy.errors import InputError, did_you_mean
+from longrein_training.settings.presets import preset_layers
+from longrein_training.settings.rllib import check_rllib
 from longrein_training.settings.schema import FIELDS, SECTIONS, Settings
 from longrein_training.settings.text import MAX_DEPTH
 
-# Settings by dotted key. An entry of env_kwargs or sweep.params has a key of its own, such as `env_kwargs.g`.
+# Settings by dotted key. An entry of env_kwargs, rllib or sweep.params has a key of its own, such as `env_kwargs.g`.
 Flat = dict[str, Any]
-_OPEN_SECTIONS = ("env_kwargs", "sweep.params")
+_OPEN_SECTIONS = ("env_kwargs", "rllib", "sweep.params")
 RANGES = ("uniform", "loguniform", "randint", "choice")
 
 
@@ -44,19 +43,26 @@ def flat_settings(settings: Settings) -> Flat:
 
 
 def resolve(given: Flat) -> Settings:
-    settings = validate(given)
-    if settings.preset == "none":
-        return settings
-    presets = _presets()[settings.algo]
-    return validate(dotted(presets["default"]) | dotted(presets.get(settings.env, {})) | given)
+    preset = {key: value for layer in preset_layers(_typed(given)) for key, value in dotted(layer).items()}
+    return validate(preset | given)
 
 
-def validate(flat: Flat) -> Settings:
+def _typed(flat: Flat) -> Settings:
     try:
-        settings = Settings.model_validate(_nested(flat))
+        return Settings.model_validate(_nested(flat))
     except ValidationError as error:
         problems = {(key := _key_of(problem["loc"])): _explain(key, problem, flat) for problem in error.errors()[::-1]}
         raise InputError("\n".join(reversed(problems.values()))) from None
+
+
+def validate(flat: Flat) -> Settings:
+    settings = _typed(flat)
+    check_rllib(settings)
+    if settings.engine == "jax" and (devices := settings.resources.devices) > 1:
+        if settings.algo == "sac":
+            raise InputError("SAC uses at most one GPU. Lower 'resources.gpus', or use algo=ppo.")
+        if settings.num_envs % devices:
+            raise InputError(f"'num_envs' is {settings.num_envs}, which {devices} GPUs cannot share evenly.")
     if settings.algo == "sac" and settings.network.memory != "none":
         raise InputError("SAC learns from single transitions, so it cannot train 'network.memory'. Use algo=ppo.")
     if settings.network.memory != "none" and [] in (settings.network.hidden, settings.network.critic_hidden):
@@ -64,17 +70,12 @@ def validate(flat: Flat) -> Settings:
     return settings
 
 
-@cache
-def _presets() -> dict[str, Any]:
-    return yaml.safe_load(files(__package__).joinpath("presets.yaml").read_text())
-
-
 def _is_swept_section(key: str, value: Any) -> bool:
-    return (key in SECTIONS or key == "env_kwargs") and isinstance(value, Mapping) and not value.keys() & RANGES
+    return (key in SECTIONS or key in _OPEN_SECTIONS) and isinstance(value, Mapping) and not value.keys() & RANGES
 
 
 def _check_key(key: str) -> None:
-    if key not in FIELDS and not key.startswith("env_kwargs."):
+    if key not in FIELDS and not key.startswith(("env_kwargs.", "rllib.")):
         misplaced = [known for known in FIELDS if known.rpartition(".")[2] == key.rpartition(".")[2]]
         hint = f" Did you mean {misplaced[0]!r}?" if misplaced else did_you_mean(key, [*FIELDS, *SECTIONS])
         raise InputError(f"Unknown setting {key!r}.{hint}")

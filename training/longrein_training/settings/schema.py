@@ -28,6 +28,12 @@ def _distinct(values: list[Any]) -> list[Any]:
     return values
 
 
+def _whole_above_one(value: float) -> float:
+    if value > 1 and value % 1:
+        raise ValueError("expected a fraction of one GPU or a whole number")
+    return value
+
+
 def _spelled(value: Any) -> Any:
     return "none" if value is None or value is False else value.lower() if isinstance(value, str) else value
 
@@ -113,10 +119,14 @@ class CheckpointSettings(Section):
 
 class ResourceSettings(Section):
     cpus: Size | Literal["auto"] = setting("auto", "Cores for each trial. auto shares the cluster's among the trials.")
-    gpus: Annotated[Share, Field(le=1)] | Literal["auto"] = setting(
-        "auto", "0, 1 or a fraction of a GPU for each trial. auto uses the cluster's GPUs if it has any."
+    gpus: Annotated[Amount, Field(le=2**16), AfterValidator(_whole_above_one)] | Literal["auto"] = setting(
+        "auto", "GPUs for each trial: 0, a fraction, or a whole number. auto takes up to one if the cluster has any."
     )
     learner_threads: Size = setting(2, "Threads for updates on a CPU. The rounding depends on it, not on the cores.")
+
+    @property
+    def devices(self) -> int:
+        return 1 if self.gpus == "auto" else max(1, int(self.gpus))
 
 
 class SweepSettings(Section):
@@ -129,12 +139,19 @@ class SweepSettings(Section):
 
 
 class Settings(Section):
-    env: str = setting(..., "A Gymnasium id, MODULE:Id-v0, or MODULE:NAME for a function or class.", fixed=True)
+    env: str = setting(
+        ..., "A Gymnasium id, MODULE:Id-v0, MODULE:NAME for a function or class, or playground:NAME.", fixed=True
+    )
     env_kwargs: dict[str, Any] = setting({}, "Arguments for the environment.", fixed=True)
+    domain_randomization: bool | str = setting(
+        False, "For an MJX environment: true takes Playground's for the task, MODULE:NAME your own.", fixed=True
+    )
     algo: Annotated[Literal["ppo", "sac"], Word] = setting("ppo", "ppo or sac.", fixed=True)
-    engine: Annotated[Literal["jax"], Word] = setting("jax", "What runs the algorithm: jax.", fixed=True)
-    preset: Annotated[Literal["auto", "none"], Word] = setting(
-        "auto", "auto starts from the preset for the algorithm and environment; none from these defaults.", fixed=True
+    engine: Annotated[Literal["jax", "rllib"], Word] = setting(
+        "jax", "jax trains on one node; rllib spreads a trial over many.", fixed=True
+    )
+    preset: Annotated[Literal["auto", "thrifty", "none"], Word] = setting(
+        "auto", "auto is tuned for time, thrifty (SAC only) for few steps; none gives these defaults.", fixed=True
     )
     steps: Count = setting(1_000_000, "Environment steps for each trial, rounded up to a whole iteration.")
     seeds: Annotated[list[Whole], Field(min_length=1), BeforeValidator(_listed), AfterValidator(_distinct)] = setting(
@@ -151,6 +168,7 @@ class Settings(Section):
     network: NetworkSettings = NetworkSettings()
     ppo: PPOSettings = PPOSettings()
     sac: SACSettings = SACSettings()
+    rllib: dict[str, Any] = setting({}, "RLlib's own options, such as num_env_runners, for engine=rllib.")
     checkpoint: CheckpointSettings = CheckpointSettings()
     resources: ResourceSettings = ResourceSettings()
     sweep: SweepSettings = SweepSettings()

@@ -9,6 +9,7 @@ import numpy as np
 
 from longrein_policy.errors import InputError, did_you_mean
 from longrein_training.settings.resolve import RANGES, Flat
+from longrein_training.settings.rllib import PLACEMENT
 from longrein_training.settings.schema import Settings
 
 MAX_TRIALS = 10_000
@@ -66,7 +67,10 @@ def configurations(settings: Settings) -> list[Flat]:
 
 def _axis(key: str, form: Any) -> Axis:
     name = f"'sweep.params.{key}'"
-    if key.partition(".")[0] in ("seeds", "sweep", "resources", "init_from"):
+    if (
+        key.partition(".")[0] in ("seeds", "sweep", "resources", "init_from", "engine")
+        or key.removeprefix("rllib.") in PLACEMENT
+    ):
         raise InputError(f"{name}: {key!r} cannot be swept; it holds for the whole run.")
     kind, values = next(iter(form.items())) if isinstance(form, dict) and len(form) == 1 else ("grid", form)
     if kind not in ("grid", *RANGES) or not isinstance(values, list) or not values:

@@ -1,0 +1,32 @@
+"""An MjxEnv without physics, which compiles in a moment."""
+
+import jax
+import jax.numpy as jnp
+import mujoco
+from ml_collections import config_dict
+from mujoco import mjx
+from mujoco_playground import MjxEnv, State
+
+CONFIG = config_dict.create(
+    ctrl_dt=0.1, sim_dt=0.1, episode_length=1000, action_repeat=1, falls_at=9999, nan_at=9999, notes=1
+)
+
+
+class Counter(MjxEnv):
+    """Observes its age, a random start and the last action."""
+
+    xml_path, action_size = "", 1
+    mj_model = mujoco.MjModel.from_xml_string("<mujoco/>")
+    mjx_model = mjx.put_model(mj_model, impl="jax")
+
+    def __init__(self, config=CONFIG, config_overrides=None):
+        super().__init__(config, config_overrides)
+
+    def reset(self, rng):
+        info = {"age": 0, "key": jax.random.wrap_key_data(rng), "notes": jnp.zeros(self._config.notes)}
+        return State(None, jnp.array([0, jax.random.uniform(rng), 0]), jnp.zeros(()), jnp.zeros(()), {}, info)
+
+    def step(self, state, action):
+        age = state.info["age"] = state.info["age"] + 1
+        observation = jnp.array([jnp.where(age == self._config.nan_at, jnp.nan, age), state.obs[1], action[0]])
+        return state.replace(obs=observation, reward=jnp.ones(()), done=jnp.float32(age >= self._config.falls_at))

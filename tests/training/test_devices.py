@@ -1,0 +1,87 @@
+"""PPO over several devices, which XLA makes of the host's CPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from longrein_policy.errors import InputError
+from longrein_policy.file import read_policy
+from longrein_policy.storage import Location
+from longrein_training.checkpoint import Checkpoint
+from longrein_training.envs.loading import make_env
+from longrein_training.episodes import play
+from longrein_training.rendering.recorder import Recorder
+from trainers import advance, saved, settings, trainer
+
+SMALL = "num_envs=8 ppo.rollout=8 ppo.minibatch=32 ppo.epochs=2 network.hidden=16 steps=192 resources.gpus=4"
+CASES = {
+    "host": f"env=InvertedPendulum-v5 {SMALL}",
+    "device": f"env=toy_mjx:Counter env_kwargs.episode_length=5 network.memory=gru {SMALL}",
+}
+ON_FOUR = """
+import sys
+from pathlib import Path
+import jax
+from trainers import *
+for folder, text in zip(map(Path, sys.argv[1::2]), sys.argv[2::2]):
+    running = trainer(text)
+    assert "on 4 cpu devices" in running.engine.notes(0)[0]
+    assert running.restore(Checkpoint.open(Location.parse(folder / "first-on-one"))) == []
+    ppo = running.engine.learner
+    update = ppo._compiled_update
+    def watched(*arguments):
+        assert "all-reduce" in update.lower(*arguments).compile().as_text()
+        if running.engine.envs.on_device:
+            assert [part.data.shape[1] for part in arguments[2].features.addressable_shards] == [2] * 4
+        return update(*arguments)
+    ppo._compiled_update = watched
+    saved(advance(running, 128), folder / "second-on-four")
+"""
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """An iteration on one device, then the next on four."""
+    made = {name: tmp_path_factory.mktemp(name) for name in CASES}
+    for name, text in CASES.items():
+        saved(advance(trainer(text), 64), made[name] / "first-on-one")
+    env = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "PYTHONPATH": str(Path(__file__).parents[1])}
+    arguments = [part for name, text in CASES.items() for part in (made[name], text)]
+    subprocess.run([sys.executable, "-c", ON_FOUR, *arguments], env={**os.environ, **env}, check=True)
+    return made
+
+
+def opened(folder):
+    return Checkpoint.open(Location.parse(folder))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_update_on_four_devices_matches_one_and_resumes_on_one(folders, tmp_path, name):
+    running, on_four = trainer(CASES[name]), opened(folders[name] / "second-on-four")
+    running.restore(first := opened(folders[name] / "first-on-one"))
+    on_one = saved(advance(running, 128), tmp_path / "second-on-one").arrays()
+    assert not np.allclose(on_one["learner/actor/weights/0.weight"], first.arrays()["learner/actor/weights/0.weight"])
+    for key in set(on_one) - {"history/seconds"}:
+        np.testing.assert_allclose(on_four.arrays()[key], on_one[key], rtol=1e-3, atol=2e-6, err_msg=key)
+    assert running.restore(on_four) == []
+    assert advance(running).steps == 192
+
+
+def test_a_policy_from_four_devices_verifies_and_is_filmed_on_one(folders):
+    policy, env = read_policy(opened(folders["host"] / "second-on-four").policy), make_env("InvertedPendulum-v5", {})
+    recorder = Recorder(env)
+    assert play(policy, env, 0, 5, recorder.watch).length > 1
+    assert recorder.finish(), recorder.problem
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("num_envs=6", "cannot share evenly"), ("algo=sac", "at most one GPU"), ("resources.gpus=1.5", "whole number")],
+)
+def test_gpus_that_cannot_be_used_are_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        settings(f"env=Pendulum-v1 {text}" + " resources.gpus=4" * ("gpus" not in text))
