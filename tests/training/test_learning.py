@@ -44,8 +44,10 @@ def test_ppos_critic_learns_the_known_values(truncates, values):
     np.testing.assert_allclose(ppo.critic(ppo.state.critic.weights, seen)[0][:, 0], values, atol=0.03)
 
 
-def test_sacs_target_takes_the_lower_critic_and_bootstraps_unless_terminated():
-    sac = trainer(f"env=toy_envs:Toy {SMALL_SAC} gamma=0.9 sac.initial_temperature=1e-9").engine.learner
+@pytest.mark.parametrize(("pessimism", "target"), [(1, 5.5), (0, 6.4)])
+def test_sacs_target_takes_the_lower_critic_and_bootstraps_unless_terminated(pessimism, target):
+    known = f"gamma=0.9 sac.initial_temperature=1e-9 sac.pessimism={pessimism}"
+    sac = trainer(f"env=toy_envs:Toy {SMALL_SAC} {known}").engine.learner
     targets = jax.tree.map(np.zeros_like, sac.state.networks.targets)
     last = f"{len(sac.critic.layers) - 1}.bias"
     targets["a"][last] += 7
@@ -53,7 +55,7 @@ def test_sacs_target_takes_the_lower_critic_and_bootstraps_unless_terminated():
     zeros = np.zeros((2, 1), np.float32)
     batch = Transitions(zeros, zeros, zeros, zeros + 1, np.array([[0], [1]]))
     np.testing.assert_allclose(
-        sac.critic_target(sac.state.networks._replace(targets=targets), batch, zeros), [[5.5], [1]]
+        sac.critic_target(sac.state.networks._replace(targets=targets), batch, zeros), [[target], [1]], rtol=1e-6
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import mujoco
 import numpy as np
 
 from longrein_policy.layers import Array
@@ -29,6 +30,8 @@ class _Builtin(MujocoTask):
     def __init__(self, env: Any, arguments: Mapping[str, Any]) -> None:
         self.model, self.frame_skip = env.unwrapped.model, env.unwrapped.frame_skip
         self.max_steps, self.dt = env.spec.max_episode_steps or np.iinfo(np.int64).max, env.unwrapped.dt
+        if self.model.ntree == 1:  # It has one island, and looking for more takes 4% of a step.
+            self.model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND.value
         self.args = SimpleNamespace(**arguments)
 
     def reset(self, sim: Any, ids: Array, rng: np.random.Generator) -> None:

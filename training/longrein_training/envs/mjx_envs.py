@@ -77,7 +77,7 @@ class MjxEnvs:
     def _draw_spares(self, draws: int) -> None:
         self._draws, self._spares = draws, self._reset(self._keys(Stream.RESETS, draws))
 
-    def _features(self, states: Any) -> jax.Array:
+    def _features(self, states: Any) -> Any:
         parts = [spec.pick(states.obs).reshape(self._count, spec.size) for spec in self._inputs]
         return jnp.concatenate(parts, 1, dtype=jnp.float32)
 
@@ -126,5 +126,5 @@ def _named(states: Any) -> dict[str, Any]:
     }
 
 
-def _like(old: Any, saved: Array) -> Any:
+def _like(old: Any, saved: Any) -> Any:
     return jax.device_put(jax.random.wrap_key_data(saved) if _is_key(old) else saved.astype(old.dtype), old.sharding)

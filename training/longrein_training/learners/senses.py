@@ -50,4 +50,5 @@ class Senses:
         return seen.clip(-self.clip, self.clip) if self.clip else seen
 
     def normalizer(self, moments: Moments, columns: Array | slice = slice(None)) -> Normalizer:
-        return Normalizer(*self.scale(moments)[:, columns], clip=self.clip)
+        mean, deviation = self.scale(moments)[:, columns]
+        return Normalizer(mean, deviation, self.clip)

@@ -24,7 +24,7 @@ def make_config(plan: Plan, seed: int) -> Any:
     settings = plan.settings
     options = passed_options(settings)
     activation = _ACTIVATIONS.get(settings.network.activation, settings.network.activation)
-    model = {"fcnet_hiddens": settings.network.hidden, "fcnet_activation": activation}
+    model: dict[str, Any] = {"fcnet_hiddens": settings.network.hidden, "fcnet_activation": activation}
     config = PPOConfig() if settings.algo == "ppo" else SACConfig()
     runners, learners = options.get("num_env_runners", 0), max(options.get("num_learners", 0), 1)
     gpus = settings.resources.gpus if settings.resources.gpus != "auto" and can_use_gpus() else 0

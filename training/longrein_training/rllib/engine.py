@@ -186,13 +186,13 @@ class RllibEngine:
             )
         sac, normalize = self.settings.sac, self.senses.normalizer(self.state.observations)
         owed = self.state.owed_updates + sac.updates_per_step * max(self.steps - max(before, sac.warmup), 0)
-        self.state, results = self.state._replace(owed_updates=owed % 1), {DEFAULT_MODULE_ID: {}}
+        self.state, results = self.state._replace(owed_updates=owed % 1), {}
         for done in range(0, int(owed), MOST_UPDATES_A_CALL):
             rows = replay.sample(rng, (min(int(owed) - done, MOST_UPDATES_A_CALL), sac.batch))
             batches = Transitions.of(rows, self.plan.spec.width)
             batches = batches._replace(features=normalize(batches.features), reached=normalize(batches.reached))
             results = self._on_learners(learner.update_sac, batches=batches, steps=self.steps)[0]
-        return results[DEFAULT_MODULE_ID]
+        return results.get(DEFAULT_MODULE_ID, {})
 
 
 def _raising(results: Any) -> Any:

@@ -19,7 +19,7 @@ from longrein_training.plan import Plan
 def module_spaces(plan: Plan) -> tuple[spaces.Box, spaces.Space[Any]]:
     observations, head = spaces.Box(-np.inf, np.inf, (plan.spec.width,)), plan.head
     if isinstance(head, ChoiceHead):
-        categories = head.categories
+        categories = list(head.categories)
         return observations, spaces.MultiDiscrete(categories) if categories[1:] else spaces.Discrete(categories[0])
     return observations, spaces.Box(-1, 1, (head.width,))
 

@@ -69,7 +69,7 @@ class Runner(SingleAgentEnvRunner):
             cause: BaseException | None = error
             while cause and not isinstance(cause, LongreinError):
                 cause = cause.__cause__ or cause.__context__
-            return cause or LongreinError(f"An env runner failed: {error!r}")
+            return cause if isinstance(cause, LongreinError) else LongreinError(f"An env runner failed: {error!r}")
         self.get_metrics()  # The runner holds on to its episodes until this is called.
         finished, discounted = zip(*self.env.unwrapped.call("drain"), strict=True)
         return Sampled(episodes, [one for part in finished for one in part], np.concatenate(discounted).tolist())

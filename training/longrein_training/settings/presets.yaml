@@ -9,24 +9,31 @@ ppo:
     gamma: 0.95
   CartPole-v1:
     steps: 100_000
-  HalfCheetah-v5: &runner
-    num_envs: 64
+  HalfCheetah-v5:
+    num_envs: 32
     gamma: 0.98
     network: {activation: relu}
     # With more noise the cheetah often falls on its back, and learns to slide along on it.
-    ppo: {rollout: 64, minibatch: 512, epochs: 5, gae_lambda: 0.92, initial_std: 0.3}
+    ppo: {rollout: 64, minibatch: 256, epochs: 5, gae_lambda: 0.92, initial_std: 0.3}
   Ant-v5:
-    <<: *runner
-    lr: 5.0e-4
-    ppo: {rollout: 64, minibatch: 512, epochs: 5, gae_lambda: 0.9, initial_std: 0.4}
-  Hopper-v5: &walker
     num_envs: 32
-    ppo: {rollout: 128, minibatch: 512, epochs: 8}
-  Walker2d-v5: *walker
+    lr: 4.0e-4
+    gamma: 0.98
+    network: {activation: relu}
+    ppo: {rollout: 64, minibatch: 256, epochs: 5, gae_lambda: 0.9, initial_std: 0.3}
+  Walker2d-v5: &walker
+    num_envs: 32
+    lr: 7.0e-4
+    ppo: {rollout: 64, minibatch: 256, epochs: 8, initial_std: 0.5}
+  Hopper-v5:
+    <<: *walker
+    gamma: 0.995 # With a nearer horizon it hops faster, and falls before the episode's end.
   Humanoid-v5:
-    <<: *runner
+    num_envs: 64
     lr: 3.0e-4
-    network: {hidden: [128, 128]}
+    gamma: 0.98
+    network: {hidden: [128, 128], activation: relu}
+    ppo: {rollout: 64, minibatch: 512, epochs: 5, gae_lambda: 0.92, initial_std: 0.3}
   Swimmer-v5:
     num_envs: 16
     gamma: 0.9999

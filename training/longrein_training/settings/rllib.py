@@ -89,6 +89,7 @@ _JAX_ONLY = (
     "domain_randomization",
     *(f"network.{name}" for name in ("critic_hidden", "layer_norm", "memory", "actor_obs", "critic_obs")),
     "sac.actor_every",
+    "sac.pessimism",
 )
 
 

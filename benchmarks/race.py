@@ -1,0 +1,85 @@
+"""Return against training time on HalfCheetah-v5, for Longrein's preset and its peers' defaults, as a plot.
+
+python benchmarks/race.py ppo --seconds 120 --plot docs/images/race-ppo.png
+python benchmarks/race.py sac --seconds 1200 --plot docs/images/race-sac.png
+
+Each library has the same seconds and cores. A return is the mean of the last 32 training episodes.
+"""
+
+import argparse
+import json
+import multiprocessing
+import time
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+from matplotlib.figure import Figure
+
+import longrein
+from longrein_training.settings.text import read_assignments
+
+ENV, SEED, MARK = "HalfCheetah-v5", 1, 5000
+PEERS = {"ppo": {"SBX": "sbx", "Stable-Baselines3": "stable_baselines3"}, "sac": {"SBX": "sbx"}}
+Curve = list[tuple[float, int, float]]  # Seconds, steps, return.
+
+
+def peer(library: str, algo: str, seconds: float, file: Path) -> None:
+    """With its defaults, and for PPO the normalisation that its own docs ask for on MuJoCo."""
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    envs = make_vec_env(ENV, seed=SEED)
+    kind = getattr(import_module(library), algo.upper())
+    model = kind("MlpPolicy", VecNormalize(envs) if algo == "ppo" else envs, seed=SEED, stats_window_size=32)
+    curve: Curve = []
+    start = time.perf_counter()
+
+    def watch(*_: Any) -> bool:
+        if model.num_timesteps % 1000 == 1 and model.ep_info_buffer:
+            score = float(np.mean([episode["r"] for episode in model.ep_info_buffer]))
+            curve.append((time.perf_counter() - start, model.num_timesteps, score))
+        return time.perf_counter() - start < seconds
+
+    model.learn(10**8, watch)
+    file.write_text(json.dumps(curve))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("algo", choices=PEERS)
+    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--plot", required=True)
+    parser.add_argument("--out", type=Path, default="runs/race", help="Whatever is here already is not run again.")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
+    args = parser.parse_args()
+    given = {"env": ENV, "algo": args.algo, "seeds": SEED, **read_assignments(args.set)}
+    rows = pq.read_table(longrein.train(given, args.out / f"{args.algo}-{ENV}").trials[0].metrics).to_pylist()
+    curves = {"Longrein": [(r["seconds"], int(r["steps"]), r["return_mean"]) for r in rows if r["return_mean"]]}
+    for name, library in PEERS[args.algo].items():
+        if not (file := args.out / f"{args.algo}-{library}.json").exists():
+            process = multiprocessing.get_context("spawn").Process(
+                target=peer, args=(library, args.algo, args.seconds, file)
+            )
+            process.start()
+            process.join()
+        curves[name] = json.loads(file.read_text())
+
+    figure = Figure((6.4, 3.6), dpi=110, layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "Seconds of training", "ylabel": "Return"})
+    for name, whole in curves.items():
+        curve = [point for point in whole if point[0] <= args.seconds]
+        axes.plot(*np.array(curve).T[::2], label=name, linewidth=2)
+        passed = next((f"after {t:,.0f} s and {n:,} steps" for t, n, score in curve if score >= MARK), "never")
+        print("{}: {:,.0f} s, {:,} steps, return {:,.0f}; reached {:,} {}".format(name, *curve[-1], MARK, passed))
+    axes.set(title=f"{args.algo.upper()} on {ENV}", xlim=(0, args.seconds))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
+    figure.savefig(args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""What the presets score: train with nothing but the environment's name, then play without noise in Gymnasium.
+
+python benchmarks/scores.py ppo HalfCheetah-v5 Hopper-v5 --seeds 1,2,3 --out runs/scores
+
+The runs stay in --out, so the same command goes on after a stop, and only plays once they are done.
+"""
+
+import argparse
+from statistics import fmean
+
+import gymnasium
+import pyarrow.parquet as pq
+
+import longrein
+from longrein_training.episodes import play
+from longrein_training.settings.text import read_assignments
+
+EPISODE_SEEDS = range(10_000, 10_010)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("algo", choices=["ppo", "sac"])
+    parser.add_argument("envs", nargs="+")
+    parser.add_argument("--seeds", default="1,2,3", help="The presets were tuned on seeds from 100.")
+    parser.add_argument("--out", default="runs/scores")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
+    args = parser.parse_args()
+    given = read_assignments([f"algo={args.algo}", f"seeds={args.seeds}", *args.set])
+    for env_id in args.envs:
+        run = longrein.train({"env": env_id, **given}, f"{args.out}/{args.algo}-{env_id}")
+        scores, seconds = [], []
+        for trial in run.trials:
+            policy, env = longrein.load_policy(trial.policy), gymnasium.make(env_id)
+            scores.append(fmean(play(policy, env, seed, 10**6).total_reward for seed in EPISODE_SEEDS))
+            seconds.append(pq.read_table(trial.metrics)["seconds"][-1].as_py())
+        each = ", ".join(f"{score:,.0f}" for score in scores)
+        print(
+            f"{env_id}: {fmean(scores):,.0f} ({each}) after {trial.steps:,} steps and {fmean(seconds):.0f} s",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

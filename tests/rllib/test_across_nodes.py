@@ -1,0 +1,47 @@
+"""One trial over two nodes with declared GPUs."""
+
+from contextlib import suppress
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+
+from clusters import new_cluster
+from commands import longrein, wait_for
+from launches import launched, project, running_past, saves, trial_processes
+from longrein_cluster.status import status
+
+pytestmark = pytest.mark.ray
+
+
+def test_two_learners_and_runners_on_two_nodes_outlive_a_runner_and_resume_on_one_cpu_node(tmp_path, ray_address):
+    work, settings = project(tmp_path)
+    run = tmp_path / "run"
+    spread = "rllib.num_env_runners=2 rllib.num_learners=2 rllib.placement_strategy=SPREAD resources.gpus=2"
+    given = [*settings, *f"engine=rllib {spread} steps=1e9 checkpoint.every=256".split(), "--out", run]
+    with new_cluster(token=False) as cluster:
+        cluster.start_head()
+        cluster.start_worker("a")
+        cluster.start_worker("b")
+        with launched("train", *given, "--address", cluster.address, cwd=work, env=cluster.env) as process:
+            running_past(run, 0, process)
+            runners = trial_processes(tmp_path)
+            assert {one.environ()["NODE"] for one in runners} == {"a", "b"}
+            with suppress(psutil.NoSuchProcess):
+                runners[0].kill()
+            running_past(run, saves(run)[0] + 256, process)
+            wait_for(lambda: len(set(trial_processes(tmp_path)) - set(runners)) == 1)  # It came back, and samples.
+            process.terminate()
+            said = process.output()
+    assert "2 env runners on 2 nodes, with 2 learners on cpu" in said
+    assert "holds a GPU that torch cannot use" in said or pytest.importorskip("torch").backends.cuda.is_built()
+    assert "Trying again" not in said
+
+    (tmp_path / "hurry").touch()
+    stopped = saves(run)[0]
+    changes = [f"steps={stopped + 128}", "rllib.num_env_runners=0", "rllib.num_learners=0", "resources.gpus=auto"]
+    said = longrein("resume", run, *changes, "--address", ray_address, cwd=work).stderr
+    assert f"resuming at step {stopped:,}" in said
+    (trial,) = status(run).trials
+    steps = pq.read_table(trial.metrics)["steps"].to_pylist()
+    assert (trial.state, steps) == ("done", sorted(set(steps)))
