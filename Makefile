@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A command that the tests are run through, such as a network sandbox.
 WRAP ?=
 
-.PHONY: setup test lint demo constraints
+.PHONY: setup test lint demo docs constraints
 
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
@@ -29,6 +29,9 @@ lint: setup
 
 demo: .venv/.plain
 	$(BIN)/longrein demo
+
+docs: setup
+	cd tests && ../$(BIN)/python test_docs.py
 
 # Records the versions in .venv as the ones that `make setup` installs.
 constraints:

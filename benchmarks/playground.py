@@ -3,7 +3,7 @@
 python benchmarks/playground.py --brax-python PYTHON
 
 Brax 0.14.2's trainer needs a JAX from before 0.10, so PYTHON is that of an environment of its own:
-pip install playground==0.2.0 'jax<0.10'
+pip install playground==0.2.0 jax==0.9.2
 """
 
 import argparse

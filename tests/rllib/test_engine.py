@@ -96,7 +96,8 @@ def test_sac_resumes_with_its_buffer_temperature_targets_and_optimisers(tmp_path
 def test_dict_observations_and_discrete_actions_reach_the_policy():
     with closing(trainer(f"env=toy_envs:Nested env_kwargs.actions=multi_discrete {PPO} steps=2500")) as running:
         policy, env = advance(running).policy(), Nested("multi_discrete")
-    for env.cue, answer in zip((-1, 1), env.answers, strict=True):
+    for cue, answer in zip((-1, 1), env.answers, strict=True):
+        env.cue = cue
         np.testing.assert_array_equal(policy.act(env.observe()), answer)
 
 

@@ -4,14 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from longrein_policy.errors import InputError
 from longrein_policy.storage import Location
 from longrein_training.settings.resolve import _presets, dotted, flat_settings, resolve, validate
-from longrein_training.settings.schema import FIELDS, FIXED
+from longrein_training.settings.schema import FIELDS
 from longrein_training.settings.sweep import configurations
 from longrein_training.settings.text import read_assignments, read_experiment
 from trainers import settings
@@ -160,15 +159,6 @@ def test_every_preset_and_example_is_valid():
     assert examples
     for example in examples:
         assert configurations(resolve(dotted(read_experiment(Location.parse(example)))))
-
-
-def test_the_settings_page_is_true_to_the_code():
-    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \| (.*?) \| (.*) \|$", (ROOT / "docs/settings.md").read_text(), re.M)
-    assert [row[0] for row in rows] == list(FIELDS)
-    for key, default, changes, text in rows:
-        field = FIELDS[key]
-        assert field.is_required() or yaml.safe_load(default.strip("`")) == field.default
-        assert (changes, text.replace("\\|", "|")) == ("no" if key in FIXED else "yes", field.description)
 
 
 def test_a_sweep_is_its_grid_times_its_samples_and_more_samples_only_add():

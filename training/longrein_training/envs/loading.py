@@ -21,6 +21,7 @@ from longrein_training.envs.task import MujocoTask
 from longrein_training.envs.user_code import user_code
 
 Env = gymnasium.Env[Any, Any]
+_mjx_envs: dict[str, Any] = {}  # The last one. It has no state, and another would be compiled anew.
 
 
 def make_env(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None = None) -> Env:
@@ -47,9 +48,16 @@ def control_period(env: Env) -> float | None:
 
 
 def load(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None = None) -> Env | MujocoTask:
-    is_registered = env.startswith(playground.PREFIX)
-    made = playground.registered_env(env, env_kwargs) if is_registered else _make(env, env_kwargs, render_mode)
+    key = repr((env, env_kwargs))
+    if key in _mjx_envs:
+        made = _mjx_envs[key]
+    elif env.startswith(playground.PREFIX):
+        made = playground.registered_env(env, env_kwargs)
+    else:
+        made = _make(env, env_kwargs, render_mode)
     if playground.is_mjx(made):
+        _mjx_envs.clear()
+        _mjx_envs[key] = made
         from longrein_training.envs.mjx_env import MjxEnv
 
         with user_code(f"Resetting the environment {env!r}"):

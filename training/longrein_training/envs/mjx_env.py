@@ -1,6 +1,7 @@
 """One simulation of an MJX task as a Gymnasium environment, for checks and evaluation."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import gymnasium
@@ -28,14 +29,18 @@ def repeated(step: Callable[..., Any], times: int, state: Any, action: Any) -> A
     return state.replace(reward=jnp.where(is_over, 0, rewards).sum(0), done=dones.max(0))
 
 
+@lru_cache(1)
+def _compiled(env: Any, action_repeat: int) -> tuple[Any, Any]:
+    return jax.jit(env.reset), jax.jit(partial(repeated, env.step, action_repeat))
+
+
 class MjxEnv(gymnasium.Env[Any, Any]):
     """`model` and `data` follow the simulation, for a renderer. Nothing is compiled before the first reset."""
 
     def __init__(self, task: MjxTask) -> None:
         self.task, self._steps = task, 0
         env = task.env
-        self._reset = jax.jit(env.reset)
-        self._step = jax.jit(lambda state, action: repeated(env.step, task.action_repeat, state, action))
+        self._reset, self._step = _compiled(env, task.action_repeat)
         first = self._reset.eval_shape(jax.random.PRNGKey(0))
         if first.reward.shape or first.done.shape:
             raise InputError(f"{type(env).__name__} must give one reward and one `done`, for a single simulation.")
