@@ -44,10 +44,8 @@ def test_ppos_critic_learns_the_known_values(truncates, values):
     np.testing.assert_allclose(ppo.critic(ppo.state.critic.weights, seen)[0][:, 0], values, atol=0.03)
 
 
-@pytest.mark.parametrize(("pessimism", "target"), [(1, 5.5), (0, 6.4)])
-def test_sacs_target_takes_the_lower_critic_and_bootstraps_unless_terminated(pessimism, target):
-    known = f"gamma=0.9 sac.initial_temperature=1e-9 sac.pessimism={pessimism}"
-    sac = trainer(f"env=toy_envs:Toy {SMALL_SAC} {known}").engine.learner
+def test_sacs_target_takes_the_lower_critic_and_bootstraps_unless_terminated():
+    sac = trainer(f"env=toy_envs:Toy {SMALL_SAC} gamma=0.9 sac.initial_temperature=1e-9").engine.learner
     targets = jax.tree.map(np.zeros_like, sac.state.networks.targets)
     last = f"{len(sac.critic.layers) - 1}.bias"
     targets["a"][last] += 7
@@ -55,7 +53,7 @@ def test_sacs_target_takes_the_lower_critic_and_bootstraps_unless_terminated(pes
     zeros = np.zeros((2, 1), np.float32)
     batch = Transitions(zeros, zeros, zeros, zeros + 1, np.array([[0], [1]]))
     np.testing.assert_allclose(
-        sac.critic_target(sac.state.networks._replace(targets=targets), batch, zeros), [[target], [1]], rtol=1e-6
+        sac.critic_target(sac.state.networks._replace(targets=targets), batch, zeros), [[5.5], [1]], rtol=1e-6
     )
 
 
@@ -86,6 +84,13 @@ def test_ppo_learns_every_kind_of_action_from_every_kind_of_observation(actions)
         action = policy.act({key: part for key, part in env.observe().items() if key != "secret"})
         assert env.action_space.contains(action)
         np.testing.assert_array_equal(action, answer)
+
+
+@pytest.mark.parametrize("kind", [SMALL_PPO, SMALL_SAC], ids=["ppo", "sac"])
+def test_a_policy_takes_the_whole_observation_but_heeds_only_the_first_features(kind):
+    policy = advance(trainer(f"env=Pendulum-v1 {kind} network.first_features=2 steps=256")).policy()
+    same, other_speed, other_angle = from_bytes(to_bytes(policy), "policy").step([[1, 0, 0], [1, 0, 5], [1, 1, 0]])[0]
+    assert same == other_speed != other_angle
 
 
 @pytest.mark.parametrize(("memory", "score"), [("gru", 1), ("lstm", 1), ("none", 0.5)])

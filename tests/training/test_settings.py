@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from longrein_policy.errors import InputError
 from longrein_policy.storage import Location
-from longrein_training.settings.resolve import _presets, dotted, flat_settings, resolve, validate
+from longrein_training.settings.presets import _presets
+from longrein_training.settings.resolve import dotted, flat_settings, resolve, validate
 from longrein_training.settings.schema import FIELDS
 from longrein_training.settings.sweep import configurations
 from longrein_training.settings.text import read_assignments, read_experiment
@@ -152,9 +153,11 @@ def test_any_typed_value_is_read_or_refused_with_our_own_error(text):
 
 
 def test_every_preset_and_example_is_valid():
-    for algo, presets in _presets().items():
-        for env in presets:
-            assert resolve({"env": env, "algo": algo}).algo == algo
+    for name, presets in _presets().items():
+        words = {"rllib": "engine", "ppo": "algo", "sac": "algo", "thrifty": "preset"}
+        choice = {words[word]: word for word in name.split("-")}
+        for env, entry in presets.items():
+            assert dotted(entry).items() <= flat_settings(resolve({"env": env, **choice})).items()
     examples = list((ROOT / "examples").glob("*.yaml"))
     assert examples
     for example in examples:

@@ -41,6 +41,8 @@ class JaxEngine:
         device, count = jax.default_backend(), self.learner.devices.count if isinstance(self.learner, PPO) else 1
         where = f"{count} {device} devices" if count > 1 else device
         notes = [f"{self.plan.settings.env} runs through {self.plan.spec.route}; the learner is on {where}."]
+        if (most := self.plan.settings.network.first_features) and most < self.plan.spec.width:
+            notes.append(f"network.first_features: learning from the first {most} of {self.plan.spec.width} features.")
         if gpus and device == "cpu":
             notes.append(
                 "WARNING: this trial holds a GPU that JAX cannot use, and trains on the CPU. "

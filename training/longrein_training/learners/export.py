@@ -10,11 +10,16 @@ import numpy as np
 
 from longrein_policy.inputs import Normalizer, encode
 from longrein_policy.policy import Policy
+from longrein_training.learners.moments import Moments
 from longrein_training.learners.networks import Network, Weights
+from longrein_training.learners.senses import Senses
 from longrein_training.plan import Plan
 
 
-def actor_policy(plan: Plan, actor: Network, weights: Weights, normalizer: Normalizer) -> Policy:
+def actor_policy(plan: Plan, actor: Network, weights: Weights, senses: Senses, moments: Moments) -> Policy:
+    if unread := len(senses.policy_columns) - len(senses.actor_columns):  # The policy takes these too, with weight 0.
+        weights = weights | {"0.weight": np.pad(weights["0.weight"], ((0, unread), (0, 0)))}
+    normalizer = senses.normalizer(moments, senses.policy_columns)
     actions = partial(trainer_actions, plan, actor, weights, normalizer)
     return plan.policy(normalizer, actor.numpy_layers(weights), actions)
 

@@ -184,8 +184,7 @@ class PPO:
         return actor_loss - self.settings.entropy * entropy + critic_loss, metrics
 
     def policy(self) -> Policy:
-        normalizer = self.senses.normalizer(self.state.observations, self.senses.actor_columns)
-        return actor_policy(self.plan, self.actor, self.state.actor.weights, normalizer)
+        return actor_policy(self.plan, self.actor, self.state.actor.weights, self.senses, self.state.observations)
 
     def save(self) -> dict[str, Array]:
         return flatten(self.state)

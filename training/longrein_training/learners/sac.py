@@ -119,13 +119,10 @@ class SAC:
         x = jnp.concatenate([features[:, self.senses.critic_columns], action], -1)
         return [self.critic(weights, x)[0] for weights in critics.values()]
 
-    def cautious(self, first: jax.Array, second: jax.Array) -> jax.Array:
-        return (first + second - self.settings.pessimism * jnp.abs(first - second)) / 2
-
     def critic_target(self, networks: Networks, batch: Transitions, noise: Any) -> jax.Array:
         """A time limit bootstraps from the observation that it cut off; a true end does not."""
         action, log_prob = self.act(networks.actor.weights, batch.reached, noise)
-        value = self.cautious(*self.values(networks.targets, batch.reached, action))
+        value = jnp.minimum(*self.values(networks.targets, batch.reached, action))
         soft_value = value - jnp.exp(networks.temperature.weights["log"]) * log_prob
         return batch.reward + self.plan.settings.gamma * (1 - batch.terminated) * soft_value
 
@@ -137,7 +134,7 @@ class SAC:
         self, weights: Weights, networks: Networks, features: Any, noise: Any
     ) -> tuple[jax.Array, jax.Array]:
         action, log_prob = self.act(weights, features, noise)
-        value = self.cautious(*self.values(networks.critics.weights, features, action))
+        value = jnp.minimum(*self.values(networks.critics.weights, features, action))
         return (jnp.exp(networks.temperature.weights["log"]) * log_prob - value).mean(), -log_prob.mean()
 
     def update(
@@ -176,8 +173,7 @@ class SAC:
     def policy(self) -> Policy:
         weights = jax.device_get(self.state.networks.actor.weights)
         means = {name: weights[name][..., : first.shape[-1]] for name, first in self.mean.first_weights.items()}
-        normalizer = self.senses.normalizer(self.state.observations, self.senses.actor_columns)
-        return actor_policy(self.plan, self.mean, means, normalizer)
+        return actor_policy(self.plan, self.mean, means, self.senses, self.state.observations)
 
     def save(self) -> dict[str, Array]:
         return flatten(self.state) | flatten(self.replay.save(), "replay/")

@@ -16,7 +16,9 @@ _INHERITED_SAMPLES = 1e6  # An inherited normaliser weighs this much, so that th
 class Senses:
     def __init__(self, plan: Plan) -> None:
         spec, start = plan.spec, plan.start
-        self.actor_columns, self.critic_columns = spec.columns(plan.actor_inputs), spec.columns(plan.critic_inputs)
+        self.policy_columns, most = spec.columns(plan.actor_inputs), plan.settings.network.first_features
+        self.actor_columns = self.policy_columns[: None if start else most]
+        self.critic_columns = spec.columns(plan.critic_inputs)[:most]
         self.clip = _CLIP if plan.settings.normalize_observations else None
         if start:
             self.clip = start.normalizer.clip if start.normalizer else None

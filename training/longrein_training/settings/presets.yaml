@@ -19,8 +19,8 @@ ppo:
     num_envs: 32
     lr: 4.0e-4
     gamma: 0.98
-    network: {activation: relu}
-    ppo: {rollout: 64, minibatch: 256, epochs: 5, gae_lambda: 0.9, initial_std: 0.3}
+    network: &blind {first_features: 27} # The other 78 are contact forces, whose noise costs a third of the score.
+    ppo: {rollout: 32, minibatch: 256, epochs: 8, gae_lambda: 0.8, initial_std: 0.3}
   Walker2d-v5: &walker
     num_envs: 32
     lr: 7.0e-4
@@ -52,13 +52,37 @@ sac:
     sac: {batch: 128, updates_per_step: 0.5, rollout: 8, warmup: 1000, tau: 0.01, initial_temperature: 0.2}
   Pendulum-v1:
     steps: 20_000
-  HalfCheetah-v5: &robot
+  Hopper-v5: &robot
     num_envs: 16
-    sac: {updates_per_step: 0.25, actor_every: 2, rollout: 4, warmup: 5000}
-  Ant-v5: *robot
-  Hopper-v5: *robot
+    lr_schedule: linear
+    sac: {updates_per_step: 0.25, actor_every: 2, rollout: 4, warmup: 5000, initial_temperature: 0.05}
+  HalfCheetah-v5:
+    <<: *robot
+    lr: 2.0e-3
+    gamma: 0.98
+    sac: {updates_per_step: 0.25, actor_every: 2, rollout: 4, warmup: 5000, initial_temperature: 0.05, tau: 0.02}
+  Ant-v5:
+    <<: *robot
+    gamma: 0.98
+    network: *blind
   Humanoid-v5: *robot
   Walker2d-v5: *robot
+
+sac-thrifty:
+  "*":
+    steps: 100_000
+    num_envs: 1
+    lr: 1.0e-3
+    lr_schedule: constant
+    network: {hidden: [128, 128], activation: relu, layer_norm: true}
+    sac: {batch: 128, updates_per_step: 2, actor_every: 2, rollout: 16, warmup: 1000, tau: 0.01, initial_temperature: 0.2}
+  Pendulum-v1:
+    steps: 6_000
+  HalfCheetah-v5:
+    gamma: 0.98
+  Ant-v5:
+    gamma: 0.98
+    network: *blind
 
 rllib-ppo:
   "*":

@@ -88,8 +88,8 @@ _JAX_ONLY = (
     "init_from",
     "domain_randomization",
     *(f"network.{name}" for name in ("critic_hidden", "layer_norm", "memory", "actor_obs", "critic_obs")),
+    "network.first_features",
     "sac.actor_every",
-    "sac.pessimism",
 )
 
 

@@ -85,6 +85,9 @@ class NetworkSettings(Section):
     )
     actor_obs: Groups | None = setting(None, "The observation groups that the policy sees. Default: all.", fixed=True)
     critic_obs: Groups | None = setting(None, "The observation groups that the critic sees. Default: all.", fixed=True)
+    first_features: Count | None = setting(
+        None, "Each network learns from only this many of its features, the first. Default: all.", fixed=True
+    )
 
 
 class PPOSettings(Section):
@@ -107,7 +110,6 @@ class SACSettings(Section):
     warmup: Whole = setting(5000, "Steps with random actions before learning starts.", fixed=True)
     buffer: Count = setting(1_000_000, "Transitions that the replay buffer holds.", fixed=True)
     tau: Share = setting(0.005, "How fast the target critics follow.")
-    pessimism: Share = setting(1.0, "1 values an action by the lower of the two critics, 0 by their mean.")
     initial_temperature: Positive = setting(1.0, "First weight of the entropy, which then tunes itself.", fixed=True)
 
 
