@@ -19,7 +19,7 @@ setup: .venv/.dev
 	touch $@
 
 test: setup
-	$(WRAP) $(BIN)/pytest -q --durations=15
+	$(WRAP) $(BIN)/pytest -q --durations=15 --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check .

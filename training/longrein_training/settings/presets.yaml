@@ -11,10 +11,11 @@ ppo:
     steps: 100_000
   HalfCheetah-v5:
     num_envs: 32
+    lr: 6.0e-4
     gamma: 0.98
-    network: {activation: relu}
+    network: {hidden: [128, 128], activation: relu}
     # With more noise the cheetah often falls on its back, and learns to slide along on it.
-    ppo: {rollout: 64, minibatch: 256, epochs: 5, gae_lambda: 0.92, initial_std: 0.3}
+    ppo: {rollout: 32, minibatch: 256, epochs: 5, gae_lambda: 0.92, initial_std: 0.25}
   Ant-v5:
     num_envs: 32
     lr: 4.0e-4
