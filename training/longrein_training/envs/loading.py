@@ -21,6 +21,7 @@ from longrein_training.envs.task import MujocoTask
 from longrein_training.envs.user_code import user_code
 
 Env = gymnasium.Env[Any, Any]
+_QUOTED = re.compile(r"true|false|[-+]?[\d.][\d._e+-]*", re.IGNORECASE)  # As text, even "false" would count as true.
 _mjx_envs: dict[str, Any] = {}  # The last one. It has no state, and another would be compiled anew.
 
 
@@ -97,9 +98,12 @@ def _make(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None) -> A
         raise InputError(f"Unknown environment {env!r} in the setting 'env'.{_nearest(name, module)}")
 
     kwargs = dict(env_kwargs)
-    parameters: list[str] = []
+    parameters: dict[str, Any] = {}
     with suppress(ValueError):  # Compiled code may have no signature.
-        parameters = list(inspect.signature(creator).parameters)
+        parameters = {name: one.default for name, one in inspect.signature(creator).parameters.items()}
+    for key, value in kwargs.items():
+        if isinstance(parameters.get(key), int | float) and isinstance(value, str) and _QUOTED.fullmatch(value):
+            raise InputError(f"The setting 'env_kwargs.{key}' is the text {value!r}. Write it without quotes.")
     is_task = isinstance(creator, type) and issubclass(creator, MujocoTask)
     if render_mode and not is_task and ("render_mode" in parameters or _renders(creator)):
         kwargs["render_mode"] = render_mode

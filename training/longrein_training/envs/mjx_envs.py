@@ -90,7 +90,7 @@ class MjxEnvs:
             terminated = states.done > 0
             ended = terminated | (ages + 1 >= self._task.max_steps)
             # Playground's tasks end an episode whose physics has blown up. No value is taken from what it reached.
-            reached = self._features(states)
+            reached: Any = self._features(states)
             reached = jnp.where(terminated[:, None] & ~jnp.isfinite(reached), 0, reached)
             row = Rollout(features, starts, output, sample, reached, states.reward, terminated, ended)
             return (_replaced(states, spares, ended), jnp.where(ended, 0, ages + 1), memory), row
