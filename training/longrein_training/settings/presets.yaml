@@ -22,13 +22,14 @@ ppo:
     gamma: 0.98
     network: &blind {first_features: 27} # The other 78 are contact forces, whose noise costs a third of the score.
     ppo: {rollout: 32, minibatch: 256, epochs: 8, gae_lambda: 0.8, initial_std: 0.3}
-  Walker2d-v5: &walker
+  Walker2d-v5:
     num_envs: 32
     lr: 7.0e-4
     ppo: {rollout: 64, minibatch: 256, epochs: 8, initial_std: 0.5}
   Hopper-v5:
-    <<: *walker
-    gamma: 0.995 # With a nearer horizon it hops faster, and falls before the episode's end.
+    lr: 5.0e-4
+    # With less noise or a farther horizon, it often learns only to stand still.
+    ppo: {rollout: 128, minibatch: 256, epochs: 8, initial_std: 1.0}
   Humanoid-v5:
     num_envs: 64
     lr: 3.0e-4
