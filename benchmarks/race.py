@@ -1,12 +1,13 @@
 """Return against training time on HalfCheetah-v5, for Longrein's preset and its peers' defaults, as a plot.
 
-python benchmarks/race.py ppo --seconds 120 --plot docs/images/race-ppo.png
-python benchmarks/race.py sac --seconds 1200 --plot docs/images/race-sac.png
+python benchmarks/race.py ppo --seconds 100 --plot docs/images/race-ppo.png --set seeds=1,2,3
+python benchmarks/race.py sac --seconds 1000 --plot docs/images/race-sac.png
 
 Each library has the same seconds and cores. A return is the mean of the last 32 training episodes.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import time
@@ -56,8 +57,10 @@ def main() -> None:
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
     given = {"env": ENV, "algo": args.algo, "seeds": SEED, **read_assignments(args.set)}
-    rows = pq.read_table(longrein.train(given, args.out / f"{args.algo}-{ENV}").trials[0].metrics).to_pylist()
-    curves = {"Longrein": [(r["seconds"], int(r["steps"]), r["return_mean"]) for r in rows if r["return_mean"]]}
+    curves: dict[str, Curve] = {}
+    for trial in longrein.train(given, args.out / f"{args.algo}-{ENV}").trials:
+        rows = [row for row in pq.read_table(trial.metrics).to_pylist() if row["return_mean"]]
+        curves[f"Longrein, seed {trial.seed}"] = [(r["seconds"], int(r["steps"]), r["return_mean"]) for r in rows]
     for name, library in PEERS[args.algo].items():
         if not (file := args.out / f"{args.algo}-{library}.json").exists():
             process = multiprocessing.get_context("spawn").Process(
@@ -69,9 +72,11 @@ def main() -> None:
 
     figure = Figure((6.4, 3.6), dpi=110, layout="constrained")
     axes = figure.subplots(subplot_kw={"xlabel": "Seconds of training", "ylabel": "Return"})
+    dashes, colors = itertools.cycle(["-", "--", ":"]), iter(["C1", "C2"])
     for name, whole in curves.items():
         curve = [point for point in whole if point[0] <= args.seconds]
-        axes.plot(*np.array(curve).T[::2], label=name, linewidth=2)
+        style = {"color": "C0", "linestyle": next(dashes)} if name.startswith("Longrein") else {"color": next(colors)}
+        axes.plot(*np.array(curve).T[::2], label=name, linewidth=2, **style)
         passed = next((f"after {t:,.0f} s and {n:,} steps" for t, n, score in curve if score >= MARK), "never")
         print("{}: {:,.0f} s, {:,} steps, return {:,.0f}; reached {:,} {}".format(name, *curve[-1], MARK, passed))
     axes.set(title=f"{args.algo.upper()} on {ENV}", xlim=(0, args.seconds))

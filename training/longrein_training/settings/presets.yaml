@@ -9,6 +9,16 @@ ppo:
     gamma: 0.95
   CartPole-v1:
     steps: 100_000
+  Acrobot-v1:
+    steps: 200_000
+  MountainCar-v0:
+    steps: 500_000
+    ppo: {rollout: 16, epochs: 4, gae_lambda: 0.98}
+  MountainCarContinuous-v0:
+    steps: 200_000
+    gamma: 0.9999
+    # Only full throttle at random finds the goal before the car learns to save its fuel.
+    ppo: {rollout: 512, minibatch: 512, gae_lambda: 0.99, initial_std: 4.0}
   HalfCheetah-v5:
     num_envs: 32
     lr: 6.0e-4
@@ -60,9 +70,8 @@ sac:
     sac: {updates_per_step: 0.25, actor_every: 2, rollout: 4, warmup: 5000, initial_temperature: 0.05}
   HalfCheetah-v5:
     <<: *robot
-    lr: 2.0e-3
-    gamma: 0.98
-    sac: {updates_per_step: 0.25, actor_every: 2, rollout: 4, warmup: 5000, initial_temperature: 0.05, tau: 0.02}
+    network: {hidden: [256, 256], layer_norm: false} # Narrower networks level off near 6,500.
+    sac: {batch: 256, updates_per_step: 0.125, actor_every: 2, rollout: 4, warmup: 5000, tau: 0.02}
   Ant-v5:
     <<: *robot
     gamma: 0.98
