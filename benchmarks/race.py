@@ -34,13 +34,13 @@ def peer(library: str, algo: str, seconds: float, file: Path) -> None:
 
     envs = make_vec_env(ENV, seed=SEED)
     kind = getattr(import_module(library), algo.upper())
-    model = kind("MlpPolicy", VecNormalize(envs) if algo == "ppo" else envs, seed=SEED, stats_window_size=32)
+    model = kind("MlpPolicy", VecNormalize(envs) if algo == "ppo" else envs, seed=SEED)
     curve: Curve = []
     start = time.perf_counter()
 
     def watch(*_: Any) -> bool:
         if model.num_timesteps % 1000 == 1 and model.ep_info_buffer:
-            score = float(np.mean([episode["r"] for episode in model.ep_info_buffer]))
+            score = float(np.mean([episode["r"] for episode in model.ep_info_buffer][-32:]))
             curve.append((time.perf_counter() - start, model.num_timesteps, score))
         return time.perf_counter() - start < seconds
 
