@@ -82,7 +82,7 @@ def main() -> None:
     axes.set(title=f"{args.algo.upper()} on {ENV}", xlim=(0, args.seconds))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(args.plot)
 
 
