@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 from matplotlib.figure import Figure
 
 import longrein
+from longrein_training.envs.monitor import RECENT_EPISODES
 from longrein_training.settings.text import read_assignments
 
 ENV, SEED, MARK = "HalfCheetah-v5", 1, 5000
@@ -40,7 +41,7 @@ def peer(library: str, algo: str, seconds: float, file: Path) -> None:
 
     def watch(*_: Any) -> bool:
         if model.num_timesteps % 1000 == 1 and model.ep_info_buffer:
-            score = float(np.mean([episode["r"] for episode in model.ep_info_buffer][-32:]))
+            score = float(np.mean([episode["r"] for episode in model.ep_info_buffer][-RECENT_EPISODES:]))
             curve.append((time.perf_counter() - start, model.num_timesteps, score))
         return time.perf_counter() - start < seconds
 
