@@ -1,7 +1,9 @@
 """A SOURCE is a run, a trial, a checkpoint, a policy file or another tool's checkpoint. Loads no Ray or JAX."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from longrein_cluster.runs import TRIAL_FILE, Run, best_trial, good_checkpoints, read_trial
@@ -24,10 +26,13 @@ class Source:
     from_run: bool  # Whether it lies in a run folder, whose environment module may be imported.
 
 
-def load_source(source: Pathlike, **facts: Any) -> Source:
-    """`facts` are what another tool's file does not hold, such as `activation`."""
+def load_source(source: Pathlike, env_kwargs: Mapping[str, Any] | None = None, /, **facts: Any) -> Source:
+    """`facts` are what another tool's file does not hold, such as `activation`.
+
+    `env_kwargs` are for an environment that has to be made to learn its spaces.
+    """
     location, chosen = _locate(Location.parse(source))
-    policy, notes = load_stored(location, describe_env=_describe_env, **facts)
+    policy, notes = load_stored(location, describe_env=partial(_describe_env, env_kwargs or {}), **facts)
     return Source(policy, (*chosen, *notes), _is_in_run(location))
 
 
@@ -67,9 +72,9 @@ def _is_in_run(location: Location) -> bool:
     return any(folder.name in ("trials", "checkpoints") and Run.is_at(folder.parent) for folder in folders[2:4])
 
 
-def _describe_env(name: str) -> tuple[tuple[Input, ...], Head, float | None]:
+def _describe_env(env_kwargs: Mapping[str, Any], name: str) -> tuple[tuple[Input, ...], Head, float | None]:
     from longrein_training.envs.loading import control_period, make_env
     from longrein_training.envs.spaces import head_of, inputs_of
 
-    with make_env(name, {}) as env:
+    with make_env(name, env_kwargs) as env:
         return inputs_of(env.observation_space), head_of(env.action_space, "clip"), control_period(env)

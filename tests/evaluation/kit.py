@@ -32,9 +32,9 @@ def saved(policy, path):
     return path
 
 
-def fill(source, out, episodes, videos=0, seed=0, max_steps=None, each=None, **facts):
+def fill(source, out, episodes, videos=0, seed=0, max_steps=None, each=None, env_kwargs=None, **facts):
     """Do in this process what `evaluate` does on Ray. Gives the seeds that had to be played."""
-    subjects = load_subjects(select(Location.parse(source), each), {}, max_steps, facts)
+    subjects = load_subjects(select(Location.parse(source), each), env_kwargs or {}, max_steps, facts)
     folder, seeds = Folder(Location.parse(out), subjects, range(seed, seed + episodes), videos, False), []
     for batch in folder.missing(workers=2):
         results, failure = play_batch(batch)

@@ -60,6 +60,15 @@ def test_a_file_from_elsewhere_does_not_choose_what_is_imported():
     assert Path("imported").exists()
 
 
+def test_another_environment_is_made_with_the_given_arguments_before_its_fit_is_judged():
+    saved(random_policy(env="HalfCheetah-v5"), "p.safetensors")  # Walker2d has its 17 inputs only by default.
+    wider = {"exclude_current_positions_from_observation": False}
+    with pytest.raises(InputError, match="does not fit Walker2d-v5"):
+        evaluate("p.safetensors", "out", env="Walker2d-v5", env_kwargs=wider)
+    saved(random_policy(inputs=(Input((18,)),), env="HalfCheetah-v5", env_kwargs=wider), "p.safetensors")
+    assert fill("p.safetensors", "out", episodes=1, max_steps=2, env="Walker2d-v5", env_kwargs=wider) == [0]
+
+
 def test_an_endless_environment_is_cut_and_the_user_is_told(capsys):
     saved(corridor_policy(None, env_kwargs={"length": None}), "p.safetensors")
     fill("p.safetensors", "out", episodes=1, videos=1, env=CORRIDOR)

@@ -87,6 +87,7 @@ def test_an_exception_in_a_subprocess_shows_the_users_own_traceback():
         ("no_such_module:Walk-v0", {}, "names the module 'no_such_module'"),
         ("Pendulum-v1", {"gg": 5}, "'env_kwargs.gg'. Did you mean 'env_kwargs.g'?"),
         ("Pendulum-v1", {"g": "5"}, "'env_kwargs.g' is the text '5'"),
+        ("Pendulum-v1", {"max_episode_steps": "50"}, "without quotes"),
         ("Hopper-v5", {"terminate_when_unhealthy": "false"}, "without quotes"),
         ("Hopper-v5", {"healthy_rewad": 5}, "Did you mean 'env_kwargs.healthy_reward'?"),
         ("builtins:dict", {}, "not a gymnasium.Env"),

@@ -47,7 +47,7 @@ def load_subjects(
     with ExitStack() as stack:
         made: dict[str, tuple[gymnasium.Env[Any, Any], str]] = {}
         for name, location in sources:
-            source = load_source(location, **facts)
+            source = load_source(location, env_kwargs, **facts)
             for note in () if subjects else source.notes:  # Those of a run's other policies say the same.
                 say(note)
             env_id = _allowed_env(source, location, facts.get("env"))

@@ -101,8 +101,9 @@ def _make(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None) -> A
     parameters: dict[str, Any] = {}
     with suppress(ValueError):  # Compiled code may have no signature.
         parameters = {name: one.default for name, one in inspect.signature(creator).parameters.items()}
+    defaults = {"max_episode_steps": 0, **parameters}  # Gymnasium takes the first for itself.
     for key, value in kwargs.items():
-        if isinstance(parameters.get(key), int | float) and isinstance(value, str) and _QUOTED.fullmatch(value):
+        if isinstance(defaults.get(key), int | float) and isinstance(value, str) and _QUOTED.fullmatch(value):
             raise InputError(f"The setting 'env_kwargs.{key}' is the text {value!r}. Write it without quotes.")
     is_task = isinstance(creator, type) and issubclass(creator, MujocoTask)
     if render_mode and not is_task and ("render_mode" in parameters or _renders(creator)):

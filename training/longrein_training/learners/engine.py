@@ -42,7 +42,8 @@ class JaxEngine:
         where = f"{count} {device} devices" if count > 1 else device
         notes = [f"{self.plan.settings.env} runs through {self.plan.spec.route}; the learner is on {where}."]
         if (most := self.plan.settings.network.first_features) and most < self.plan.spec.width:
-            notes.append(f"network.first_features: learning from the first {most} of {self.plan.spec.width} features.")
+            who = "the critic learns" if self.plan.start else "learning"
+            notes.append(f"network.first_features: {who} from the first {most} of {self.plan.spec.width} features.")
         if gpus and device == "cpu":
             notes.append(
                 "WARNING: this trial holds a GPU that JAX cannot use, and trains on the CPU. "

@@ -87,7 +87,11 @@ _DERIVED = {
 _JAX_ONLY = (
     "init_from",
     "domain_randomization",
-    *(f"network.{name}" for name in ("critic_hidden", "layer_norm", "memory", "actor_obs", "critic_obs")),
+    "network.critic_hidden",
+    "network.layer_norm",
+    "network.memory",
+    "network.actor_obs",
+    "network.critic_obs",
     "network.first_features",
     "sac.actor_every",
 )

@@ -86,7 +86,7 @@ class NetworkSettings(Section):
     actor_obs: Groups | None = setting(None, "The observation groups that the policy sees. Default: all.", fixed=True)
     critic_obs: Groups | None = setting(None, "The observation groups that the critic sees. Default: all.", fixed=True)
     first_features: Count | None = setting(
-        None, "Each network learns from only this many of its features, the first. Default: all.", fixed=True
+        None, "New networks learn from only this many of their features, the first. Default: all.", fixed=True
     )
 
 
