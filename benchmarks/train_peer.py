@@ -42,6 +42,7 @@ def peer(library: str, algo: str, env_id: str, steps: int, skip: int, group: int
         pace = {"learning_starts": 1000, "train_freq": group, "gradient_steps": group}
         model = module.SAC("MlpPolicy", envs, **pace, batch_size=256, policy_kwargs=shape, seed=0)
     model.learn(skip)
+    print("warm", flush=True)  # For start.py.
     first, start = model.num_timesteps, time.perf_counter()
     model.learn(steps - skip, reset_num_timesteps=False)
     return (model.num_timesteps - first) / (time.perf_counter() - start)

@@ -84,6 +84,13 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def _leave_out_unused_services() -> None:
+    """Even without a dashboard or an autoscaler, Ray starts a process for each and waits. It has no public switch."""
+    from ray._private.node import Node
+
+    Node.start_api_server = Node.start_monitor = lambda *_, **__: None
+
+
 def _run_head(folder: str, answer: int, cpus: int) -> None:
     os.set_inheritable(answer, False)
     if sys.platform == "linux":  # Adopt the workers of a raylet that dies, so that they end with the rest.
@@ -92,6 +99,7 @@ def _run_head(folder: str, answer: int, cpus: int) -> None:
     try:
         import ray
 
+        _leave_out_unused_services()
         context = ray.init(
             address="local",
             # A container's quota can be lower than the cores that this process may run on, and Ray knows it.
@@ -100,8 +108,12 @@ def _run_head(folder: str, answer: int, cpus: int) -> None:
             log_to_driver=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             _temp_dir=folder,
-            # Our workers have a runtime environment, so idle ones without it would only cost start-up time.
-            _system_config={"prestart_worker_first_driver": False, "enable_worker_prestart": False},
+            _system_config={
+                # Our workers have a runtime environment, so idle ones without it would only cost start-up time.
+                "prestart_worker_first_driver": False,
+                "enable_worker_prestart": False,
+                "enable_metrics_collection": False,  # Only a dashboard would read them.
+            },
         )
         line = f"ready {context.address_info['gcs_address']}"
     except Exception as error:

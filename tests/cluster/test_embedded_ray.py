@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -22,7 +23,7 @@ with connect():
 
 
 @pytest.mark.ray
-def test_only_workers_get_the_users_proxy_and_a_killed_command_leaves_no_ray():
+def test_the_head_is_lean_only_workers_get_the_users_proxy_and_a_killed_command_leaves_no_ray():
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
         env = {**os.environ, "http_proxy": url, "HTTP_PROXY": url}
@@ -30,8 +31,9 @@ def test_only_workers_get_the_users_proxy_and_a_killed_command_leaves_no_ray():
             try:
                 assert command.stdout.readline().strip() == url
                 family = command.children(recursive=True)
-                (asker,) = [p for p in filter(is_alive, family) if any("dashboard.py" in word for word in p.cmdline())]
-                assert asker.environ()["http_proxy"] == "http://127.0.0.1:9"
+                running = {Path(word).name: p for p in filter(is_alive, family) for word in p.cmdline()[:4]}
+                assert running["longrein_cluster.head"].environ()["http_proxy"] == "http://127.0.0.1:9"
+                assert running.keys() & {"log_monitor.py", "dashboard.py", "monitor.py"} == {"log_monitor.py"}
             finally:
                 command.kill()
         wait_for(lambda: not any(map(is_alive, family)), timeout=20)

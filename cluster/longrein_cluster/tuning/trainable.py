@@ -1,12 +1,15 @@
 """A Trainer as a Tune Trainable."""
 
 import errno
+import gc
 import json
 import math
 import os
 import tempfile
 import time
 import traceback
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +31,17 @@ _REPORT_SECONDS = 0.5
 _UPLOAD_PAUSES = (1, 2, 4, 8, 15, 30)
 
 
+@cache
+def _import_quickly(module: str) -> None:
+    """Modules live as long as the process, so the garbage collector need not walk them, now or during training."""
+    gc.disable()
+    try:
+        import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 class Trainable(tune.Trainable):
     """For a Tuner of your own. `config` holds Longrein's settings; the trial uses the one seed in `seeds`."""
 
@@ -41,6 +55,8 @@ class Trainable(tune.Trainable):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Trials may share a GPU.
         if not ray.get_gpu_ids():  # Ray does not hide a node's GPUs from a trial that asked for none.
             os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+        if settings.engine == "jax":
+            _import_quickly("longrein_training.learners.engine")
         from longrein_training.trainer import Trainer
 
         cpus = max(1, int(self.trial_resources.head_cpus)) if self.trial_resources else 1
