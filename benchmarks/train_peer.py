@@ -4,17 +4,20 @@ import json
 import sys
 import time
 from importlib import import_module
-from typing import Any
 
 import numpy as np
 
 
 def physics(env_id: str, steps: int) -> float:
+    """On the model that Longrein steps, which is leaner than Gymnasium's."""
     from mujoco.batch import Batch
 
+    from longrein_training.envs.builtin import builtin_task
+    from longrein_training.envs.lean_physics import stop_timers
     from longrein_training.envs.loading import make_env
 
-    env: Any = make_env(env_id, {}).unwrapped
+    stop_timers()
+    env = builtin_task(env_id, make_env(env_id, {}), {})
     batch = Batch(env.model, 64)
     # The noise of PPO's first policy. Robots that would fall are put back, as an episode's end would.
     controls = np.random.default_rng(0).normal(0, 0.6, (steps // 64, 64, env.model.nu)).clip(-1, 1)

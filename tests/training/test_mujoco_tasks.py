@@ -1,5 +1,7 @@
 """The tuned path against Gymnasium's own environments."""
 
+from pathlib import Path
+
 import mujoco
 import numpy as np
 import pytest
@@ -11,6 +13,8 @@ from trainers import source_of
 CHANGED = [
     ("Hopper-v5", {"healthy_z_range": [0.9, 2], "frame_skip": 2, "ctrl_cost_weight": 0.3, "healthy_reward": 2}),
     ("Walker2d-v5", {"terminate_when_unhealthy": False, "exclude_current_positions_from_observation": False}),
+    ("Hopper-v5", {"terminate_when_unhealthy": False, "reset_noise_scale": 1.5}),  # It folds up and touches itself.
+    ("Ant-v5", {"terminate_when_unhealthy": False, "reset_noise_scale": 1}),
     ("HalfCheetah-v5", {"forward_reward_weight": 3, "max_episode_steps": 70, "reset_noise_scale": 0.3}),
     ("Ant-v5", {"include_cfrc_ext_in_observation": False, "contact_force_range": [-9, 9], "main_body": "aux_1"}),
     ("Humanoid-v5", {"include_cvel_in_observation": False, "contact_cost_range": [0, 0.01]}),
@@ -56,6 +60,26 @@ def test_episodes_start_from_the_same_distribution_as_gymnasium(name):
     states = np.hstack([ours.sim.qpos, ours.sim.qvel])
     np.testing.assert_allclose(states.std(0), expected.std(0), rtol=0.2)
     assert (np.abs(states.mean(0) - expected.mean(0)) < 0.3 * expected.std(0)).all()
+
+
+def test_a_model_file_of_the_users_keeps_its_own_contact_rules(tmp_path):
+    xml = Path(make_env("Hopper-v5", {}).unwrapped.fullpath).read_text()
+    (tmp_path / "icy.xml").write_text(xml.replace('name="floor"', 'name="floor" priority="1" friction="0.01"'))
+    model = source_of("Hopper-v5", {"xml_file": str(tmp_path / "icy.xml")}, 2, 1).open(0).task.model
+    assert (model.npair, model.geom("floor").priority[0]) == (0, 1)
+    assert source_of("Hopper-v5", {}, 2, 1).open(0).task.model.npair
+
+
+def test_training_stops_mujocos_timers():
+    def is_timed():
+        data = mujoco.MjData(model := make_env("Hopper-v5", {}).unwrapped.model)
+        mujoco.mj_step(model, data)
+        return data.timer[mujoco.mjtTimer.mjTIMER_STEP].duration > 0
+
+    mujoco.set_mjcb_time(None)  # The bindings' own clock.
+    assert is_timed()
+    source_of("Hopper-v5", {}, 2, 1).open(0)
+    assert not is_timed()
 
 
 def test_an_argument_that_the_tuned_path_cannot_honour_goes_to_gymnasium():

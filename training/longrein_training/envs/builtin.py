@@ -9,6 +9,7 @@ import mujoco
 import numpy as np
 
 from longrein_policy.layers import Array
+from longrein_training.envs.lean_physics import with_listed_contacts
 from longrein_training.envs.task import MujocoTask
 
 
@@ -26,10 +27,13 @@ def _join(*parts: Array) -> Array:
 
 class _Builtin(MujocoTask):
     normal_velocity_noise = False
+    listed_contacts = True
 
     def __init__(self, env: Any, arguments: Mapping[str, Any]) -> None:
         self.model, self.frame_skip = env.unwrapped.model, env.unwrapped.frame_skip
         self.max_steps, self.dt = env.spec.max_episode_steps or np.iinfo(np.int64).max, env.unwrapped.dt
+        if self.listed_contacts and arguments["xml_file"] == _defaults(env)["xml_file"]:
+            self.model = with_listed_contacts(env.unwrapped.fullpath)
         if self.model.ntree == 1:  # It has one island, and looking for more takes 4% of a step.
             self.model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND.value
         self.args = SimpleNamespace(**arguments)
@@ -125,6 +129,7 @@ class Ant(_Upright):
 
 class Humanoid(_Upright):
     contact_forces = True
+    listed_contacts = False  # Its contacts would come in another order, which changes the rounding.
     hidden_positions = 2
 
     def x(self, sim: Any) -> Array:

@@ -108,7 +108,7 @@ def _make(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None) -> A
     is_task = isinstance(creator, type) and issubclass(creator, MujocoTask)
     if render_mode and not is_task and ("render_mode" in parameters or _renders(creator)):
         kwargs["render_mode"] = render_mode
-    with user_code(f"Making the environment {env!r}"), _quiet_mujoco() if "mujoco" in sys.modules else nullcontext():
+    with user_code(f"Making the environment {env!r}"), quiet_mujoco() if "mujoco" in sys.modules else nullcontext():
         try:
             return maker(**kwargs)
         except TypeError as error:
@@ -157,7 +157,7 @@ def _nearest(name: str, module: ModuleType | None) -> str:
 
 
 @contextmanager
-def _quiet_mujoco() -> Iterator[None]:
+def quiet_mujoco() -> Iterator[None]:
     """MuJoCo writes its warnings, such as one about HalfCheetah's model, to a file in the working folder."""
     import mujoco
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from longrein_policy.layers import Array
 from longrein_training.envs.interface import Step
+from longrein_training.envs.lean_physics import stop_timers
 from longrein_training.envs.simulations import Simulations
 from longrein_training.envs.spaces import inputs_of
 from longrein_training.envs.task import MujocoTask
@@ -14,6 +15,7 @@ from longrein_training.streams import Stream, stream
 
 class MujocoEnvs:
     def __init__(self, task: MujocoTask, count: int, seed: int, threads: int) -> None:
+        stop_timers()
         self.task, self._seed = task, seed
         self.sim = Simulations(task, count, min(threads, count))
         self._inputs = inputs_of(self.sim.rehearse())
