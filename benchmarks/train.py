@@ -19,7 +19,7 @@ SETTINGS = {
     "sac": "num_envs=1 sac.updates_per_step=1 sac.batch=256 sac.warmup=1000 network.hidden=256,256 "
     "network.activation=relu",
 }
-STEPS = {"ppo": (102_400, 8192), "sac": (1792, 1024)}  # In all, and left out of the steady rate.
+STEPS = {"ppo": (102_400, 8192), "sac": (4096, 1024)}  # In all, and left out of the steady rate.
 PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 
 

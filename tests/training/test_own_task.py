@@ -9,6 +9,7 @@ import pytest
 import longrein
 from longrein_policy.errors import InputError
 from longrein_training.envs.loading import make_env
+from longrein_training.envs.simulations import Simulations
 from trainers import source_of
 
 
@@ -84,3 +85,12 @@ def test_a_derived_field_is_right_from_its_first_read(ball):
 def test_a_tasks_mistake_is_named(ball, kwargs, message):
     with pytest.raises(InputError, match=message):
         source_of(ball, kwargs, 2, 1)
+
+
+def test_a_push_shows_in_the_forces_of_a_body_that_touches_nothing():
+    task = Ball()
+    task.contact_forces = True
+    sim = Simulations(task, 3, 1)
+    sim.xfrc_applied[1, 1, 0] = 5
+    sim.advance(np.zeros((3, 1)))
+    assert sim.cfrc_ext[:, 1, 3].tolist() == [0, 5, 0]

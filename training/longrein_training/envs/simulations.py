@@ -31,6 +31,7 @@ class Simulations(Batch):
         if task.contact_forces:
             self._derived["cfrc_ext"] = np.zeros((count, task.model.nbody, 6))
             self._scratch = mujoco.MjData(task.model)
+            self._contacts, self._pushes = super().bind("ncon"), super().bind("xfrc_applied")
 
     def bind(self, name: str) -> Array:
         if name in self._derived:
@@ -69,11 +70,7 @@ class Simulations(Batch):
         self.step(nstep=self._task.frame_skip)
         self._copy_outputs(slice(None))
         if self._task.contact_forces:
-            # A force sensor would make the Batch compute these, but at another substep than Gymnasium's.
-            forces, data, computed = self._derived["cfrc_ext"], self._scratch, self._scratch.cfrc_ext
-            for index in range(self.nsim):
-                mujoco.mj_rnePostConstraint(self.model, self.get_data(index, data))
-                forces[index] = computed
+            self._compute_contact_forces()
         return np.array(self._task.reward(self, action), np.float64), np.array(self._task.terminated(self), bool)
 
     def rehearse(self) -> spaces.Space[Any]:
@@ -106,6 +103,15 @@ class Simulations(Batch):
             if key not in saved or saved[key].shape != array.shape:
                 raise InputError(f"The task has changed since the checkpoint: its {key} no longer fits.")
             array[...] = saved[key]
+
+    def _compute_contact_forces(self) -> None:
+        """A force sensor would make the Batch compute these, but at another substep than Gymnasium's."""
+        forces, data, computed = self._derived["cfrc_ext"], self._scratch, self._scratch.cfrc_ext
+        forces[:] = 0
+        # This loop has one thread, so it passes over a robot in flight, which nothing touches, pushes or holds.
+        for index in np.flatnonzero((self._contacts > 0) | self._pushes.any((1, 2)) | (self.model.neq > 0)).tolist():
+            mujoco.mj_rnePostConstraint(self.model, self.get_data(index, data))
+            forces[index] = computed
 
     def _copy_outputs(self, ids: Array | slice) -> None:
         for name, output in self._outputs.items():

@@ -11,6 +11,7 @@ import jax
 
 # On a CPU, XLA's YNNPACK kernels win on large matrix products. On 512 x 64 x 64 they take 1.4 times as long.
 _WITHOUT_YNNPACK, _LARGE_PRODUCT = {"xla_cpu_experimental_ynn_fusion_type": ""}, 256**3
+_WIDE_VECTORS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # Where the CPU has them; XLA stops at 256 bits.
 _CACHE_BYTES = 2**27
 
 
@@ -39,5 +40,5 @@ def cache_compilations(threads: int) -> None:
 def compiled(update: Callable[..., Any], batch: int, weights: Mapping[str, Any]) -> Callable[..., Any]:
     """The update may reuse the memory of its first argument. `batch` and `weights` tell how large its products are."""
     is_small = batch * max(array.size for array in weights.values()) < _LARGE_PRODUCT
-    options = _WITHOUT_YNNPACK if is_small and jax.default_backend() == "cpu" else None
-    return jax.jit(update, donate_argnums=0, compiler_options=options)
+    options = _WIDE_VECTORS | (_WITHOUT_YNNPACK if is_small else {})
+    return jax.jit(update, donate_argnums=0, compiler_options=options if jax.default_backend() == "cpu" else None)
