@@ -22,6 +22,8 @@ HUB = "hub"
 _HUB_SECONDS = 5
 _logger = logging.getLogger("ray.serve")
 # An actor that asks for no GPU still sees the node's GPUs.
+# Ray gives its workers a low priority, so they would wait for any other program on a busy machine.
+FULL_PRIORITY = {"RAY_worker_niceness": "0"}
 _CPU_ONLY = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 _COMMON = {
     "max_ongoing_requests": MAX_SOCKETS + 4096,  # Each open socket holds one, and HTTP hangs when none is left.
@@ -86,7 +88,8 @@ def application(plan: Plan, command_env: Mapping[str, str] | None = None) -> Any
         watched = {name: plan.files[name] for name in plan.feeds}
         hub = hub.bind(watched, plan.feeds, os.getcwd() if from_command else None)  # noqa: PTH109
     # Over gRPC, which Serve's fast mode prefers, the hub could not send a policy of more than 4 MB.
-    env = {**_CPU_ONLY, "OMP_NUM_THREADS": "1", "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0", **(command_env or {})}
+    env = {"RAY_SERVE_USE_GRPC_BY_DEFAULT": "0", "OMP_NUM_THREADS": "1", **_CPU_ONLY, **FULL_PRIORITY}
+    env.update(command_env or {})
     replicas = serve.deployment(
         serve.ingress()(Replica),
         name="policies",

@@ -18,7 +18,7 @@ from ray.serve.context import _get_global_client  # No public call tells where a
 from longrein_policy.errors import LongreinError
 from longrein_serving import fast_proxy
 from longrein_serving.access import check_exposure, reserved_port
-from longrein_serving.deployment import HUB, application
+from longrein_serving.deployment import FULL_PRIORITY, HUB, application
 from longrein_serving.plan import Plan
 
 _STATUS_SECONDS = 3
@@ -78,7 +78,7 @@ def launch(plan: Plan, host: str, port: int, no_auth: bool, own_ray: bool = Fals
                 stack.callback(_stop_serve, folder, own_ray)
                 fallback = fast_proxy.obstacle(host)
                 env = {} if fallback else stack.enter_context(fast_proxy.controller_env(plan.replicas, folder))
-                controller = {"runtime_env": {"env_vars": _PATIENCE | env}}
+                controller = {"runtime_env": {"env_vars": _PATIENCE | FULL_PRIORITY | env}}
                 serve.start(http_options={"host": host, "port": port}, controller_options=controller)
             stack.callback(_drain, name)
             app = application(plan, {} if fallback else fast_proxy.REPLICA_ENV)

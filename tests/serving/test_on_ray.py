@@ -135,6 +135,9 @@ class TestEmbedded:
         assert wait_for(lambda: first.metric(series) == 3, 60)
         assert second.metric(series) == 3
 
+    def test_replicas_have_the_priority_of_the_command(self, server):
+        assert [process.nice() for process in replicas(server)] == [psutil.Process().nice()] * 2
+
     def test_replicas_load_no_learner_or_simulator(self, server):
         assert len(replicas(server)) == 2
         for process in replicas(server):
