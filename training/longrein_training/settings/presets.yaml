@@ -21,11 +21,11 @@ ppo:
     ppo: {rollout: 512, minibatch: 512, gae_lambda: 0.99, initial_std: 4.0}
   HalfCheetah-v5:
     num_envs: 32
-    lr: 6.0e-4
+    lr: 1.3e-3
     gamma: 0.98
     network: {hidden: [128, 128], activation: relu}
     # With more noise the cheetah often falls on its back, and learns to slide along on it.
-    ppo: {rollout: 32, minibatch: 256, epochs: 5, gae_lambda: 0.92, initial_std: 0.25}
+    ppo: {rollout: 64, minibatch: 256, epochs: 5, clip: 0.3, gae_lambda: 0.92, initial_std: 0.46}
   Ant-v5:
     num_envs: 32
     lr: 4.0e-4
