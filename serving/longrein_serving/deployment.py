@@ -21,9 +21,9 @@ from longrein_serving.wire import Refusal
 HUB = "hub"
 _HUB_SECONDS = 5
 _logger = logging.getLogger("ray.serve")
-# An actor that asks for no GPU still sees the node's GPUs.
 # Ray gives its workers a low priority, so they would wait for any other program on a busy machine.
 FULL_PRIORITY = {"RAY_worker_niceness": "0"}
+# An actor that asks for no GPU still sees the node's GPUs.
 _CPU_ONLY = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 _COMMON = {
     "max_ongoing_requests": MAX_SOCKETS + 4096,  # Each open socket holds one, and HTTP hangs when none is left.
