@@ -64,7 +64,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
 
 def test_defaults_then_preset_then_the_user():
     tuned = settings("env=HalfCheetah-v5 ppo.epochs=3")
-    assert (tuned.gamma, tuned.ppo.epochs, tuned.ppo.gae_lambda, tuned.ppo.clip) == (0.98, 3, 0.92, 0.2)
+    assert (tuned.gamma, tuned.ppo.epochs, tuned.ppo.gae_lambda, tuned.ppo.max_grad_norm) == (0.98, 3, 0.92, 0.5)
     assert settings("env=HalfCheetah-v5 preset=none").gamma == 0.99
 
 
