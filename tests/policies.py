@@ -16,7 +16,7 @@ def random_policy(inputs=None, hidden=(64, 64), head=None, memory=None, seed=0, 
     rng = np.random.default_rng(seed)
     inputs = inputs or (Input((17,)),)
     head = head or BoxHead("rescale", -np.ones(6), np.ones(6))
-    widths = [sum(spec.width for spec in inputs), *hidden]
+    widths = [sum(spec.width for spec in inputs) * facts.get("history", 1), *hidden]
 
     def weights(*shape):
         return rng.normal(size=shape) / np.sqrt(shape[0])

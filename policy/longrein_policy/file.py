@@ -18,7 +18,7 @@ from longrein_policy.probes import verify
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 2**30
 _MAX_HEADER_BYTES = 2**22
 _KEY = "longrein_policy"
@@ -102,7 +102,7 @@ def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
         return entry
 
     description = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1,
         "inputs": [asdict(spec) for spec in policy.inputs],
         "normalizer": policy.normalizer and split(policy.normalizer, "normalizer"),
         "layers": [split(layer, f"layers.{index}") for index, layer in enumerate(policy.layers)],
@@ -112,6 +112,8 @@ def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
         "control_period": policy.control_period,
         "origin": dict(policy.origin),
     }
+    if policy.history > 1:  # Any other policy stays in format 1, which keeps its version and its older readers.
+        description |= {"format_version": FORMAT_VERSION, "history": policy.history}
     if policy.probes:
         for index, spec in enumerate(policy.inputs):
             arrays[f"probes.inputs.{index}"] = np.ascontiguousarray(policy.probes.observations[spec.name])
@@ -139,4 +141,5 @@ def _put_together(description: dict[str, Any], arrays: Mapping[str, Array]) -> P
         probes=Probes(
             {spec.name: arrays[f"probes.inputs.{index}"] for index, spec in enumerate(inputs)}, arrays["probes.actions"]
         ),
+        history=description.get("history", 1),
     )

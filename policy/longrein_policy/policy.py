@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from longrein_policy.heads import Head
+from longrein_policy.history import MAX_HISTORY, stack_frame
 from longrein_policy.inputs import Input, Normalizer, encode
 from longrein_policy.layers import Array, Layer, Recurrent, output_width, run_layers
 from longrein_policy.shared.errors import InputError
@@ -18,7 +19,7 @@ _NO_STATE = np.zeros(0, np.float32)
 
 @dataclass(frozen=True, eq=False)
 class Probes:
-    """Raw observations with the actions that they must give. For a recurrent policy they are one episode."""
+    """Raw observations with the actions that they must give. For a policy with a state they are one episode."""
 
     observations: Mapping[str, Array]  # By input name: [count, *shape]
     actions: Array  # [count, *action shape]
@@ -37,12 +38,15 @@ class Policy:
     control_period: float | None = None  # Seconds between actions.
     origin: Mapping[str, Any] = field(default_factory=dict)  # JSON: tool, algo, steps, assumptions and so on.
     probes: Probes | None = None
+    history: int = 1  # How many frames the normaliser and the network get. See history.py.
 
     def __post_init__(self) -> None:
         names = [spec.name for spec in self.inputs]
         if not names or len(set(names)) < len(names):
             raise InputError(f"A policy needs inputs with different names, not {names}.")
-        width = sum(spec.width for spec in self.inputs)
+        if type(self.history) is not int or not 1 <= self.history <= MAX_HISTORY:
+            raise InputError(f"The history must be 1 to {MAX_HISTORY} observations, not {str(self.history)[:80]}.")
+        width = self.history * self.frame_width
         if self.normalizer and len(self.normalizer.mean) != width:
             raise InputError(f"The normaliser has {len(self.normalizer.mean)} values, but the inputs have {width}.")
         width = output_width(self.layers, width)
@@ -54,22 +58,42 @@ class Policy:
         return f"<Policy {inputs} -> action{list(self.head.shape)}>"
 
     @cached_property
-    def state_size(self) -> int:
-        """The length of the hidden state; 0 for a policy with no recurrent layer."""
+    def frame_width(self) -> int:
+        """The number of features of one observation."""
+        return sum(spec.width for spec in self.inputs)
+
+    @cached_property
+    def hidden_size(self) -> int:
+        """The length of the recurrent layers' states, with which the state begins."""
         return sum(layer.state_size for layer in self.layers if isinstance(layer, Recurrent))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.hidden_size > 0
+
+    @cached_property
+    def state_size(self) -> int:
+        """The length of the state: the recurrent layers' states, then the earlier frames and their flag. May be 0."""
+        return self.hidden_size + ((self.history - 1) * self.frame_width + 1 if self.history > 1 else 0)
 
     def act(self, observation: Any) -> Array:
         """The action for one observation, or the actions for a batch."""
         if self.state_size:
-            raise InputError("This policy is recurrent. Call `action, state = policy.step(observation, state)`.")
+            reason = "is recurrent" if self.is_recurrent else "keeps a history of observations"
+            raise InputError(f"This policy {reason}. Call `action, state = policy.step(observation, state)`.")
         return self._forward(encode(self.inputs, observation), _NO_STATE)[0]
 
     def step(self, observation: Any, state: Any = None) -> tuple[Array, Array | None]:
-        """The action and the state to pass next. None starts an episode, and is all a feedforward policy has."""
+        """The action and the state to pass next. None starts an episode, and is all a stateless policy has."""
         features = encode(self.inputs, observation)
         if not self.state_size:
             return self._forward(features, _NO_STATE)[0], None
-        return self._forward(features, self._checked_state(state, (*features.shape[:-1], self.state_size)))
+        state = self._checked_state(state, (*features.shape[:-1], self.state_size))
+        if self.history == 1:
+            return self._forward(features, state)
+        stacked, past = stack_frame(features, state[..., self.hidden_size :])
+        action, hidden_state = self._forward(stacked, state[..., : self.hidden_size])
+        return action, np.concatenate([hidden_state, past], -1)
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True

@@ -16,15 +16,18 @@ _SPREADS = np.array([0, 0.3, 1, 1, 1, 3, 10, 100], np.float32)
 TOLERANCE = 1e-3  # Of an action's scale: far above rounding between machines, far below any real fault.
 
 
-def probe_observations(inputs: Sequence[Input], normalizer: Normalizer | None) -> dict[str, Array]:
-    """Seeded raw observations by input name, from typical to far out."""
+def probe_observations(inputs: Sequence[Input], normalizer: Normalizer | None, history: int = 1) -> dict[str, Array]:
+    """Seeded raw observations by input name, from typical to far out. A normaliser's width tells the history."""
     rng = np.random.default_rng(0)
-    count, start, observations = len(_SPREADS), 0, {}
+    width = sum(spec.width for spec in inputs)
+    history = len(normalizer.mean) // width if normalizer else history
+    spreads = np.concatenate([np.ones(history - 1, np.float32), _SPREADS])  # Enough to reach the oldest slot.
+    count, start, observations = len(spreads), (history - 1) * width, {}
     for spec in inputs:
         if spec.categories:
             values: Array = rng.integers(spec.categories, size=(count, spec.size)) + spec.start
         else:
-            values = rng.standard_normal((count, spec.size), np.float32) * _SPREADS[:, None]
+            values = rng.standard_normal((count, spec.size), np.float32) * spreads[:, None]
             if normalizer:
                 part = slice(start, start + spec.size)
                 values = normalizer.mean[part] + values * normalizer.std[part]
@@ -44,7 +47,7 @@ def play(policy: Policy, observations: Mapping[str, Array]) -> Array:
 
 def with_own_probes(policy: Policy) -> Policy:
     """The policy with probes from this runtime, for weights whose trainer is not at hand."""
-    observations = probe_observations(policy.inputs, policy.normalizer)
+    observations = probe_observations(policy.inputs, policy.normalizer, policy.history)
     return replace(policy, probes=Probes(observations, play(policy, observations)))
 
 

@@ -64,7 +64,7 @@ class Client:
     def act(self, observation: Any) -> Array:
         """The action for one observation, or the actions for a batch."""
         if self.state_size:
-            raise InputError("This policy is recurrent. Call `action, state = client.step(observation, state)`.")
+            raise InputError("This policy has a state. Call `action, state = client.step(observation, state)`.")
         return self.step(observation)[0]
 
     def step(self, observation: Any, state: Any = None) -> tuple[Array, Array | None]:

@@ -155,7 +155,7 @@ components:
         outputs: {type: array, items: {type: object, required: [name], properties: {name: {type: string}}}}
     Policy:
       type: object
-      required: [name, version, inputs, action, state_size, control_period, env]
+      required: [name, version, inputs, action, history, state_size, control_period, env]
       properties:
         name: {type: string}
         version: {type: string, description: A hash of the policy's content.}
@@ -181,6 +181,7 @@ components:
             high: *bound
             categories: *categories
             start: *start
-        state_size: {type: integer, description: 0 for a policy that is not recurrent.}
+        history: {type: integer, description: How many observations the policy sees. It keeps the earlier ones in its state.}
+        state_size: {type: integer, description: 0 for a policy with neither a history nor a recurrent layer.}
         control_period: {type: [number, "null"], description: Seconds between actions.}
         env: {type: [string, "null"]}

@@ -43,6 +43,7 @@ def _interface(policy: Policy) -> dict[str, Any]:
     return {
         "inputs": [{"name": spec.name, **asdict(spec)} for spec in policy.inputs],
         "action": action,
+        "history": policy.history,
         "state_size": policy.state_size,
         "control_period": policy.control_period,
     }

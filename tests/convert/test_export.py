@@ -30,15 +30,18 @@ def every_layer():
     return with_own_probes(replace(base, layers=(*layers, base.layers[-1])))
 
 
+NESTED = (Input((2, 3), ("state",)), Input((2,), ("goal", "cell"), (3, 4), (1, -2)))
+
+
 def two_memories():
-    inputs = (Input((2, 3), ("state",)), Input((2,), ("goal", "cell"), (3, 4), (1, -2)))
-    gru, lstm = (random_policy(inputs, (8,), ChoiceHead((3, 5), (2,), (0, -2)), kind) for kind in ("gru", "lstm"))
+    gru, lstm = (random_policy(NESTED, (8,), ChoiceHead((3, 5), (2,), (0, -2)), kind) for kind in ("gru", "lstm"))
     return with_own_probes(replace(gru, layers=(*gru.layers[:-1], *lstm.layers[-2:])))
 
 
 POLICIES = {
     "every layer": every_layer,
     "two memories": two_memories,
+    "history": lambda: random_policy(NESTED, (8,), memory="gru", history=3),
     "float64 bounds": lambda: random_policy(head=BoxHead("tanh", [[0, -3], [-0.1, 1]], [[10, 1], [0.1, 2]], "float64")),
     "rescaled integers": lambda: random_policy(head=BoxHead("rescale", [-5, 0], [5, 9], "int32")),
 }

@@ -14,9 +14,11 @@ from hypothesis import strategies as st
 from longrein_policy import file
 from longrein_policy.file import from_bytes, to_bytes, version_of
 from longrein_policy.heads import BoxHead, ChoiceHead
+from longrein_policy.history import stack_episode
 from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.layers import Dense
 from longrein_policy.policy import Policy
+from longrein_policy.probes import play
 from longrein_policy.shared.errors import InputError
 from policies import random_policy
 
@@ -86,6 +88,39 @@ def test_predict_clears_the_memory_where_an_episode_starts():
         policy.act(observations)
 
 
+def test_the_network_gets_the_last_frames_oldest_first_and_the_first_frame_fills_them():
+    unbounded = BoxHead("clip", np.full(6, -np.inf), np.full(6, np.inf))
+    policy = Policy((Input((2,)),), Normalizer(np.arange(6), np.ones(6)), (), unbounded, history=3)
+    frames = np.array([[1, 2], [3, 4], [5, 6], [7, 8]])
+    stacked = [[1, 2, 1, 2, 1, 2], [1, 2, 1, 2, 3, 4], [1, 2, 3, 4, 5, 6], [3, 4, 5, 6, 7, 8]]
+    assert stack_episode(frames, 3).tolist() == stacked
+    assert (play(policy, {"observation": frames}) + np.arange(6)).tolist() == stacked
+    assert (policy.state_size, policy.is_recurrent) == (5, False)
+    with pytest.raises(InputError, match="keeps a history"):
+        policy.act(frames[0])
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_predict_clears_the_history_where_an_episode_starts(memory):
+    policy = random_policy(memory=memory, history=3)
+    _, state = policy.predict(np.zeros((2, 17)))
+    second, _ = policy.predict(np.ones((2, 17)), state, episode_start=np.array([True, False]))
+    fresh, _ = policy.predict(np.ones((2, 17)))
+    assert (second[0] == fresh[0]).all()
+    assert (second[1] != fresh[1]).any()
+
+
+@pytest.mark.parametrize("history", [0, 101, 2.0, True, "3"])
+def test_a_history_past_the_limit_is_refused(history):
+    with pytest.raises(InputError, match="history must be 1 to 100"):
+        replace(random_policy(), history=history)
+
+
+def test_a_released_file_is_written_again_byte_for_byte():
+    data = (FIXTURES / "policy-v1.safetensors").read_bytes()
+    assert to_bytes(from_bytes(data, "policy")) == data
+
+
 @given(
     st.lists(st.integers(1, 3), max_size=2),
     st.lists(st.integers(1, 5), max_size=2),
@@ -94,10 +129,11 @@ def test_predict_clears_the_memory_where_an_episode_starts():
         [BoxHead("tanh", [[0, -3]], [[10, 1]], "float64"), BoxHead("clip", 0, 9, "int8"), ChoiceHead((3,))]
     ),
     st.text(max_size=5),
+    st.integers(1, 3),
 )
-def test_any_policy_round_trips(shape, hidden, memory, head, key):
+def test_any_policy_round_trips(shape, hidden, memory, head, key, history):
     inputs = (Input(shape, (key, 0)), Input((2,), (key, 1), (2, 3), (-1, 4)))
-    policy = random_policy(inputs, hidden, head, memory, env=key, env_kwargs={key: [1.5]})
+    policy = random_policy(inputs, hidden, head, memory, env=key, env_kwargs={key: [1.5]}, history=history)
     data = to_bytes(policy)
     again = from_bytes(data, "policy")
     assert (to_bytes(again), version_of(again), again.inputs) == (data, version_of(policy), inputs)
@@ -123,8 +159,8 @@ def test_foreign_newer_and_wrong_files_are_told_apart(monkeypatch):
     with pytest.raises(InputError, match="NaN or infinite"):
         Dense([[np.nan]], [0])
     with monkeypatch.context() as patch:
-        patch.setattr(file, "FORMAT_VERSION", 2)
-        newer = to_bytes(policy)
+        patch.setattr(file, "FORMAT_VERSION", file.FORMAT_VERSION + 1)
+        newer = to_bytes(random_policy(history=2))
     with pytest.raises(InputError, match="Upgrade Longrein"):
         from_bytes(newer, "file")
 

@@ -63,7 +63,7 @@ def test_bad_input_raises_the_servers_cause_and_the_client_goes_on(server, polic
             with pytest.raises(InputError, match=cause):
                 client.act(bad)
         np.testing.assert_array_equal(client.act(np.ones(17)), policies["plain"].act(np.ones(17)))
-    with Client(server.url, "memory") as client, pytest.raises(InputError, match="is recurrent"):
+    with Client(server.url, "memory") as client, pytest.raises(InputError, match="has a state"):
         client.act(np.ones(17))
 
 

@@ -22,7 +22,7 @@ def summarize(policy: Policy) -> dict[str, Any]:
     if isinstance(head := policy.head, BoxHead):
         low, high = (np.where(np.isfinite(bound), bound.astype(object), None) for bound in (head.low, head.high))  # type: ignore[call-overload]
         summary["head"].update(shape=list(head.shape), low=low.tolist(), high=high.tolist())
-    sizes = {"state_size": policy.state_size, "parameters": _count_parameters(policy)}
+    sizes = {"history": policy.history, "state_size": policy.state_size, "parameters": _count_parameters(policy)}
     return {"version": version_of(policy), **summary, **sizes}
 
 
@@ -32,6 +32,7 @@ def summary_text(policy: Policy) -> str:
     clip = f", clipped to ±{normalizer.clip:g}" if normalizer and normalizer.clip else ""
     rows = [
         *(("Input", f"{spec.name} {list(spec.shape)}{', one-hot' * bool(spec.categories)}") for spec in policy.inputs),
+        *([("History", f"the last {policy.history} observations, kept in the state")] if policy.history > 1 else []),
         ("Normaliser", f"mean and deviation{clip}" if normalizer else "none"),
         ("Layers", ", ".join(map(_layer_text, policy.layers))),
         ("Parameters", f"{_count_parameters(policy):,}"),

@@ -73,6 +73,9 @@ def to_bytes(policy: Policy) -> bytes:
     inputs, outputs = names(policy)
     g = _Graph()
     x = g("Concat", *(_features(g, spec) for spec in policy.inputs), axis=1)
+    past: list[str] = []
+    if policy.history > 1:
+        x, *past = _stack_frame(g, policy, x, inputs[-1])
     if normalizer := policy.normalizer:
         x = g("Div", g("Sub", x, normalizer.mean), normalizer.std)
         x = g("Clip", x, -normalizer.clip, normalizer.clip) if normalizer.clip else x
@@ -92,8 +95,8 @@ def to_bytes(policy: Policy) -> bytes:
         else:
             assert_never(layer)
     g("Reshape", g.cast(_action(g, policy.head, x), policy.head.dtype), [-1, *policy.head.shape], output=outputs[0])
-    if states:
-        g("Concat", *states, axis=1, output=outputs[1])
+    if policy.state_size:
+        g("Concat", *states, *past, axis=1, output=outputs[1])
 
     given = example(policy, 1)
     taken = [np.zeros((1, *policy.head.shape), policy.head.dtype), *given[len(policy.inputs) :]]
@@ -121,6 +124,15 @@ def _features(g: _Graph, spec: Input) -> str:
         return flat
     elements, values = one_hot_table(spec)
     return g.cast(g("Equal", g("Gather", flat, elements, axis=1), values), np.float32)
+
+
+def _stack_frame(g: _Graph, policy: Policy, frame: str, state: str) -> tuple[str, str, str]:
+    """The stacked frames, then the earlier frames and the flag for the next state."""
+    size = (policy.history - 1) * policy.frame_width
+    has_begun = g.cast(g.columns(state, policy.state_size - 1, 1), np.bool_)
+    repeated = g("Tile", frame, [1, policy.history - 1])
+    stacked = g("Concat", g("Where", has_begun, g.columns(state, policy.hidden_size, size), repeated), frame, axis=1)
+    return stacked, g.columns(stacked, policy.frame_width, size), g.cast(g("Or", has_begun, True), np.float32)
 
 
 def _gru(g: _Graph, layer: GRU, x: str, state: str) -> tuple[str, str]:

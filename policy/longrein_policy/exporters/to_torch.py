@@ -71,6 +71,11 @@ def _module(policy: Policy) -> Any:
 
 def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
     x = torch.cat([_features(spec, value) for spec, value in zip(policy.inputs, inputs, strict=False)], 1)
+    past = []
+    if policy.history > 1:
+        earlier, flag = inputs[-1][:, policy.hidden_size : -1], inputs[-1][:, -1:]
+        x = torch.cat([torch.where(flag != 0, earlier, x.repeat(1, policy.history - 1)), x], 1)
+        past = [x[:, policy.frame_width :], torch.ones_like(flag)]
     if normalizer := policy.normalizer:
         x = (x - torch.tensor(normalizer.mean)) / torch.tensor(normalizer.std)
         x = x.clamp(-normalizer.clip, normalizer.clip) if normalizer.clip else x
@@ -99,7 +104,7 @@ def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
     else:
         x = torch.stack([x[:, block].argmax(1) for block in head.blocks], 1) + torch.tensor(head.start)
     action = x.to(getattr(torch, head.dtype)).reshape(-1, *head.shape)
-    return (action, torch.cat(states, 1)) if states else action
+    return (action, torch.cat([*states, *past], 1)) if policy.state_size else action
 
 
 def _features(spec: Input, value: Tensor) -> Tensor:
