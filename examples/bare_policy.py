@@ -1,4 +1,4 @@
-"""A Longrein policy with NumPy and safetensors alone: feed-forward, with continuous inputs and actions.
+"""A Longrein policy with NumPy and safetensors alone: feed-forward, with no history and continuous inputs and actions.
 
 act = load("cheetah.safetensors")
 action = act(observation)  # a flat array; the parts of a dict are joined in the order that `longrein inspect` shows
@@ -25,7 +25,7 @@ def load(path):
     is_continuous = (
         head["kind"] == "box" and "float" in head["dtype"] and not any(i["categories"] for i in about["inputs"])
     )
-    if about["format_version"] != 1 or not is_plain or not is_continuous:
+    if about["format_version"] > 2 or about.get("history", 1) > 1 or not is_plain or not is_continuous:
         raise ValueError(f"{path} needs longrein.load_policy.")
     low, high = arrays["head.low"], arrays["head.high"]
     is_scaled = np.isfinite(high - low) & (head["squash"] != "clip")

@@ -9,6 +9,13 @@ from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.layers import GRU, LSTM, Activation, Dense
 from longrein_policy.policy import Policy
 from longrein_policy.probes import with_own_probes
+from longrein_policy.robot import Actuator, Part, Robot
+
+
+def six_joints(stiffness=35.0):
+    """A robot that fits `random_policy()`."""
+    joints = [Actuator(f"joint {n}", "position", 1 / 3, n / 7, -2, None, stiffness, 0.5, 23.7) for n in range(6)]
+    return Robot(joints, [Part("gyro", 0, 3, [0.25] * 3), Part("angles", 3, 14)])
 
 
 def random_policy(inputs=None, hidden=(64, 64), head=None, memory=None, seed=0, **facts):

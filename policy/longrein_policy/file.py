@@ -15,6 +15,7 @@ from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.layers import LAYER_KINDS, Array
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import verify
+from longrein_policy.robot import Robot
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 
@@ -112,8 +113,10 @@ def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
         "control_period": policy.control_period,
         "origin": dict(policy.origin),
     }
-    if policy.history > 1:  # Any other policy stays in format 1, which keeps its version and its older readers.
-        description |= {"format_version": FORMAT_VERSION, "history": policy.history}
+    # Any other policy stays in format 1, which keeps its version and its older readers.
+    if policy.history > 1 or policy.robot:
+        robot = policy.robot and asdict(policy.robot)
+        description |= {"format_version": FORMAT_VERSION, "history": policy.history, "robot": robot}
     if policy.probes:
         for index, spec in enumerate(policy.inputs):
             arrays[f"probes.inputs.{index}"] = np.ascontiguousarray(policy.probes.observations[spec.name])
@@ -142,4 +145,5 @@ def _put_together(description: dict[str, Any], arrays: Mapping[str, Array]) -> P
             {spec.name: arrays[f"probes.inputs.{index}"] for index, spec in enumerate(inputs)}, arrays["probes.actions"]
         ),
         history=description.get("history", 1),
+        robot=Robot.from_json(description["robot"]) if description.get("robot") else None,
     )

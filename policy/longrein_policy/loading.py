@@ -45,4 +45,7 @@ def _with_options(
     notes = [f"Using {options.env} in place of {policy.env}."] if policy.env else []
     if policy.env_kwargs:
         notes.append(f"The arguments {dict(policy.env_kwargs)} belong to {policy.env}, and are left out.")
-    return replace(policy, env=options.env, env_kwargs={}, control_period=period), tuple(notes)
+    if policy.env and policy.robot:
+        notes.append(f"The description of the robot belongs to {policy.env}, and is left out.")
+    robot = None if policy.env else policy.robot
+    return replace(policy, env=options.env, env_kwargs={}, control_period=period, robot=robot), tuple(notes)

@@ -1,5 +1,6 @@
 """A policy: the whole path from a raw observation to the action, in NumPy."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from longrein_policy.heads import Head
 from longrein_policy.history import MAX_HISTORY, stack_frame
 from longrein_policy.inputs import Input, Normalizer, encode
 from longrein_policy.layers import Array, Layer, Recurrent, output_width, run_layers
+from longrein_policy.robot import Robot
 from longrein_policy.shared.errors import InputError
 
 _NO_STATE = np.zeros(0, np.float32)
@@ -39,6 +41,7 @@ class Policy:
     origin: Mapping[str, Any] = field(default_factory=dict)  # JSON: tool, algo, steps, assumptions and so on.
     probes: Probes | None = None
     history: int = 1  # How many frames the normaliser and the network get. See history.py.
+    robot: Robot | None = None
 
     def __post_init__(self) -> None:
         names = [spec.name for spec in self.inputs]
@@ -52,6 +55,8 @@ class Policy:
         width = output_width(self.layers, width)
         if width != self.head.width:
             raise InputError(f"The network gives {width} values, but the action needs {self.head.width}.")
+        if self.robot:
+            self.robot.check_fits(sum(spec.size for spec in self.inputs), math.prod(self.head.shape))
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}{list(spec.shape)}" for spec in self.inputs)

@@ -155,7 +155,7 @@ components:
         outputs: {type: array, items: {type: object, required: [name], properties: {name: {type: string}}}}
     Policy:
       type: object
-      required: [name, version, inputs, action, history, state_size, control_period, env]
+      required: [name, version, inputs, action, history, state_size, control_period, env, robot]
       properties:
         name: {type: string}
         version: {type: string, description: A hash of the policy's content.}
@@ -185,3 +185,16 @@ components:
         state_size: {type: integer, description: 0 for a policy with neither a history nor a recurrent layer.}
         control_period: {type: [number, "null"], description: Seconds between actions.}
         env: {type: [string, "null"]}
+        robot:
+          description: What a controller needs besides the actions; null if unknown. See docs/policy-file.md.
+          type: [object, "null"]
+          required: [actuators, observation]
+          properties:
+            actuators:
+              description: For each element of the action, its joint and gains. The target is offset + scale * action.
+              type: array
+              items: {type: object, required: [joint, control, scale, offset, stiffness, damping, force_limit]}
+            observation:
+              description: The named parts of a binary frame, counted in values.
+              type: array
+              items: {type: object, required: [name, start, size, scale]}

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from longrein_policy.exporters.summary import summarize_robot
 from longrein_policy.file import from_bytes, version_of
 from longrein_policy.heads import BoxHead
 from longrein_policy.policy import Policy
@@ -22,7 +23,8 @@ class Served:
         return cls(name, policy, version_of(policy))
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "version": self.version, **_interface(self.policy), "env": self.policy.env}
+        facts = {"env": self.policy.env, "robot": summarize_robot(self.policy)}
+        return {"name": self.name, "version": self.version, **_interface(self.policy), **facts}
 
 
 def check_compatible(old: Policy, new: Policy) -> None:
@@ -31,6 +33,8 @@ def check_compatible(old: Policy, new: Policy) -> None:
     for key in before:
         if before[key] != after[key] and None not in (before[key], after[key]):
             raise InputError(f"It is incompatible: {key!r} would change from {before[key]} to {after[key]}.")
+    if old.robot and new.robot and old.robot != new.robot:
+        raise InputError("It is incompatible: the robot's joints, gains, targets or observation would change.")
 
 
 def _interface(policy: Policy) -> dict[str, Any]:

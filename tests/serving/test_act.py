@@ -89,6 +89,7 @@ def test_the_listing_describes_each_policy(server, policies):
         "inputs": [{"name": "observation", "shape": [17], "path": [], "categories": [], "start": []}],
         "action": {"shape": [6], "dtype": "float32", "low": [-1] * 6, "high": [1] * 6},
         "history": 1,
+        "robot": None,
         "state_size": 0,
         "control_period": 0.05,
         "env": "HalfCheetah-v5",

@@ -1,6 +1,8 @@
 """What a policy takes, does and gives, as JSON and as text. Exported files carry the JSON."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from longrein_policy.file import describe, version_of
 from longrein_policy.heads import BoxHead, ChoiceHead, Head
 from longrein_policy.layers import Activation, Array, Dense, Layer, Recurrent
 from longrein_policy.policy import Policy
+from longrein_policy.robot import Actuator, Part, observation_parts
 
 
 def summarize(policy: Policy) -> dict[str, Any]:
@@ -23,7 +26,18 @@ def summarize(policy: Policy) -> dict[str, Any]:
         low, high = (np.where(np.isfinite(bound), bound.astype(object), None) for bound in (head.low, head.high))  # type: ignore[call-overload]
         summary["head"].update(shape=list(head.shape), low=low.tolist(), high=high.tolist())
     sizes = {"history": policy.history, "state_size": policy.state_size, "parameters": _count_parameters(policy)}
-    return {"version": version_of(policy), **summary, **sizes}
+    return {"version": version_of(policy), **summary, "robot": summarize_robot(policy), **sizes}
+
+
+def summarize_robot(policy: Policy) -> dict[str, Any] | None:
+    """The robot, with the inputs as the parts of its observation unless it names its own."""
+    if policy.robot is None:
+        return None
+    parts = observation_parts(policy.inputs, policy.robot)
+    return {
+        "actuators": [asdict(actuator) for actuator in policy.robot.actuators],
+        "observation": [asdict(part) | {"scale": list(part.scale)} for part in parts],
+    }
 
 
 def summary_text(policy: Policy) -> str:
@@ -44,7 +58,50 @@ def summary_text(policy: Policy) -> str:
         *((label, text) for label, texts in lists.items() for text in (texts if isinstance(texts, list) else [texts])),
         ("Version", version_of(policy)),
     ]
-    return "\n".join(f"{label:<16}{text}" for label, text in rows)
+    sections = ["\n".join(f"{label:<16}{text}" for label, text in rows)]
+    parts = observation_parts(policy.inputs, policy.robot)
+    if len(parts) > 1:
+        sections.append(_parts_table(parts))
+    if policy.robot and policy.robot.actuators:
+        sections.append(_actuators_table(policy.robot.actuators))
+    return "\n\n".join(sections)
+
+
+def _parts_table(parts: Sequence[Part]) -> str:
+    rows = [
+        {"Observation": part.name, "Start": part.start, "Size": part.size, "Scale": _scale_text(part)} for part in parts
+    ]
+    return _table(rows)
+
+
+def _scale_text(part: Part) -> str | None:
+    return _values_text(np.array(part.scale)) if part.scale else None
+
+
+def _actuators_table(actuators: Sequence[Actuator]) -> str:
+    rows = [
+        {"Action": index} | {name.replace("_", " ").capitalize(): value for name, value in asdict(actuator).items()}
+        for index, actuator in enumerate(actuators)
+    ]
+    return f"{_table(rows)}\nTarget = offset + scale * action. `inspect --json` has every digit."
+
+
+def _table(rows: Sequence[dict[str, Any]]) -> str:
+    """Aligned columns, without those that are None throughout."""
+    columns = []
+    for title in rows[0]:
+        values = [row[title] for row in rows]
+        if any(value is not None for value in values):
+            cells = [title, *map(_cell_text, values)]
+            width = max(map(len, cells))
+            columns.append([cell.ljust(width) for cell in cells])
+    return "\n".join("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
+
+
+def _cell_text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:g}"
+    return "-" if value is None else str(value)
 
 
 def _count_parameters(policy: Policy) -> int:
@@ -66,9 +123,9 @@ def _head_text(head: Head) -> str:
     if head.squash != "tanh" and (head.low == -math.inf).all() and (head.high == math.inf).all():
         return f"{list(head.shape)} {head.dtype}, unbounded"
     how = {"clip": "clipped to", "rescale": "rescaled and clipped to", "tanh": "tanh, rescaled to"}[head.squash]
-    return f"{list(head.shape)} {head.dtype}, {how} {_bound_text(head.low)}..{_bound_text(head.high)}"
+    return f"{list(head.shape)} {head.dtype}, {how} {_values_text(head.low)}..{_values_text(head.high)}"
 
 
-def _bound_text(bound: Array) -> str:
-    values = [f"{value:g}" for value in bound.flat]
+def _values_text(array: Array) -> str:
+    values = [f"{value:g}" for value in array.flat]
     return values[0] if len(set(values)) == 1 else f"[{', '.join(values)}]"

@@ -1,0 +1,73 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from longrein_policy.exporters.summary import summarize, summary_text
+from longrein_policy.file import describe, from_bytes, to_bytes
+from longrein_policy.inputs import Input
+from longrein_policy.robot import Actuator, Part, Robot
+from longrein_policy.shared.errors import InputError
+from longrein_serving.served import Served, check_compatible
+from policies import random_policy, six_joints
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def test_the_file_keeps_every_digit_of_the_robot_and_only_then_has_format_2():
+    policy = from_bytes(to_bytes(random_policy(robot=six_joints())), "policy")
+    assert policy.robot == six_joints()
+    assert policy.robot.actuators[1].offset == 1 / 7
+    assert describe(policy)["format_version"] == 2
+    assert describe(replace(policy, robot=None))["format_version"] == 1
+
+
+def test_a_released_file_of_format_2_gives_its_actions_and_its_robot():
+    data = (FIXTURES / "policy-v2.safetensors").read_bytes()
+    policy, expected, state = from_bytes(data, "policy"), json.loads((FIXTURES / "policy-v2.json").read_text()), None
+    for observation, action in zip(expected["observations"], expected["actions"], strict=True):
+        given, state = policy.step(observation, state)
+        np.testing.assert_allclose(given, action, atol=1e-5)
+    assert (policy.history, summarize(policy)["robot"]) == (3, expected["robot"])
+
+
+def test_inspect_and_the_server_show_joints_and_places():
+    policy = random_policy(robot=six_joints())
+    lines = [line.split() for line in summary_text(policy).splitlines()]
+    assert ["1", "joint", "1", "position", "0.333333", "0.142857", "-2", "35", "0.5", "23.7"] in lines
+    assert ["gyro", "0", "3", "0.25"] in lines
+    robot = Served.load("arm", to_bytes(policy)).describe()["robot"]
+    assert robot == summarize(policy)["robot"]
+    assert (robot["actuators"][1]["offset"], robot["observation"][1]["start"]) == (1 / 7, 3)
+
+
+def test_the_inputs_are_the_parts_unless_the_robot_names_others():
+    policy = random_policy((Input((2, 2), ("z",)), Input((3,), ("a",))), robot=Robot(six_joints().actuators))
+    parts = summarize(policy)["robot"]["observation"]
+    assert [(part["name"], part["start"], part["size"]) for part in parts] == [("z", 0, 4), ("a", 4, 3)]
+
+
+def test_the_server_does_not_swap_in_a_policy_for_other_gains():
+    check_compatible(random_policy(), random_policy(robot=six_joints()))
+    with pytest.raises(InputError, match="gains"):
+        check_compatible(random_policy(robot=six_joints()), random_policy(robot=six_joints(stiffness=20)))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Robot(six_joints().actuators[:5]), "5 joints, but the action has 6"),
+        (lambda: Robot((), [Part("gyro", 15, 3)]), "18 values, but the inputs have 17"),
+        (lambda: Robot((), [Part("a", 0, 3), Part("b", 2, 1)]), "overlap"),
+        (lambda: Part("gyro", 0, 3, [1]), "3 values, but 1 scales"),
+        (lambda: Actuator("knee", "position", np.nan, 0), "scale must be a finite number"),
+        (lambda: Actuator("knee", "position", 1, 0, stiffness="35"), "stiffness must be a finite number"),
+        (lambda: Actuator("knee", "position", 1, 0, 2, 1), "minimum above"),
+        (lambda: Actuator("knee", "muscle", 1, 0), "Unknown kind of control"),
+    ],
+)
+def test_a_robot_that_does_not_fit_is_refused(make, message):
+    with pytest.raises(InputError, match=message):
+        random_policy(robot=make())
