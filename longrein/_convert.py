@@ -24,14 +24,16 @@ def load_policy(source: str | os.PathLike[str], **options: Any) -> Policy:
 
 
 def export(source: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any) -> Policy:
-    """Write the source's policy to a `.safetensors`, `.onnx` or `.pt2` file, and return it.
+    """Write the source's policy to a `.safetensors`, `.onnx`, `.pt2` or `.c` file, and return it.
 
-    The file is run against the policy's probes first, and appears whole or not at all. See `load_policy` for `options`.
+    The file is run against the policy's probes first, and appears whole or not at all. C comes with a header, and
+    carries the probes as its self-test. See `load_policy` for `options`.
     """
     target = Location.parse(output)
-    to_bytes = exporter_for(target)
+    to_files = exporter_for(target)
     if target.absolute() == Location.parse(source).absolute():
         raise InputError(f"{target} is the source itself. Give the output another name.")
     policy = load_policy(source, **options)
-    target.write_bytes(to_bytes(policy))
+    for file, content in to_files(policy).items():
+        file.write_bytes(content)
     return policy

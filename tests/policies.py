@@ -1,15 +1,18 @@
 """Small random policies."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import GRU, LSTM, Activation, Dense
+from longrein_policy.layers import ACTIVATIONS, GRU, LSTM, Activation, Dense, LayerNorm
 from longrein_policy.policy import Policy
 from longrein_policy.probes import with_own_probes
 from longrein_policy.robot import Actuator, Part, Robot
+
+NESTED = (Input((2, 3), ("state",)), Input((2,), ("goal", "cell"), (3, 4), (1, -2)))
 
 
 def six_joints(stiffness=35.0):
@@ -39,3 +42,21 @@ def random_policy(inputs=None, hidden=(64, 64), head=None, memory=None, seed=0, 
     layers.append(Dense(weights(n, head.width), weights(head.width)))
     normalizer = Normalizer(rng.normal(size=widths[0]), rng.uniform(0.5, 2, widths[0]), 10)
     return with_own_probes(Policy(inputs, normalizer, tuple(layers), head, **facts))
+
+
+def every_layer():
+    rng = np.random.default_rng(0)
+    base = random_policy(hidden=(8,), head=BoxHead("clip", np.full(6, -np.inf), np.full(6, np.inf)))
+    layers = [base.layers[0]]
+    for name in ACTIVATIONS:
+        # Near the identity, so that a fault in an early layer still shows at the end.
+        layers += [Activation(name), Dense(2 * np.eye(8) + rng.normal(size=(8, 8)) / 9, rng.normal(size=8) / 3)]
+        layers += [LayerNorm(rng.uniform(1, 2, 8), rng.normal(size=8) / 3, 1e-3)]
+    return with_own_probes(replace(base, layers=(*layers, base.layers[-1])))
+
+
+def every_part():
+    """Every layer, behind a discrete input, a history and both kinds of memory, with a robot."""
+    gru, lstm = (random_policy(NESTED, (17,), memory=kind, history=3) for kind in ("gru", "lstm"))
+    layers = (*gru.layers[:-1], lstm.layers[-2], *every_layer().layers)
+    return with_own_probes(replace(gru, layers=layers, robot=Robot(six_joints().actuators)))

@@ -38,7 +38,9 @@ def import_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command()
 @click.argument("source")
-@click.option("-o", "--output", required=True, metavar="FILE", help="A .safetensors, .onnx or .pt2 file.")
+@click.option(
+    "-o", "--output", required=True, metavar="FILE", help="A .safetensors, .onnx, .pt2 or .c file. C also gets a .h."
+)
 @import_flags
 def export(source: str, output: str, import_options: dict[str, Any]) -> None:
     """Write a policy as a file that runs on any CPU.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from longrein_policy.heads import BoxHead
+from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.layers import Array
 from longrein_policy.policy import Policy, Probes
@@ -51,6 +51,15 @@ def with_own_probes(policy: Policy) -> Policy:
     return replace(policy, probes=Probes(observations, play(policy, observations)))
 
 
+def allowed_error(head: Head, actions: Array) -> Array:
+    """How far another runtime may be from each of these actions."""
+    if not isinstance(head, BoxHead):
+        return np.zeros(actions.shape)
+    size, rounding = np.abs(actions.astype(np.float64)), np.dtype(head.dtype)
+    last_place = float(np.finfo(rounding).eps) * size if rounding.kind == "f" else 1
+    return TOLERANCE * (np.maximum(head.affine[0].reshape(head.shape), 1) + size) + last_place
+
+
 def check_actions(policy: Policy, actions: Array, runtime: str) -> None:
     """Refuse `actions`, which `runtime` gave for the policy's probe observations, unless they are the right ones."""
     if policy.probes is None:
@@ -58,14 +67,8 @@ def check_actions(policy: Policy, actions: Array, runtime: str) -> None:
     expected = policy.probes.actions.astype(np.float64)
     if actions.shape != expected.shape:
         raise InputError(f"{runtime} gives probe actions of shape {actions.shape}, not {expected.shape}.")
-    allowed = np.zeros(())
-    if isinstance(policy.head, BoxHead):
-        scale = np.maximum(policy.head.affine[0].reshape(policy.head.shape), 1)
-        rounding = np.dtype(policy.head.dtype)
-        last_place = float(np.finfo(rounding).eps) * np.abs(expected) if rounding.kind == "f" else 1
-        allowed = TOLERANCE * (scale + np.abs(expected)) + last_place
     error = np.abs(actions - expected)
-    if not (error <= allowed).all():
+    if not (error <= allowed_error(policy.head, expected)).all():
         raise InputError(f"{runtime} does not reproduce the policy's probe actions (off by {error.max():.3g}).")
 
 

@@ -11,26 +11,10 @@ from commands import longrein as command
 from longrein_policy.exporters import exporter_for
 from longrein_policy.file import save_policy, version_of
 from longrein_policy.heads import BoxHead, ChoiceHead
-from longrein_policy.inputs import Input
-from longrein_policy.layers import ACTIVATIONS, Activation, Dense, LayerNorm
 from longrein_policy.policy import Probes
 from longrein_policy.probes import with_own_probes
 from longrein_policy.shared.storage import Location
-from policies import random_policy
-
-
-def every_layer():
-    rng = np.random.default_rng(0)
-    base = random_policy(hidden=(8,), head=BoxHead("clip", np.full(6, -np.inf), np.full(6, np.inf)))
-    layers = [base.layers[0]]
-    for name in ACTIVATIONS:
-        # Near the identity, so that a fault in an early layer still shows at the end.
-        layers += [Activation(name), Dense(2 * np.eye(8) + rng.normal(size=(8, 8)) / 9, rng.normal(size=8) / 3)]
-        layers += [LayerNorm(rng.uniform(1, 2, 8), rng.normal(size=8) / 3, 1e-3)]
-    return with_own_probes(replace(base, layers=(*layers, base.layers[-1])))
-
-
-NESTED = (Input((2, 3), ("state",)), Input((2,), ("goal", "cell"), (3, 4), (1, -2)))
+from policies import NESTED, every_layer, random_policy
 
 
 def two_memories():
@@ -105,9 +89,9 @@ def test_an_export_acts_as_the_policy_does(name, suffix, tmp_path, observations)
         np.testing.assert_allclose(memory[0], state, atol=1e-5)
 
 
-@pytest.mark.parametrize("suffix", [".safetensors", ".onnx", ".pt2"])
+@pytest.mark.parametrize("suffix", [".safetensors", ".onnx", ".pt2", ".c"])
 def test_an_export_that_misses_the_probes_is_refused(suffix):
-    pytest.importorskip({".safetensors": "safetensors", ".onnx": "onnxruntime", ".pt2": "torch"}[suffix])
+    pytest.importorskip({".onnx": "onnxruntime", ".pt2": "torch"}.get(suffix, "safetensors"))
     policy = random_policy(hidden=(4,))
     wrong = replace(policy, probes=Probes(policy.probes.observations, policy.probes.actions + 0.05))
     with pytest.raises(longrein.LongreinError, match="does not reproduce"):

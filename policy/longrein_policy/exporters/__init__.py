@@ -9,16 +9,18 @@ from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError, missing_extra
 from longrein_policy.shared.storage import Location
 
-# Extension: the module whose `to_bytes` writes and checks it, the extra that it needs, and that extra's packages.
+# Extension: the module that writes and checks it, the extra that it needs, and that extra's packages.
+# The module has `to_bytes`, or `to_files` if the format has several files.
 _FORMATS = {
     ".safetensors": ("longrein_policy.file", "", ()),
     ".onnx": ("longrein_policy.exporters.to_onnx", "onnx", ("onnx", "onnxruntime")),
     ".pt2": ("longrein_policy.exporters.to_torch", "torch", ("torch",)),
+    ".c": ("longrein_policy.exporters.c", "", ()),
 }
 
 
-def exporter_for(output: Location) -> Callable[[Policy], bytes]:
-    """A function that gives the file's content, having run that content against the policy's probes."""
+def exporter_for(output: Location) -> Callable[[Policy], dict[Location, bytes]]:
+    """A function that gives the files to write, in order, having checked them against the policy's probes."""
     suffix = PurePosixPath(output.name).suffix.lower()
     if suffix not in _FORMATS:
         raise InputError(
@@ -27,4 +29,7 @@ def exporter_for(output: Location) -> Callable[[Policy], bytes]:
     module, extra, packages = _FORMATS[suffix]
     if not all(map(find_spec, packages)):
         raise missing_extra(f"Writing a {suffix} file", extra)
-    return import_module(module).to_bytes
+    exporter = import_module(module)
+    if hasattr(exporter, "to_files"):
+        return lambda policy: exporter.to_files(policy, output)
+    return lambda policy: {output: exporter.to_bytes(policy)}

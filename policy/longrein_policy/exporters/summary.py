@@ -25,7 +25,7 @@ def summarize(policy: Policy) -> dict[str, Any]:
     if isinstance(head := policy.head, BoxHead):
         low, high = (np.where(np.isfinite(bound), bound.astype(object), None) for bound in (head.low, head.high))  # type: ignore[call-overload]
         summary["head"].update(shape=list(head.shape), low=low.tolist(), high=high.tolist())
-    sizes = {"history": policy.history, "state_size": policy.state_size, "parameters": _count_parameters(policy)}
+    sizes = {"history": policy.history, "state_size": policy.state_size, "parameters": count_parameters(policy)}
     return {"version": version_of(policy), **summary, "robot": summarize_robot(policy), **sizes}
 
 
@@ -49,7 +49,7 @@ def summary_text(policy: Policy) -> str:
         *([("History", f"the last {policy.history} observations, kept in the state")] if policy.history > 1 else []),
         ("Normaliser", f"mean and deviation{clip}" if normalizer else "none"),
         ("Layers", ", ".join(map(_layer_text, policy.layers))),
-        ("Parameters", f"{_count_parameters(policy):,}"),
+        ("Parameters", f"{count_parameters(policy):,}"),
         ("Hidden state", f"{policy.state_size} values" if policy.state_size else "none"),
         ("Action", _head_text(policy.head)),
         ("Environment", f"{policy.env or 'unknown'} {dict(policy.env_kwargs) or ''}".rstrip()),
@@ -104,7 +104,7 @@ def _cell_text(value: object) -> str:
     return "-" if value is None else str(value)
 
 
-def _count_parameters(policy: Policy) -> int:
+def count_parameters(policy: Policy) -> int:
     return sum(value.size for layer in policy.layers for value in vars(layer).values() if isinstance(value, np.ndarray))
 
 
