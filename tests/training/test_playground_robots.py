@@ -6,6 +6,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import mujoco_menagerie
 import mujoco_playground
+import numpy as np
 import pytest
 from mujoco_playground._src import mjx_env
 from mujoco_playground.config import locomotion_params
@@ -59,9 +60,18 @@ def test_a_policy_that_brax_trained_on_a_gpu_walks_on_native_physics(tmp_path, m
     monkeypatch.setenv("MENAGERIE_ROOT", str(SHARED / "menagerie"))
     longrein.export(SHARED / "samples/brax-orbax-go1", tmp_path / "go1.safetensors", env=GO1)
     env = make_env(GO1, {})
-    episode = play(longrein.load_policy(tmp_path / "go1.safetensors"), env, 0, 1000)
+    policy = longrein.load_policy(tmp_path / "go1.safetensors")
+    episode = play(policy, env, 0, 1000)
     assert (env.task.engine, episode.length) == ("native", 1000)
     assert episode.total_reward > 26  # Standing still earns about 19.
+
+    joints, action = policy.robot.actuators, np.linspace(-1, 1, 12)
+    env.step(action)
+    targets = [joint.offset + joint.scale * value for joint, value in zip(joints, action, strict=True)]
+    np.testing.assert_allclose(env._state.data.ctrl, targets, atol=1e-6)
+    calf = joints[2]
+    assert (calf.joint, calf.scale, calf.offset, calf.default_position) == ("FR_calf_joint", 0.5, -1.8, -1.8)
+    assert (calf.stiffness, calf.damping, calf.joint_damping, calf.force_limit) == (35, 0, 0.5, 35.55)
 
 
 def test_on_a_gpu_ppo_takes_as_many_samples_and_gradient_steps_as_brax():

@@ -88,6 +88,7 @@ class TrialSpec:
             env=self.settings.env,
             env_kwargs=self.settings.env_kwargs,
             control_period=self.env.control_period,
+            robot=self.env.robot,
             probes=Probes(observations, self.head(outputs[:, : self.head.width])),
         )
 

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from longrein_cluster.runs.checkpoints import good_checkpoints
 from longrein_cluster.runs.ranking import best_trial
 from longrein_cluster.runs.records import TRIAL_FILE, TUNE_FOLDER, Run, Trial
-from longrein_policy.heads import Head
+from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input
 from longrein_policy.loading import load_stored
 from longrein_policy.policy import Policy
+from longrein_policy.robot import Robot
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import MANIFEST, POLICY, Checkpoint
@@ -34,7 +35,11 @@ def load_source(source: Pathlike, env_kwargs: Mapping[str, Any] | None = None, /
     `env_kwargs` are for an environment that has to be made to learn its spaces.
     """
     location, chosen = _locate(Location.parse(source))
-    policy, notes = load_stored(location, describe_env=partial(_describe_env, env_kwargs or {}), **options)
+    robots: dict[str | None, Robot | None] = {}
+    policy, notes = load_stored(location, describe_env=partial(_describe_env, env_kwargs or {}, robots), **options)
+    robot = None if policy.env_kwargs or env_kwargs else robots.get(policy.env)  # Arguments may change the gains.
+    if robot and not policy.robot and isinstance(policy.head, BoxHead):
+        policy = replace(policy, robot=robot)
     return Source(policy, (*chosen, *notes), _is_in_run(location))
 
 
@@ -93,9 +98,14 @@ def _is_in_run(location: Location) -> bool:
     return any(folder.name in ("trials", "checkpoints") and Run.is_at(folder.parent) for folder in folders[2:4])
 
 
-def _describe_env(env_kwargs: Mapping[str, Any], name: str) -> tuple[tuple[Input, ...], Head, float | None]:
+def _describe_env(
+    env_kwargs: Mapping[str, Any], robots: dict[str | None, Robot | None], name: str
+) -> tuple[tuple[Input, ...], Head, float | None]:
+    """While the environment is at hand, its robot goes into `robots`."""
+    from longrein_training.envs.robot import robot_of
     from longrein_training.envs.sources import make_env
     from longrein_training.envs.spaces import control_period, head_of, inputs_of
 
     with make_env(name, env_kwargs) as env:
+        robots[name] = robot_of(lambda: env)
         return inputs_of(env.observation_space), head_of(env.action_space, "clip"), control_period(env)

@@ -9,6 +9,7 @@ import numpy as np
 from longrein_policy.heads import Head
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Array
+from longrein_policy.robot import Robot
 from longrein_training.envs.health import DivergedEpisode
 from longrein_training.rollout.metrics import Totals
 from longrein_training.settings.schema import Settings
@@ -26,6 +27,7 @@ class EnvSpec:
     head: Head
     control_period: float | None
     route: str  # For the user: which source runs the environment.
+    robot: Robot | None = None  # See robot.py.
     on_device: bool = False
     warnings: tuple[str, ...] = ()  # For the user, from the first check.
     has_time_limit: bool = True  # That Longrein knows of.

@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.health import UNSTABLE, instability
+from longrein_training.envs.mjx.ctrl import ctrl_function
 from longrein_training.envs.mjx.states import from_named, is_unstable
 from longrein_training.envs.mjx.task import MjxTask
 
@@ -53,6 +54,7 @@ class MjxSingleEnv(gymnasium.Env[Any, Any]):
         self.observation_space = _space_of(first.obs)
         self.action_space = spaces.Box(-1, 1, (env.action_size,))
         self.model, self.data = env.mj_model, mujoco.MjData(env.mj_model)
+        self.ctrl_for = ctrl_function(task, first)
         self.dt = float(env.dt * task.action_repeat)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

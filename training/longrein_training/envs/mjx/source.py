@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from longrein_training.envs.interface import EnvRequest, EnvSource
 from longrein_training.envs.loading import Env, load_function
 from longrein_training.envs.mjx import playground
+from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
 from longrein_training.envs.user_code import user_code
 from longrein_training.settings.schema import Settings
@@ -47,8 +48,9 @@ def batched(made: object, request: EnvRequest) -> EnvSource:
         made, settings.env, PhysicsRequest(settings.asked_physics, request.cpus, devices.count, randomizer, limits)
     )
     route = _ROUTES[task.engine].format(f"{request.cpus} thread{'s' * (request.cpus > 1)}")
-    spec = spec_of(_single(task, settings.env), f"{route} (physics={task.engine})", settings)
-    spec = replace(spec, on_device=True, warnings=spec.warnings + task.warnings)
+    one = _single(task, settings.env)
+    spec = spec_of(one, f"{route} (physics={task.engine})", settings)
+    spec = replace(spec, robot=robot_of(lambda: one), on_device=True, warnings=spec.warnings + task.warnings)
     return EnvSource(spec, lambda seed: MjxEnvs(task, spec.inputs, settings.num_envs, seed, randomizer, devices))
 
 

@@ -23,6 +23,7 @@ class TaskEnv(gymnasium.Env[Any, Any]):
             self.observation_space, self.action_space = self._sim.dry_run(), task.action_space
         self.model = self._sim.get_model(0)
         self.data = mujoco.MjData(self.model)
+        self.nominal_model = task.model  # Without the episode's randomisation.
         self.dt = float(task.model.opt.timestep * task.frame_skip)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Checking a MujocoTask, and opening its simulations."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 from longrein_training import process
@@ -9,6 +10,7 @@ from longrein_training.envs.mujoco.simulations import Simulations
 from longrein_training.envs.mujoco.single import TaskEnv
 from longrein_training.envs.mujoco.task import MujocoTask
 from longrein_training.envs.mujoco.vector import MujocoEnvs
+from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
 from longrein_training.envs.user_code import user_code
 
@@ -31,4 +33,5 @@ def batched(task: MujocoTask, request: EnvRequest) -> EnvSource:
     threads = min(request.cpus, count)
     spec = spec_of(TaskEnv(task), f"the tuned MuJoCo path on {threads} thread{'s' * (threads > 1)}", settings)
     spec = replace(spec, warnings=tuple(checked.warnings), uses_global_generators=draws)
+    spec = replace(spec, robot=robot_of(lambda: TaskEnv(deepcopy(task))))  # A task may keep state of its own.
     return EnvSource(spec, lambda seed: MujocoEnvs(task, spec.inputs, count, seed, threads, skip_errors))
