@@ -15,7 +15,7 @@ from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source, make_env
-from longrein_training.rendering import backends
+from longrein_training.rendering import backends, meshes
 from longrein_training.rendering.camera import camera_for
 from longrein_training.rendering.recorder import Recorder
 from longrein_training.rendering.simulation import simulation_of
@@ -64,6 +64,42 @@ def test_the_camera_follows_a_users_own_robot(project, renderer):
     assert env.unwrapped.data.qpos[0] > 2
     red, green, _ = frames[:, 240, 240].T
     assert (red > green + 60).all()
+
+
+def first_frame(xml):
+    env = gymnasium.Env()
+    env.model = mujoco.MjModel.from_xml_string(xml)
+    mujoco.mj_forward(env.model, data := mujoco.MjData(env.model))
+    env.data, before = data, env.model.mesh_face.copy()
+    recorder = Recorder(env)
+    recorder.watch()
+    frames, _ = decode(recorder.finish())
+    assert np.array_equal(env.model.mesh_face, before)
+    return frames[0]
+
+
+@pytest.mark.parametrize("light", ["", '<light pos="-50 0 2"/>'], ids=["no light", "a lamp left behind"])
+def test_a_bare_model_is_lit_from_above_over_a_floor_that_shows_its_motion(renderer, light):
+    frame = first_frame(f"""<mujoco><worldbody>{light}<geom type="plane" size="0 0 1"/>
+        <body><freejoint/><geom type="box" size=".3 .3 .1" rgba="1 0 0 1"/></body></worldbody></mujoco>""")
+    assert frame[220, 240, 0] > 170  # The box's top.
+    assert frame[-60:].mean() > 100
+    assert np.ptp(frame[-30, :, 1]) > 25  # Light and dark tiles.
+    is_box = frame[:, 240, 0] > frame[:, 240, 1] + 60
+    assert np.flatnonzero(is_box).max() < 300  # Its lower half is under the floor.
+
+
+def test_a_fine_mesh_is_filmed_with_few_triangles_and_looks_the_same(renderer, monkeypatch):
+    xml = """<mujoco><asset><mesh name="ring" builtin="supertorus" params="150 .3 1 1"/></asset>
+        <worldbody><geom type="mesh" mesh="ring" rgba="1 0 0 1"/></worldbody></mujoco>"""
+    monkeypatch.setattr(meshes, "_TRIANGLES", 10**6)
+    fine = first_frame(xml)
+    monkeypatch.setattr(meshes, "_TRIANGLES", 3000)
+    coarse, model = first_frame(xml), mujoco.MjModel.from_xml_string(xml)
+    assert (fine[..., 0] > fine[..., 1] + 60).mean() > 0.1
+    assert (np.abs(coarse - fine) > 40).mean() < 0.005
+    meshes.coarsen_meshes(model)
+    assert model.mesh_facenum[0] <= 3000 < model.nmeshface / 10
 
 
 def test_an_environment_whose_robot_stays_is_seen_from_its_own_default_view():

@@ -132,7 +132,7 @@ def test_cartpole_learns_and_is_filmed_on_the_cpu():
     assert (episode.length, episode.ending) == (200, "truncated")
     assert episode.total_reward > 180
     assert recorder.finish(), recorder.problem
-    np.testing.assert_allclose(env.data.qpos, jax.device_get(env._state.data.qpos))
+    np.testing.assert_allclose(env.data.qpos, jax.device_get(env.state.data.qpos))
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,12 @@ from longrein_training.rendering.simulation import Simulation
 
 SIZE = 480  # Of a frame's sides, in pixels.
 ZENITH, HAZE = np.array([[96, 140, 196], [214, 225, 236]], np.float32)  # The sky's colours.
+TO_SUN = np.array([-0.3, -0.4, 0.866])
 
 
 def camera_for(simulation: Simulation) -> mujoco.MjvCamera:
     """The environment's chosen camera; else its default view, unless the robot can leave that; else one of ours."""
-    model, camera, robot = simulation.model, mujoco.MjvCamera(), _travelling_body(simulation.model)
+    model, camera, robot = simulation.model, mujoco.MjvCamera(), travelling_body(simulation.model)
     mujoco.mjv_defaultFreeCamera(model, camera)
     if simulation.camera_id >= 0:
         camera.type, camera.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, simulation.camera_id
@@ -32,7 +33,13 @@ def camera_for(simulation: Simulation) -> mujoco.MjvCamera:
     return camera
 
 
-def _travelling_body(model: mujoco.MjModel) -> int | None:
+def follows(model: mujoco.MjModel, camera: mujoco.MjvCamera) -> bool:
+    if camera.type != mujoco.mjtCamera.mjCAMERA_FIXED:
+        return bool(camera.type == mujoco.mjtCamera.mjCAMERA_TRACKING)
+    return bool(model.body_weldid[model.cam_bodyid[camera.fixedcamid]])
+
+
+def travelling_body(model: mujoco.MjModel) -> int | None:
     """The root of the robot, if it can leave the view: the driven tree with a free or endless sliding joint."""
     endless = (model.jnt_type == mujoco.mjtJoint.mjJNT_SLIDE.value) & (model.jnt_limited == 0)
     roots = model.body_rootid[model.jnt_bodyid]

@@ -9,10 +9,14 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from longrein_training.rendering.camera import HAZE, SIZE, ZENITH, camera_for
+from longrein_training.rendering.camera import HAZE, SIZE, TO_SUN, ZENITH, camera_for, follows
+from longrein_training.rendering.meshes import coarsen_meshes
+from longrein_training.rendering.raycast import RayCaster, floor_of
 from longrein_training.rendering.simulation import Simulation
 
 _SKY = (HAZE + (ZENITH - HAZE) * np.linspace(-0.8, 0.8, SIZE).clip(0)[:, None, None]).astype(np.uint8)  # Bottom up.
+_DEFAULT_HEADLIGHT = 0.4
+_HIDDEN_GROUP = 5
 
 
 @cache
@@ -29,7 +33,14 @@ class OpenGL:
         self._model = model = copy.copy(simulation.model)
         model.vis.global_.offwidth = model.vis.global_.offheight = SIZE
         self._scene, self._options = mujoco.MjvScene(model, model.ngeom + model.nsite + 1000), mujoco.MjvOption()
-        self._depth = None if full_quality else np.empty((SIZE, SIZE), np.float32)
+        is_followed, floor = follows(model, self._camera), floor_of(simulation)
+        self._needs_sun = not model.nlight or (is_followed and _has_only_lamps(model))
+        self._backdrop = None
+        if is_followed and floor >= 0 and model.geom_matid[floor] < 0:  # Over a blank floor, a robot seems to stay put.
+            self._backdrop = RayCaster(simulation, full_quality=False).backdrop
+            model.geom_group[floor] = _HIDDEN_GROUP
+            model.vis.quality.offsamples = 0  # Smoothed edges would keep a dark fringe.
+        self._depth = None if full_quality and not self._backdrop else np.empty((SIZE, SIZE), np.float32)
         if not full_quality:
             _simplify(model, self._scene)
         self._gl.make_current()
@@ -42,23 +53,46 @@ class OpenGL:
         mujoco.mjv_updateScene(model, data, self._options, None, self._camera, mujoco.mjtCatBit.mjCAT_ALL, self._scene)
         if self._camera.type != mujoco.mjtCamera.mjCAMERA_FREE:
             _bring_the_scenery_along(model, self._scene)
-        if not model.nlight:  # The headlight alone leaves the scene dim.
-            self._scene.lights[0].ambient, self._scene.lights[0].diffuse = np.full(3, 0.3), np.full(3, 0.7)
+        if self._needs_sun:
+            _add_sun(self._scene)
         pixels, viewport = np.empty((SIZE, SIZE, 3), np.uint8), mujoco.MjrRect(0, 0, SIZE, SIZE)
         self._gl.make_current()
         mujoco.mjr_render(viewport, self._scene, self._buffers)
         mujoco.mjr_readPixels(pixels, self._depth, viewport, self._buffers)
-        if self._depth is not None:  # Paint the sky where nothing was drawn. As three-byte items it is much faster.
-            np.copyto(pixels.view("V3"), _SKY.view("V3"), where=self._depth[..., None] == 1)
+        if self._depth is not None:
+            self._paint_behind(pixels, self._depth)
         return pixels[::-1]
+
+    def _paint_behind(self, pixels: np.ndarray, depth: np.ndarray) -> None:
+        """Paint the sky, or the whole backdrop, where nothing was drawn in front of it."""
+        image, is_behind = _SKY, depth == 1
+        if self._backdrop:
+            view = mujoco.mjv_averageCamera(*self._scene.camera)
+            image, floor_depth = (array[::-1] for array in self._backdrop(view))
+            is_behind |= floor_depth * (1 - depth * (1 - view.frustum_near / view.frustum_far)) < view.frustum_near
+        np.copyto(pixels.view("V3"), image.view("V3"), where=is_behind[..., None])  # Much faster as three-byte items.
 
     def close(self) -> None:
         self._gl.make_current()
         self._buffers.free()
 
 
+def _has_only_lamps(model: mujoco.MjModel) -> bool:
+    """A robot that walks out from under them is left in the dim default headlight."""
+    has_sun = mujoco.mjtLightType.mjLIGHT_DIRECTIONAL.value in model.light_type
+    return not has_sun and np.allclose(model.vis.headlight.diffuse, _DEFAULT_HEADLIGHT)
+
+
+def _add_sun(scene: mujoco.MjvScene) -> None:
+    sun = scene.lights[scene.nlight]
+    sun.type, sun.dir, sun.headlight, sun.castshadow = mujoco.mjtLightType.mjLIGHT_DIRECTIONAL, -TO_SUN, 0, 0
+    sun.ambient, sun.diffuse, sun.specular = np.full(3, 0.15), np.full(3, 0.5), np.full(3, 0.3)
+    scene.nlight += 1
+
+
 def _simplify(model: mujoco.MjModel, scene: mujoco.MjvScene) -> None:
     """Leave out what software GL is slow at: second passes, the sky's texture, and finely divided shapes."""
+    coarsen_meshes(model)
     for effect in ("SHADOW", "REFLECTION", "SKYBOX"):
         scene.flags[getattr(mujoco.mjtRndFlag, f"mjRND_{effect}")] = False
     quality = model.vis.quality

@@ -3,11 +3,10 @@
 import mujoco
 import numpy as np
 
-from longrein_training.rendering.camera import HAZE, SIZE, ZENITH, camera_for
+from longrein_training.rendering.camera import HAZE, SIZE, TO_SUN, ZENITH, camera_for
 from longrein_training.rendering.simulation import Simulation
 
 _VISIBLE_GROUPS = np.array([1, 1, 1, 0, 0, 0], np.uint8)  # As in MuJoCo's own viewer.
-_TO_SUN = np.array([-0.3, -0.4, 0.866])
 _FLOOR = np.array([118, 136, 156], np.float32)
 _SHADOW_CELLS = 96
 
@@ -21,20 +20,14 @@ class RayCaster:
         self._samples = 2 if full_quality else 1  # Along each side of a pixel.
         self._colours = _colours(model)
         visible = _VISIBLE_GROUPS[np.clip(model.geom_group, 0, 5)].astype(bool)
-        planes = model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE.value
-        floors = np.flatnonzero(planes & (simulation.data.geom_xmat[:, 8] > 0.999))
-        self._floor = int(floors[0]) if len(floors) else -1
+        self._floor = floor_of(simulation)
         self._shapes = visible & (np.arange(model.ngeom) != self._floor)
         self._tile = 2.0 ** round(np.log2(np.clip(model.stat.meansize * 2, 0.02, 1)))
 
     def frame(self) -> np.ndarray:
         model, data = self._simulation.model, self._simulation.data
         mujoco.mjv_updateCamera(model, data, self._camera, self._scene)
-        view = mujoco.mjv_averageCamera(*self._scene.camera)
-        eye, axes = view.pos.astype(float), np.array([np.cross(view.forward, view.up), view.up, view.forward])
-        ticks = np.linspace(-1, 1, SIZE * self._samples, dtype=np.float32) * view.frustum_top / view.frustum_near
-        rays = np.stack([right * ticks + (forward - up * ticks)[:, None] for right, up, forward in axes.T])  # [3, y, x]
-
+        eye, axes, ticks, rays = self._rays(mujoco.mjv_averageCamera(*self._scene.camera))
         image, depth = self._background(eye, rays)
         rows, columns = np.nonzero(self._near_shapes(eye, axes, ticks))
         directions = rays[:, rows, columns].T.astype(float, order="C")
@@ -44,6 +37,19 @@ class RayCaster:
         if self._samples > 1:
             image = np.mean([image[:, y::2, x::2] for y in (0, 1) for x in (0, 1)], axis=0)
         return np.stack(list(image.astype(np.uint8)), axis=-1)
+
+    def backdrop(self, view: mujoco.MjvGLCamera) -> tuple[np.ndarray, np.ndarray]:
+        """For another renderer to draw on: the sky and the floor with its shadows [y, x, 3], and the floor's depth."""
+        eye, _, _, rays = self._rays(view)
+        image, depth = self._background(eye, rays)
+        return np.stack(list(image.astype(np.uint8)), axis=-1), depth
+
+    def _rays(self, view: mujoco.MjvGLCamera) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The eye, its axes, the pixels' offsets along them, and each pixel's direction [3, y, x]."""
+        eye, axes = view.pos.astype(float), np.array([np.cross(view.forward, view.up), view.up, view.forward])
+        ticks = np.linspace(-1, 1, SIZE * self._samples, dtype=np.float32) * view.frustum_top / view.frustum_near
+        rays = np.stack([right * ticks + (forward - up * ticks)[:, None] for right, up, forward in axes.T])
+        return eye, axes, ticks, rays
 
     def _cast(self, origin: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each ray's geom (-1 for none), its distance in lengths of the ray, and the normal there."""
@@ -98,11 +104,11 @@ class RayCaster:
         if not moving.any():
             return shadow
         centres, radii = data.geom_xpos[moving], 1.3 * model.geom_rbound[moving, None]
-        spots = centres[:, :2] - (centres[:, 2:] - level) * _TO_SUN[:2] / _TO_SUN[2]
+        spots = centres[:, :2] - (centres[:, 2:] - level) * TO_SUN[:2] / TO_SUN[2]
         low, high = (spots - radii).min(axis=0), (spots + radii).max(axis=0)
         grid = np.meshgrid(*np.linspace(low, high, _SHADOW_CELLS).T, level, indexing="ij")
         points = np.stack(grid, axis=-1).reshape(-1, 3)
-        sun = points.mean(axis=0) + _TO_SUN * 100 * model.stat.extent
+        sun = points.mean(axis=0) + TO_SUN * 100 * model.stat.extent
         geoms = self._cast(sun, points - sun)[0]
         cover = np.pad(((geoms >= 0) & moving[geoms]).reshape(_SHADOW_CELLS, -1).astype(np.float32), 2)
         for _ in range(2):  # A blur along each axis.
@@ -113,6 +119,13 @@ class RayCaster:
         near, far = (cover[row, j] * (1 - v) + cover[row, j + 1] * v for row in (i, i + 1))
         shadow[inside] = near * (1 - u) + far * u
         return shadow
+
+
+def floor_of(simulation: Simulation) -> int:
+    """The first level plane, or -1."""
+    planes = simulation.model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE.value
+    floors = np.flatnonzero(planes & (simulation.data.geom_xmat[:, 8] > 0.999))
+    return int(floors[0]) if len(floors) else -1
 
 
 def _stripes(position: np.ndarray) -> np.ndarray:
@@ -126,9 +139,9 @@ def _stripes(position: np.ndarray) -> np.ndarray:
 def _shade(colours: np.ndarray, normals: np.ndarray, directions: np.ndarray) -> np.ndarray:
     """The sun with a highlight, a lamp at the camera, and some light from everywhere."""
     to_eye = -directions / np.linalg.norm(directions, axis=1, keepdims=True)
-    halfway = to_eye + _TO_SUN
+    halfway = to_eye + TO_SUN
     halfway /= np.linalg.norm(halfway, axis=1, keepdims=True)
-    light = 0.27 + 0.65 * np.maximum(normals @ _TO_SUN, 0) + 0.3 * np.abs(np.vecdot(normals, to_eye))
+    light = 0.27 + 0.65 * np.maximum(normals @ TO_SUN, 0) + 0.3 * np.abs(np.vecdot(normals, to_eye))
     highlight = 0.25 * np.maximum(np.vecdot(normals, halfway), 0) ** 32
     return 255 * np.minimum(colours * light[:, None] + highlight[:, None], 1)
 

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.health import UNSTABLE, instability
 from longrein_training.envs.mjx.ctrl import ctrl_function
-from longrein_training.envs.mjx.states import from_named, is_unstable
+from longrein_training.envs.mjx.states import from_named, is_key, is_unstable
 from longrein_training.envs.mjx.task import MjxTask
 
 
@@ -32,13 +32,17 @@ def repeated(step: Callable[..., Any], times: int, state: Any, action: Any) -> A
     return state.replace(reward=jnp.where(is_over, 0, rewards).sum(0), done=dones.max(0))
 
 
-_is_unstable = jax.jit(is_unstable)
-
-
 @lru_cache(1)
 def _compiled(task: MjxTask) -> tuple[Any, Any]:
+    """`reset` and `step`, each of which gives the state and whether it is unstable."""
     reset, step = map(task.on_engine, (task.env.reset, task.env.step))
-    return jax.jit(reset), jax.jit(partial(repeated, step, task.action_repeat))
+
+    def checked(function: Callable[..., Any], *arguments: Any) -> tuple[Any, jax.Array]:
+        state = jax.tree.map(jnp.asarray, function(*arguments))
+        # A weak type that only one of the two gives would make `step` compile twice.
+        return jax.tree.map(lambda leaf: leaf if is_key(leaf) else leaf.astype(leaf.dtype), state), is_unstable(state)
+
+    return jax.jit(partial(checked, reset)), jax.jit(partial(checked, partial(repeated, step, task.action_repeat)))
 
 
 class MjxSingleEnv(gymnasium.Env[Any, Any]):
@@ -48,7 +52,7 @@ class MjxSingleEnv(gymnasium.Env[Any, Any]):
         self.task, self._steps = task, 0
         env = task.env
         self._reset, self._step = _compiled(task)
-        first = self._reset.eval_shape(jax.random.PRNGKey(0))
+        first, _ = self._reset.eval_shape(jax.random.PRNGKey(0))
         if first.reward.shape or first.done.shape:
             raise InputError(f"{type(env).__name__} must give one reward and one `done`, for a single simulation.")
         self.observation_space = _space_of(first.obs)
@@ -61,20 +65,23 @@ class MjxSingleEnv(gymnasium.Env[Any, Any]):
         """`options` may give the `state` of an episode that diverged."""
         super().reset(seed=seed)
         self._steps = 0
-        state = self._reset(self.np_random.integers(2**32, size=2, dtype=np.uint32))
-        return self._enter(from_named(state, options["state"]) if options else state), {}
+        state, unstable = self._reset(self.np_random.integers(2**32, size=2, dtype=np.uint32))
+        if options:
+            state = from_named(state, options["state"])
+            unstable = is_unstable(state)
+        return self._enter(state, unstable), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        observation = self._enter(self._step(self._state, np.asarray(action, np.float32)))
+        observation = self._enter(*self._step(self.state, np.asarray(action, np.float32)))
         self._steps += 1
-        reward, done, metrics = jax.device_get((self._state.reward, self._state.done, self._state.metrics))
+        reward, done, metrics = jax.tree.map(np.asarray, (self.state.reward, self.state.done, self.state.metrics))
         return observation, float(reward), bool(done), self._steps >= self.task.max_steps, metrics
 
-    def _enter(self, state: Any) -> Any:
-        self._state = state
+    def _enter(self, state: Any, unstable: jax.Array) -> Any:
+        self.state = state
         for name in ("qpos", "qvel", "mocap_pos", "mocap_quat"):
             getattr(self.data, name)[:] = getattr(state.data, name)
-        if _is_unstable(state):
+        if np.asarray(unstable):
             instability.cause = f"{UNSTABLE}."
         else:
             mujoco.mj_forward(self.model, self.data)
