@@ -18,6 +18,7 @@ from longrein_cluster.runtime.console import printable
 @click.option("--seed", default=0, show_default=True, metavar="N", help="The first episode's seed; the rest count up.")
 @click.option("--each", type=click.Choice(["trial", "checkpoint"]), help="Evaluate every one of these in a run.")
 @click.option("--env-kwargs", metavar="YAML", help="Changes to the environment's arguments, as in '{g: 5}'.")
+@click.option("--vary", multiple=True, metavar="NAME=A,B,...", help="Values of an argument to play. Repeat for a grid.")
 @click.option("--max-steps", type=int, metavar="N", help="Cut episodes here. Default: their time limit, else 10,000.")
 @click.option("--full-quality", is_flag=True, help="Shadows, reflections, smooth edges and more frames. Far slower.")
 @click.option("--skip-errors", is_flag=True, help="An exception in the environment ends only its episode.")
@@ -26,7 +27,13 @@ from longrein_cluster.runtime.console import printable
 @json_option
 @import_flags
 def evaluate(
-    source: str, out: str, env_kwargs: str | None, as_json: bool, import_options: dict[str, Any], **options: Any
+    source: str,
+    out: str,
+    env_kwargs: str | None,
+    vary: tuple[str, ...],
+    as_json: bool,
+    import_options: dict[str, Any],
+    **options: Any,
 ) -> None:
     """Score a policy on seeded episodes, and film some.
 
@@ -36,6 +43,7 @@ def evaluate(
     from dataclasses import asdict
 
     from longrein_cluster import evaluation
+    from longrein_cluster.evaluation.conditions import condition_text, read_vary
     from longrein_cluster.pages import number
     from longrein_policy.shared.storage import Location
     from longrein_training import process
@@ -44,7 +52,7 @@ def evaluate(
     if not options["gpus"]:
         process.keep_jax_on_cpu()  # This process makes the environment too, to check it.
     changes = None if env_kwargs is None else parse_yaml(env_kwargs, "--env-kwargs")
-    result = evaluation.evaluate(source, out, env_kwargs=changes, **options, **import_options)
+    result = evaluation.evaluate(source, out, env_kwargs=changes, vary=read_vary(vary), **options, **import_options)
     if as_json:
         click.echo(json.dumps(asdict(result), indent=2))
         return
@@ -55,4 +63,8 @@ def evaluate(
             line += f", success rate {number(score.metrics['success_rate'])}"
         diverged = f", diverged: {score.diverged:,}" if score.diverged else ""
         lines.append(f"{line} (episodes: {score.episodes:,}{diverged})")
+    for one in result.conditions:
+        name = f"{one.name}, " * (len(result.policies) > 1) + condition_text(one.condition)
+        figures = f"return {number(one.return_mean)} ± {number(one.return_std)}, falls {number(one.termination_rate)}"
+        lines.append(f"  {name}: {figures}" + (f" (diverged: {one.diverged:,})" if one.diverged else ""))
     click.echo(printable("\n".join([*lines, *result.videos, str(Location.parse(out) / "index.html")])))

@@ -33,7 +33,7 @@ def saved(policy, path):
 
 
 def fill(source, out, episodes, videos=0, seed=0, max_steps=None, each=None, env_kwargs=None, **import_options):
-    """Do in this process what `evaluate` does on Ray. Gives the seeds that had to be played."""
+    """Do in this process what `evaluate` does in its workers. Gives the seeds that had to be played."""
     targets = load_targets(select(Location.parse(source), each), env_kwargs or {}, max_steps, import_options)
     folder, seeds = Folder(Location.parse(out), targets, range(seed, seed + episodes), videos, False), []
     for batch in folder.missing(workers=2):
@@ -44,6 +44,14 @@ def fill(source, out, episodes, videos=0, seed=0, max_steps=None, each=None, env
             folder.add(batch.target, played)
     folder.save()
     return sorted(seeds)
+
+
+def play_here(folder, *_):
+    """In place of `job._play`, which starts processes."""
+    for batch in folder.missing(workers=1):
+        for played in play_batch(batch)[0]:
+            folder.add(batch.target, played)
+    folder.save()
 
 
 def by_hand(policy, env, seed):

@@ -49,6 +49,9 @@ class Corridor(gymnasium.Env):
         if (self.seed, self.steps) == (1, 3):
             if self.trouble == "raise":
                 raise ZeroDivisionError("the wheel came off")
+            if self.trouble == "crash":
+                print("the last words")
+                os._exit(7)
             observation["z"][0] = np.nan if self.trouble == "observation" else observation["z"][0]
             reward = np.nan if self.trouble == "reward" else reward
         return observation, reward, self.steps == self.length, False, {}

@@ -1,4 +1,4 @@
-"""Everything about `evaluate` that needs no Ray. With all episodes done, or on bad input, it starts none."""
+"""Everything about `evaluate` that needs no Ray."""
 
 import random
 import shutil
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from commands import FIXTURES
-from evaluation.kit import CORRIDOR, by_hand, corridor_policy, fill, pendulum_policy, saved
+from evaluation.kit import CORRIDOR, by_hand, corridor_policy, fill, pendulum_policy, play_here, saved
 from longrein import InputError, evaluate
 from longrein._cli.group import cli
 from longrein_cluster.evaluation.records import read_records
@@ -99,12 +99,6 @@ def test_a_faulty_environment_is_named_and_earlier_episodes_are_kept():
     [("raise", "the wheel came off"), ("observation", "z[0] was nan"), ("reward", "reward was nan")],
 )
 def test_an_episode_that_diverges_is_counted_and_in_no_mean(trouble, cause, monkeypatch, capsys):
-    def play_here(folder, *_):
-        for batch in folder.missing(workers=1):
-            for played in play_batch(batch)[0]:
-                folder.add(batch.target, played)
-        folder.save()
-
     monkeypatch.setattr("longrein_cluster.evaluation.job._play", play_here)
     options = {"env": CORRIDOR, "env_kwargs": {"trouble": trouble}, "videos": 0, "skip_errors": True}
     result = evaluate(saved(corridor_policy(), "p.safetensors"), "out", episodes=3, **options)
@@ -169,7 +163,7 @@ def test_metrics_are_the_means_over_all_steps_and_come_back_from_the_folder():
     assert '<td class="name">&lt;i&gt;</td>' in Path("out/index.html").read_text()
 
 
-@pytest.mark.parametrize(("version", "metrics"), [(1, set()), (2, {"age", "success_rate"})])
+@pytest.mark.parametrize(("version", "metrics"), [(1, set()), (2, {"age", "success_rate"}), (3, {"age"})])
 def test_a_folder_of_each_version_keeps_its_episodes(version, metrics):
     shutil.copytree(FIXTURES / f"evaluation-v{version}", "out")
     before = pq.read_table("out/episodes.parquet")

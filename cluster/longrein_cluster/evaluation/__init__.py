@@ -1,4 +1,4 @@
-"""Seeded episodes as a Ray batch job, with scores, videos and a page."""
+"""Seeded episodes in parallel, here or on Ray, with scores, videos and a page."""
 
 from longrein_cluster.evaluation.job import evaluate
 from longrein_cluster.evaluation.scores import Evaluation

@@ -1,5 +1,6 @@
 """The output folder, which remembers finished episodes so that no command plays one twice or loses one."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,27 +39,31 @@ class Folder:
     def records(self) -> list[Record]:
         """Those that are asked for and done."""
         return [
-            replace(record, policy=target.name, video=name if name in self._files else None)
+            replace(record, policy=target.name, condition=condition, video=name if name in self._files else None)
             for target in self._targets
+            for condition in [json.dumps(target.condition) if target.condition else None]
             for seed in self._seeds
             if (record := self._known.get((target.setup, seed)))
             for name in [self._video_name(target, seed)]
         ]
 
     def missing(self, workers: int) -> list[Batch]:
-        """What is left to play: each video alone and first, as it is slow, then the rest in even batches."""
-        filming, batches = [], []
+        """What is left to play: each video alone and first, as it is slow, then the rest in even batches.
+
+        A target's batches follow one another, since a worker keeps only the last environment that it compiled.
+        """
+        batches = []
         size = min(_BATCH_EPISODES, max(1, len(self._seeds) * len(self._targets) // (4 * workers)))
         for target in self._targets:
             plain = []
             for seed in self._seeds:
                 video, done = self._video_name(target, seed), (target.setup, seed) in self._known
                 if video and not (done and video in self._files):
-                    filming.append(Batch(target, (seed,), video=True, full_quality=self._full_quality))
+                    batches.append(Batch(target, (seed,), video=True, full_quality=self._full_quality))
                 elif not done:
                     plain.append(seed)
             batches += [Batch(target, tuple(plain[start : start + size])) for start in range(0, len(plain), size)]
-        return filming + batches
+        return batches
 
     def add(self, target: EvalTarget, played: Played) -> None:
         episode, video = played.episode, self._video_name(target, played.episode.seed) if played.video else None

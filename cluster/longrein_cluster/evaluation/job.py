@@ -7,14 +7,16 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal
 
+from longrein_cluster.evaluation.conditions import condition_text, grid
 from longrein_cluster.evaluation.folder import PAGE, Folder
+from longrein_cluster.evaluation.plots import plots_of
 from longrein_cluster.evaluation.records import Record
 from longrein_cluster.evaluation.scores import Evaluation, by_policy, check_health, describe_diverged, summarize
 from longrein_cluster.evaluation.selection import select
 from longrein_cluster.evaluation.targets import EvalTarget, load_targets
 from longrein_cluster.pages import write_page
 from longrein_cluster.runs.sources import Pathlike
-from longrein_cluster.runtime.connect import check_lasting, connect
+from longrein_cluster.runtime.connect import check_lasting, connect, starts_own_ray
 from longrein_cluster.runtime.console import chatter_to, say
 from longrein_policy.shared.errors import InputError, LongreinError
 from longrein_policy.shared.storage import Location
@@ -30,6 +32,7 @@ def evaluate(
     *,
     env: str | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    vary: Mapping[str, Sequence[Any]] | None = None,
     episodes: int = 10,
     videos: int = 1,
     seed: int = 0,
@@ -46,13 +49,15 @@ def evaluate(
     The first `videos` episodes are filmed. Episodes that `out` already holds are not played again. `env_kwargs` are
     laid over the policy's own. `each` takes every trial or kept checkpoint of a run. `max_steps` cuts episodes short,
     `skip_errors` lets an exception end only its episode, and `gpus` is each worker's share.
+    `vary` gives lists of values by argument, and the episodes are played under each combination of them.
     See `load_policy` for `import_options`.
     """
     _check_arguments(episodes, videos, seed, max_steps, gpus, env_kwargs)
+    conditions = grid({} if vary is None else vary)
     origin, location, seeds = Location.parse(source), Location.parse(out), range(seed, seed + episodes)
     check_lasting(location)
     targets = load_targets(
-        select(origin, each), env_kwargs or {}, max_steps, {**import_options, "env": env}, skip_errors
+        select(origin, each), env_kwargs or {}, max_steps, {**import_options, "env": env}, skip_errors, conditions
     )
     folder = Folder(location, targets, seeds, videos, full_quality)
 
@@ -79,11 +84,14 @@ def evaluate(
         location / PAGE,
         "evaluation.html",
         title=origin.absolute().name,
-        envs=dict.fromkeys(f"{s.env} {json.dumps(s.policy.env_kwargs)}".removesuffix(" {}") for s in targets),
+        envs=dict.fromkeys(map(_describe_env, targets)),
         seeds=seeds,
         ranked=ranked,
         metric_names=list(evaluation.metrics),
         groups=groups,
+        conditions=evaluation.conditions,
+        grid=evaluation.conditions and plots_of(evaluation.conditions, [score.name for score in ranked]),
+        condition_texts={json.dumps(condition): condition_text(condition) for condition in conditions},
         records=records,
         videos=[(record.video, record) for score in ranked for record in groups[score.name] if record.video],
         low=min(returns),
@@ -91,6 +99,12 @@ def evaluate(
         warnings=warnings,
     )
     return evaluation
+
+
+def _describe_env(target: EvalTarget) -> str:
+    varied = {part for name in target.condition for part in (name, name.partition(".")[0])}
+    fixed = {name: value for name, value in target.policy.env_kwargs.items() if name not in varied}
+    return f"{target.env} {json.dumps(fixed)}" if fixed else target.env
 
 
 def _check_arguments(episodes: Any, videos: Any, seed: Any, max_steps: Any, gpus: Any, env_kwargs: Any) -> None:
@@ -115,14 +129,20 @@ def _play(folder: Folder, location: Location, ship_folder: bool, gpus: float, ad
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, _LOG)
         try:
-            with chatter_to(log), connect(address, ship_folder=ship_folder):
-                from longrein_cluster.evaluation.tasks import play_missing  # Ray may only be imported by now.
+            with chatter_to(log):
+                if starts_own_ray(address) and not gpus:
+                    from longrein_cluster.evaluation import local  # Not above: its workers run it as their main module.
 
-                play_missing(folder, gpus)
+                    local.play_missing(folder)
+                    return
+                with connect(address, ship_folder=ship_folder):
+                    from longrein_cluster.evaluation import tasks  # Ray may only be imported by now.
+
+                    tasks.play_missing(folder, gpus)
         except LongreinError as error:
             if not isinstance(error, InputError) and log.stat().st_size:
                 (location / _LOG).write_bytes(log.read_bytes())
-                say(f"The output of Ray and the environment is in {location / _LOG}.")
+                say(f"The output of the workers and the environment is in {location / _LOG}.")
             raise
 
 

@@ -11,7 +11,7 @@ from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 from longrein_training.rollout.metrics import ENV_PREFIX
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 EPISODES = "episodes.parquet"  # Those of the latest command.
 EARLIER = "earlier.parquet"  # Those of other commands, which would otherwise be lost.
 _MARK = b"longrein_evaluation_format"
@@ -28,6 +28,7 @@ _SCHEMA = pa.schema(  # Each metric adds a column.
         "success": pa.float64(),
         "metric_counts": pa.map_(pa.string(), pa.int64()),
         "cause": pa.string(),
+        "condition": pa.string(),
     },
     {_MARK: str(FORMAT_VERSION)},
 )
@@ -47,6 +48,7 @@ class Record:
     metrics: dict[str, float]  # Means over the episode.
     metric_counts: dict[str, int]  # How many values each of them is the mean of.
     cause: str | None = None  # Why it diverged.
+    condition: str | None = None  # The varied arguments, as JSON.
 
     @property
     def key(self) -> tuple[str, int]:
@@ -84,8 +86,9 @@ def _row(record: Record) -> dict[str, Any]:
 
 
 def _record(row: dict[str, Any]) -> Record:
-    """Version 1 has no success, metrics or cause."""
+    """Version 1 has no success, metrics or cause, and version 2 no condition."""
     counts = dict(row.get("metric_counts") or {})
     metrics = {name: row[ENV_PREFIX + name] for name in counts}
     played = row["policy"], row["env"], row["seed"], row["return"], row["length"], row["ending"]
-    return Record(*played, row["video"], row["setup"], row.get("success"), metrics, counts, row.get("cause"))
+    details = row.get("success"), metrics, counts, row.get("cause"), row.get("condition")
+    return Record(*played, row["video"], row["setup"], *details)

@@ -1,10 +1,12 @@
 """What an evaluation returns."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 from typing import Any
 
+from longrein_cluster.evaluation.conditions import condition_text
 from longrein_cluster.evaluation.records import Record
 from longrein_policy.shared.errors import LongreinError
 from longrein_policy.shared.storage import Location
@@ -27,6 +29,21 @@ class Score:
 
 
 @dataclass(frozen=True)
+class ConditionScore:
+    """One policy's episodes under one condition. Where too many diverged, the scores are None."""
+
+    name: str
+    condition: dict[str, Any] = field(hash=False)
+    episodes: int
+    diverged: int
+    return_mean: float | None = None
+    return_std: float | None = None
+    termination_rate: float | None = None  # The share that the environment terminated: for a walker, its falls.
+    videos: tuple[str, ...] = ()
+    metrics: dict[str, float] = field(hash=False, default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """All episodes together, and those of each policy."""
 
@@ -37,6 +54,7 @@ class Evaluation:
     policies: tuple[Score, ...]
     metrics: dict[str, float] = field(hash=False)
     diverged: int = 0
+    conditions: tuple[ConditionScore, ...] = ()  # Only with `vary`.
 
 
 def by_policy(records: Sequence[Record]) -> dict[str, list[Record]]:
@@ -47,18 +65,19 @@ def by_policy(records: Sequence[Record]) -> dict[str, list[Record]]:
 
 
 def check_health(records: Sequence[Record]) -> None:
-    """Where many episodes diverge, the mean of the others would mislead."""
+    """Each policy needs a score under at least one condition."""
+    scored = {name for (name, _), group in _by_condition(records).items() if _has_score(group)}
     for name, group in by_policy(records).items():
-        diverged = [record for record in group if record.cause]
-        if len(diverged) == len(group) or len(diverged) > max(_MAX_DIVERGED_SHARE * len(group), _FEW):
+        if name not in scored:
             raise LongreinError(f"{name}: {describe_diverged(group)}")
 
 
 def describe_diverged(records: Sequence[Record]) -> str:
     first, *others = (record for record in records if record.cause)
+    where = f" with {condition_text(json.loads(first.condition))}" if first.condition else ""
     return (
         f"{len(others) + 1:,} of {len(records):,} episodes diverged, and have no score. "
-        f"At step {first.length:,} of seed {first.seed}, {first.cause}"
+        f"At step {first.length:,} of seed {first.seed}{where}, {first.cause}"
     )
 
 
@@ -71,7 +90,28 @@ def summarize(records: Sequence[Record], folder: Location) -> Evaluation:
         return scores | {"videos": videos, "metrics": _metrics(healthy), "diverged": len(group) - len(healthy)}
 
     policies = tuple(Score(name, **figures(group)) for name, group in by_policy(records).items())
-    return Evaluation(**figures(records), policies=policies)
+    conditions = []
+    for (name, condition), group in _by_condition(records).items():
+        endings = [record.ending for record in group if not record.cause]
+        if condition and _has_score(group):
+            rate = endings.count("terminated") / len(endings)
+            conditions.append(ConditionScore(name, json.loads(condition), termination_rate=rate, **figures(group)))
+        elif condition:
+            conditions.append(ConditionScore(name, json.loads(condition), len(group), len(group) - len(endings)))
+    return Evaluation(**figures(records), policies=policies, conditions=tuple(conditions))
+
+
+def _by_condition(records: Sequence[Record]) -> dict[tuple[str, str | None], list[Record]]:
+    groups: dict[tuple[str, str | None], list[Record]] = {}
+    for record in records:
+        groups.setdefault((record.policy, record.condition), []).append(record)
+    return groups
+
+
+def _has_score(records: Sequence[Record]) -> bool:
+    """Where many episodes diverge, the mean of the others would mislead."""
+    diverged = sum(bool(record.cause) for record in records)
+    return diverged < len(records) and diverged <= max(_MAX_DIVERGED_SHARE * len(records), _FEW)
 
 
 def _metrics(records: Sequence[Record]) -> dict[str, float]:

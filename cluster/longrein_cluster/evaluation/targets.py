@@ -1,11 +1,11 @@
-"""Which policies to evaluate in which environments. Everything is checked here, before Ray starts."""
+"""Which policies to evaluate in which environments. Everything is checked here, before any worker starts."""
 
 import hashlib
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import gymnasium
 import mujoco
 import numpy as np
 
+from longrein_cluster.evaluation.conditions import Condition, applied, condition_text
 from longrein_cluster.runs.sources import Source, load_source
 from longrein_cluster.runtime.console import say
 from longrein_policy.file import version_of
@@ -40,6 +41,11 @@ class EvalTarget:
     can_record: bool
     setup: str  # Equal setups give equal episodes.
     skip_errors: bool = False
+    condition: Condition = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} with {condition_text(self.condition)}" if self.condition else self.name
 
 
 def load_targets(
@@ -48,27 +54,32 @@ def load_targets(
     max_steps: int | None,
     import_options: Mapping[str, Any],
     skip_errors: bool = False,
+    conditions: Sequence[Condition] = ({},),
 ) -> list[EvalTarget]:
+    policies: list[tuple[str, str, Policy]] = []
+    for name, location in sources:
+        source = load_source(location, applied(env_kwargs, conditions[0]), **import_options)
+        for note in () if policies else source.notes:  # Those of a run's other policies say the same.
+            say(note)
+        env_id = _allowed_env(source, location, import_options.get("env"))
+        policies.append((name, env_id, source.policy))
     targets: list[EvalTarget] = []
-    with ExitStack() as stack:
-        made: dict[str, tuple[gymnasium.Env[Any, Any], str]] = {}
-        for name, location in sources:
-            source = load_source(location, env_kwargs, **import_options)
-            for note in () if targets else source.notes:  # Those of a run's other policies say the same.
-                say(note)
-            env_id = _allowed_env(source, location, import_options.get("env"))
-            policy = replace(source.policy, env=env_id, env_kwargs={**source.policy.env_kwargs, **env_kwargs})
-            if (spec := json.dumps([env_id, policy.env_kwargs])) not in made:
-                check_importable_env(env_id)
-                env = make_env(env_id, policy.env_kwargs)
-                stack.callback(user_code("Closing the environment")(env.close))
-                made[spec] = env, _fingerprint(env_id, env)
-            env, fingerprint = made[spec]
-            check_fit(policy, env)
-            declared = env.spec.max_episode_steps if env.spec else policy.env_kwargs.get(TIME_LIMIT)
-            limit = int(max_steps or declared or ENDLESS_LIMIT)
-            setup = hashlib.sha256(f"{version_of(policy)} {fingerprint} {limit}".encode()).hexdigest()[:16]
-            targets.append(EvalTarget(name, policy, env_id, limit, can_record(env), setup, skip_errors))
+    for condition in conditions:
+        with ExitStack() as stack:
+            made: dict[str, tuple[gymnasium.Env[Any, Any], str]] = {}
+            for name, env_id, stored in policies:
+                policy = replace(stored, env=env_id, env_kwargs=applied({**stored.env_kwargs, **env_kwargs}, condition))
+                if (spec := json.dumps([env_id, policy.env_kwargs])) not in made:
+                    check_importable_env(env_id)
+                    env = make_env(env_id, policy.env_kwargs)
+                    stack.callback(user_code("Closing the environment")(env.close))
+                    made[spec] = env, _fingerprint(env_id, env)
+                env, fingerprint = made[spec]
+                check_fit(policy, env)
+                declared = env.spec.max_episode_steps if env.spec else policy.env_kwargs.get(TIME_LIMIT)
+                limit = int(max_steps or declared or ENDLESS_LIMIT)
+                setup = hashlib.sha256(f"{version_of(policy)} {fingerprint} {limit}".encode()).hexdigest()[:16]
+                targets.append(EvalTarget(name, policy, env_id, limit, can_record(env), setup, skip_errors, condition))
     return targets
 
 

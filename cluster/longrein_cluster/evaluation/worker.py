@@ -1,15 +1,23 @@
-"""What a Ray worker does. It returns videos as bytes, since it may share neither disk nor credentials."""
+"""What a worker does. It returns videos as bytes, since it may share neither disk nor credentials."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from longrein_cluster.evaluation.targets import EvalTarget
 from longrein_policy.shared.errors import LongreinError
+from longrein_training import watchdog
 from longrein_training.envs.sources import make_env
 from longrein_training.envs.user_code import user_code
 from longrein_training.process import seed_global_generators
 from longrein_training.rendering.recorder import Recorder, needs_render_mode
 from longrein_training.rollout.play import Episode, play
+
+HANG_SECONDS = 600  # Longer than a trial's default, since no setting raises it.
+WORKER_VARIABLES = {
+    "SDL_VIDEODRIVER": "offscreen",  # Not "dummy", with which highway-env draws nothing.
+    "SDL_AUDIODRIVER": "dummy",
+    "PJRT_NPROC": "1",  # XLA's threads would spend longer handing over one simulation's step than taking it.
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,15 @@ class Played:
     video: bytes | None = None
     renderer: str | None = None
     problem: str | None = None  # Why there is no video.
+
+
+def play_watched(batch: Batch, gpu: bool, hang_seconds: float) -> tuple[list[Played], str | None]:
+    """For a worker's own process, which ends if the environment hangs."""
+    watchdog.start(hang_seconds)
+    try:
+        return play_batch(batch, gpu)
+    finally:
+        watchdog.start(None)
 
 
 def play_batch(batch: Batch, gpu: bool = False) -> tuple[list[Played], str | None]:

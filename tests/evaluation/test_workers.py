@@ -1,28 +1,36 @@
+"""Real workers: processes of this machine, and a Ray cluster's."""
+
 import io
 import json
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pyarrow.parquet as pq
 import pytest
 
 from commands import longrein, start, wait_for
 from evaluation.kit import CORRIDOR, assert_shows_motion, by_hand, corridor_policy, fill, saved
+from longrein import LongreinError, evaluate
 from longrein_training.envs.sources import make_env
 from policies import random_policy
 
-pytestmark = pytest.mark.ray
+
+@pytest.fixture(params=["local", pytest.param("ray", marks=pytest.mark.ray)])
+def address(request):
+    return "local" if request.param == "local" else request.getfixturevalue("ray_address")
 
 
-def test_a_headless_worker_scores_and_films(project, ray_address, monkeypatch):
+def test_a_headless_worker_scores_and_films(project, address, monkeypatch):
     for name in ("DISPLAY", "MUJOCO_GL"):
         monkeypatch.delenv(name, raising=False)
     policy = random_policy(env="HalfCheetah-v5", env_kwargs={"max_episode_steps": 10})
     saved(policy, "p.safetensors")
     command = ["evaluate", "p.safetensors", "--out", "my eval", "--episodes", 2, "--seed", 3, "--json"]
-    result = json.loads(longrein(*command, "--address", ray_address).stdout)
+    result = json.loads(longrein(*command, "--address", address).stdout)
 
     returns = [by_hand(policy, make_env(policy.env, policy.env_kwargs), seed)[0] for seed in (3, 4)]
     assert pq.read_table("my eval/episodes.parquet")["return"].to_pylist() == returns
@@ -33,11 +41,11 @@ def test_a_headless_worker_scores_and_films(project, ray_address, monkeypatch):
     assert {path.name for path in project.iterdir()} == {"own_envs.py", "p.safetensors", "my eval"}
 
 
-def test_a_killed_worker_and_a_stopped_job_lose_no_episode(project, ray_address, tmp_path):
+def test_a_killed_worker_and_a_stopped_job_lose_no_episode(project, address, tmp_path):
     (tmp_path / "hold").touch()
     saved(corridor_policy(env_kwargs={"diary": str(tmp_path)}), "p.safetensors")
     command = ["evaluate", "p.safetensors", "--env", CORRIDOR, "--out", "out", "--episodes", 7, "--videos", 0]
-    command += ["--address", ray_address]
+    command += ["--address", address]
     with start(*command) as process:
         try:
             table = Path("out/episodes.parquet")  # pyarrow would open it twice, and it is being replaced.
@@ -56,13 +64,33 @@ def test_a_killed_worker_and_a_stopped_job_lose_no_episode(project, ray_address,
     assert pq.read_table("out/episodes.parquet")["return"] == pq.read_table("unbroken/episodes.parquet")["return"]
 
 
-def test_an_episode_that_hangs_is_played_again(project, ray_address, tmp_path):
+def test_an_environment_that_always_crashes_is_named_with_its_output(project):
+    saved(corridor_policy(env_kwargs={"trouble": "crash"}), "p.safetensors")
+    with pytest.raises(LongreinError, match=r"p.safetensors: Its process was lost 4 times, last with exit code 7"):
+        evaluate("p.safetensors", "out", env=CORRIDOR, episodes=1, seed=1, videos=0)
+    assert "the last words" in Path("out/evaluate.log").read_text()
+
+
+def test_local_workers_end_with_a_command_that_is_killed(project, tmp_path):
     (tmp_path / "hold").touch()
     saved(corridor_policy(env_kwargs={"diary": str(tmp_path)}), "p.safetensors")
-    options = {"env": CORRIDOR, "episodes": 1, "videos": 0, "seed": 5, "address": ray_address}
+    with start("evaluate", "p.safetensors", "--env", CORRIDOR, "--out", "out", "--episodes", 1, "--seed", 5) as process:
+        try:
+            wait_for((tmp_path / "seeds").exists)
+            (worker,) = psutil.Process(process.pid).children(recursive=True)  # And no Ray.
+        finally:
+            process.kill()
+    with suppress(psutil.NoSuchProcess):
+        wait_for(lambda: worker.status() == psutil.STATUS_ZOMBIE, timeout=30)
+
+
+def test_an_episode_that_hangs_is_played_again(project, address, tmp_path):
+    (tmp_path / "hold").touch()
+    saved(corridor_policy(env_kwargs={"diary": str(tmp_path)}), "p.safetensors")
+    options = {"env": CORRIDOR, "episodes": 1, "videos": 0, "seed": 5, "address": address}
     script = f"""
-import longrein, longrein_cluster.evaluation.tasks as tasks
-tasks._HANG_SECONDS = 1
+import longrein, longrein_cluster.evaluation.worker as worker
+worker.HANG_SECONDS = 1
 longrein.evaluate("p.safetensors", "out", **{options})
 """
     with subprocess.Popen([sys.executable, "-c", script]) as process:

@@ -1,0 +1,110 @@
+"""`evaluate --vary`."""
+
+import json
+import re
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from evaluation.kit import CORRIDOR, by_hand, corridor_policy, pendulum_policy, play_here, saved
+from longrein import InputError, LongreinError, evaluate
+from longrein._cli.group import cli
+from longrein_cluster.evaluation.conditions import applied, grid, read_vary
+from report.made_run import add_trial, make_run
+
+
+@pytest.fixture(autouse=True)
+def in_this_process(project, monkeypatch):
+    monkeypatch.setattr("longrein_cluster.evaluation.job._play", play_here)
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # The command sets it, and this takes it back.
+
+
+def page():
+    return Path("out/index.html").read_text()
+
+
+def test_each_condition_is_played_on_the_same_seeds_and_only_once(capsys):
+    policy = pendulum_policy(env_kwargs={"g": 1, "max_episode_steps": 20})
+    command = ["evaluate", saved(policy, "p.safetensors"), "--out", "out", "--episodes", "2", "--videos", "0", "--json"]
+    cli([*command, "--vary", "g=5,12", "--vary", "max_episode_steps=3,6,9"], standalone_mode=False)
+    result = json.loads(capsys.readouterr().out)
+    conditions = [{"g": g, "max_episode_steps": steps} for g in (5, 12) for steps in (3, 6, 9)]
+    returns = [
+        [by_hand(policy, gymnasium.make("Pendulum-v1", **one), seed)[0] for seed in (0, 1)] for one in conditions
+    ]
+    assert [score["condition"] for score in result["conditions"]] == conditions
+    assert [score["return_mean"] for score in result["conditions"]] == pytest.approx(np.mean(returns, 1))
+    assert (result["episodes"], result["return_mean"]) == (12, pytest.approx(np.mean(returns)))
+    assert list(map(json.loads, pq.read_table("out/episodes.parquet")["condition"].to_pylist()))[::2] == conditions
+    cells = re.findall(r'<td style="background[^>]*>([^<]*)', page())
+    assert list(map(float, cells)) == pytest.approx([*np.mean(returns, 1), *[0] * 6], rel=1e-3)  # Return, then falls.
+
+    cli([*command, "--vary", "g=12,15", "--env-kwargs", "{max_episode_steps: 6}"], standalone_mode=False)
+    said = capsys.readouterr()
+    assert "Skipping 2 of 4 episodes" in said.err
+    assert [score["condition"] for score in json.loads(said.out)["conditions"]] == [{"g": 12}, {"g": 15}]
+
+
+def test_falls_are_the_episodes_that_the_environment_ends_and_each_policy_has_a_line():
+    run = make_run("run")
+    for index in range(2):
+        add_trial(run, index, 0, 1, [corridor_policy(seed=index)])
+    result = evaluate("run", "out", each="trial", vary={"length": np.array([3, 9])}, max_steps=5, episodes=2, videos=0)
+    rates = {(score.name, score.condition["length"]): score.termination_rate for score in result.conditions}
+    assert rates == {("c0-s0", 3): 1, ("c1-s0", 3): 1, ("c0-s0", 9): 0, ("c1-s0", 9): 0}
+    falls = page().partition("<figcaption>Falls")[2].partition("</svg>")[0]
+    assert re.findall(r'cy="([\d.]+)"', falls) == ["10.0", "130.0"] * 2  # From the top to the bottom.
+
+
+def test_a_condition_that_diverges_has_no_score_and_spares_the_others():
+    options = {"env": CORRIDOR, "episodes": 1, "seed": 1, "videos": 0}
+    saved(corridor_policy(), "p.safetensors")
+    healthy, broken = evaluate("p.safetensors", "out", vary={"trouble": ["<i>", "reward"]}, **options).conditions
+    assert (healthy.diverged, healthy.termination_rate, broken.diverged, broken.return_mean) == (0, 1, 1, None)
+    assert "of seed 1 with trouble=reward" in page()
+    assert "trouble=&lt;i&gt;" in page()
+    assert "<i>" not in page()
+    with pytest.raises(LongreinError, match="2 of 2 episodes diverged"):
+        evaluate("p.safetensors", "out", vary={"trouble": ["observation", "reward"]}, **options)
+
+
+@pytest.mark.parametrize(
+    "word", ["g=0.5,1e1", " g = 0.5, 10, ", "g=[0.5, 10]", "g=(0.5, 10)", "env_kwargs.g=.5,10", "g=0.5,\u00a010"]
+)
+def test_values_are_read_as_people_type_them(word):
+    assert read_vary([word]) == {"g": [0.5, 10]}
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.integers(-99, 9999) | st.booleans() | st.lists(st.floats(-9, 9), max_size=3), min_size=2))
+def test_any_values_come_back_as_they_were_written(values):
+    assert read_vary(["a.b=" + ",".join(map(json.dumps, values))]) == {"a.b": values}
+
+
+def test_a_dotted_name_changes_one_entry_of_a_nested_argument():
+    (condition,) = grid({"weights.torque": [2]})
+    assert applied({"weights": {"torque": 1, "slip": 3}}, condition) == {"weights": {"torque": 2, "slip": 3}}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["g"], "NAME=VALUE"),
+        (["g=1,2", "g=3"], "names 'g' twice"),
+        (["g=1,1.0"], "gives g=1.0 twice"),
+        (["g=[1,2"], "Cannot read --vary"),
+        (["g=[]"], "needs a list of values"),
+        (["gg=1,2"], "Did you mean 'env_kwargs.g'"),
+        (["g=5,'7'"], "Write it without quotes"),
+        ([f"{name}=1,2,3,4" for name in "abcde"], "1,024 conditions, and the limit is 1,000"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_anything_is_written(words, message):
+    with pytest.raises(InputError, match=message):
+        evaluate(saved(pendulum_policy(), "p.safetensors"), "out", vary=read_vary(words))
+    assert not Path("out").exists()
