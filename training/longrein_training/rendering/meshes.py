@@ -13,7 +13,7 @@ def coarsen_meshes(model: mujoco.MjModel) -> None:
     shown = (model.geom_type == mujoco.mjtGeom.mjGEOM_MESH.value) & mujoco.MjvOption().geomgroup[
         model.geom_group.clip(0, mujoco.mjNGROUP - 1)
     ].astype(bool)
-    geoms = np.flatnonzero(shown)
+    geoms = np.flatnonzero(shown).tolist()
     meshes, radii = model.geom_dataid[geoms], model.geom_rbound[geoms]
     if model.mesh_facenum[meshes].sum() <= _TRIANGLES:
         return
