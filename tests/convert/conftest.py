@@ -1,5 +1,6 @@
 import random
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -47,12 +48,35 @@ def assert_plays():
 
 
 @pytest.fixture
+def assert_refused_cheaply(load):
+    """`assert_refused_cheaply(file, cause)` caps the CPU time, and the memory of Python and NumPy."""
+
+    def check(file, cause, most_bytes=2**28):
+        started = time.process_time()
+        with pytest.raises(InputError, match=cause):
+            load(file)
+        assert time.process_time() - started < 5
+        if most_bytes:
+            tracemalloc.start()
+            with pytest.raises(InputError):
+                load(file)
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert peak < most_bytes
+
+    return check
+
+
+@pytest.fixture
 def assert_survives_mutation(load):
-    """`assert_survives_mutation(file, source)` damages the file in seeded ways and loads the source each time."""
+    """`assert_survives_mutation(file, source)` damages the file in seeded ways and loads the source each time.
+
+    The source may be a function that makes it from the file.
+    """
 
     def check(file, source=None, rounds=200, **options):
         whole, rng, refused = file.read_bytes(), random.Random(0), 0
-        load(source or file, **options)
+        load(source() if callable(source) else source or file, **options)
         for _ in range(rounds):
             data = bytearray(whole)
             for _ in range(rng.choice([1, 1, 3])):
@@ -68,7 +92,7 @@ def assert_survives_mutation(load):
             file.write_bytes(data)
             started = time.process_time()
             try:
-                load(source or file, **options)
+                load(source() if callable(source) else source or file, **options)
             except InputError as error:
                 refused += 1
                 assert len(str(error)) < 10_000

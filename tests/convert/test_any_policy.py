@@ -1,4 +1,4 @@
-"""Random policies of every kind of input, layer and head give the same actions through every exporter."""
+"""Random policies of every kind of input, layer and head give the same actions through every exporter, and back."""
 
 import numpy as np
 import pytest
@@ -94,7 +94,13 @@ def play_imported(file, policy, episode):
 
 @pytest.mark.parametrize(
     ("suffix", "player", "examples"),
-    [(".safetensors", play_imported, 40), (".onnx", play_onnx, 40), (".c", play_compiled, 15), (".pt2", play_torch, 2)],
+    [
+        (".safetensors", play_imported, 40),
+        (".onnx", play_onnx, 40),
+        (".onnx", play_imported, 40),
+        (".c", play_compiled, 15),
+        (".pt2", play_torch, 2),
+    ],
 )
 def test_any_policy_acts_the_same_through_an_exporter(suffix, player, examples, tmp_path):
     pytest.importorskip({".onnx": "onnxruntime", ".pt2": "torch"}.get(suffix, "safetensors"))

@@ -72,6 +72,15 @@ def test_an_old_chain_with_tracked_weights_and_softmax(save, load, observations,
     assert "at 1 in Julia" in told
 
 
+def test_type_names_from_the_top_module_read_the_same(save, load, observations, assert_plays):
+    def from_main(values):
+        return array(values) | {"type": datatype("Main.Core.Float32")}
+
+    layers = dense(W1, B1, "Main.NNlib.#relu", from_main), dense(W2, B2, wrap=from_main)
+    model = obj("Main.Flux.Chain", {"tag": "tuple", "data": list(layers)})
+    assert_plays(load(save(model), head="none")[0], observations(3), outputs(observations(3)))
+
+
 def test_a_ppo_policy_gives_its_actor(save, load, observations, assert_plays):
     gaussian = obj("RLCore.GaussianNetwork", chain(HIDDEN), chain(dense(W2, False), obj("Base.#vec")), dense(W2, B2))
     model = obj("RLZoo.PPOPolicy", obj("RLCore.ActorCritic", gaussian, chain(HIDDEN, dense(W2[:1], B2[:1]))))

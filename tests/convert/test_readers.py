@@ -3,8 +3,6 @@
 import io
 import os
 import pickle
-import time
-import tracemalloc
 import zipfile
 
 import numpy as np
@@ -88,6 +86,8 @@ BAD_FILES = {
     "Git LFS pointer": lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
     "holds no network": lambda: pickle.dumps({"returns": np.ones(3)}),
     "another kind of zip": lambda: zipped({"notes.txt": "hello"}),
+    "Stable Baselines 2, for": lambda: zipped({"data": "{}", "parameters": "", "parameter_list": "[]"}),
+    "it is a model of Stable Baselines 2": lambda: pickle.dumps(({"policy": 0, "gamma": 1, "n_envs": 1}, [np.ones(2)])),
     "JLD2": lambda: b"HDF5-based Julia Data Format, version 0.1.1" + bytes(100),
     "f is cut short": lambda: pickle.dumps(PARAMS)[:200],
     "zip archive that is cut short": lambda: zipped({"a/data.pkl": pickle.dumps(PARAMS)})[:-40],
@@ -100,18 +100,9 @@ BAD_FILES = {
 
 
 @pytest.mark.parametrize("message", BAD_FILES)
-def test_a_bad_file_is_refused_quickly_with_its_cause(message, tmp_path, load):
+def test_a_bad_file_is_refused_quickly_with_its_cause(message, tmp_path, assert_refused_cheaply):
     (tmp_path / "f").write_bytes(BAD_FILES[message]())
-    with pytest.raises(InputError, match=message):
-        load(tmp_path / "f")
-    tracemalloc.start()
-    started = time.process_time()
-    with pytest.raises(InputError):
-        load(tmp_path / "f")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert time.process_time() - started < 5
-    assert peak < 2**25
+    assert_refused_cheaply(tmp_path / "f", message, most_bytes=2**25)
 
 
 def test_a_huge_file_a_stretched_tensor_and_a_yaml_bomb_are_refused(tmp_path, load):

@@ -21,7 +21,10 @@ OPTIONS = {
     "flax-pickle-cartpole": {},
     "flux-acrobot": {"network": 4},
     "lagom-hopper": {},
+    "onnx-mjlab-g1": {},
+    "onnx-playground-go1": {},
     "rsl-rl-drone": {},
+    "torchscript-unitree-g1": {},
 }
 
 
@@ -41,7 +44,8 @@ for name, options in {OPTIONS!r}.items():
     print(longrein.load_policy(sys.argv[1] + "/" + name, **options).origin["tool"])
 """
     result = subprocess.run([sys.executable, "-c", script, SAMPLES], capture_output=True, text=True)
-    assert result.stdout.split() == [*["Brax"] * 3, "Flax", "Flax", "Flux", "lagom", "rsl_rl"], result.stderr
+    tools = [*["Brax"] * 3, "Flax", "Flax", "Flux", "lagom", "ONNX", "ONNX", "rsl_rl", "TorchScript"]
+    assert result.stdout.split() == tools, result.stderr
 
 
 def test_assumptions_are_printed_and_stay_in_the_policy_file(tmp_path):
@@ -49,6 +53,13 @@ def test_assumptions_are_printed_and_stay_in_the_policy_file(tmp_path):
     assert "200540160" in result.stderr
     assert "Assumed: The activation is swish" in result.stderr
     assert "The activation is swish" in command("inspect", tmp_path / "go1.safetensors").stdout
+
+
+def test_the_g1_keeps_what_its_deploy_yaml_says(load):
+    policy, _ = load(SAMPLES / "onnx-mjlab-g1")
+    knee, last = policy.robot.actuators[3], policy.robot.observation[-1]
+    assert (knee.stiffness, knee.damping, knee.scale, knee.offset, knee.motor_id) == (99.1, 6.3, 0.35, 0.3, 3)
+    assert (last.name, last.start, last.size, policy.control_period) == ("last_action", 67, 29, 0.02)
 
 
 def test_a_retired_environment_gives_way_to_its_successor(load):

@@ -18,6 +18,7 @@ _NAMES = {name.replace("_", ""): name for name in ACTIVATIONS} | {
     "geluerf": "gelu",
     "identity": None,
     "linear": None,
+    "none": None,
 }
 
 

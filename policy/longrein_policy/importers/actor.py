@@ -15,7 +15,8 @@ from longrein_policy.importers.normalizers import read_normalizer
 from longrein_policy.importers.options import DescribeEnv
 from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.layers import Dense, Layer, Recurrent, output_width
-from longrein_policy.policy import Policy
+from longrein_policy.policy import Policy, Probes
+from longrein_policy.robot import Robot
 from longrein_policy.shared.errors import LongreinError
 from longrein_policy.shared.storage import Location
 
@@ -23,7 +24,9 @@ from longrein_policy.shared.storage import Location
 @dataclass(frozen=True)
 class Actor:
     layers: Sequence[Layer]
-    head: str | None  # clip, rescale, tanh, argmax or none. None where the checkpoint gives no sign.
+    # clip, rescale, tanh, argmax or none. `output` is a program's own result, which is `none` unless the actions are
+    # discrete. None where the checkpoint gives no sign.
+    head: str | None
     inputs: tuple[Input, ...] | None = None  # Where the checkpoint has the spaces.
     action_space: Head | None = None
     normalizer: Normalizer | None = None
@@ -32,6 +35,12 @@ class Actor:
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     control_period: float | None = None
     algo: str | None = None
+    probes: Probes | None = None  # With the actions that the tool's own runtime gave.
+    robot: Robot | None = None
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return network_sizes(self.layers)
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,12 @@ def input_width(layers: Sequence[Layer]) -> int:
     return next(sizes, 0)
 
 
+def network_sizes(layers: Sequence[Layer]) -> tuple[int, int]:
+    """How many values the layers take and give."""
+    takes = input_width(layers)
+    return takes, output_width(tuple(layers), takes)
+
+
 def env_in_path(job: Conversion) -> str | None:
     """An environment's id in the name of the checkpoint or of a folder just above it."""
     names = " ".join(place.name for place in (job.location, *job.folders(2)))
@@ -62,10 +77,9 @@ def env_in_path(job: Conversion) -> str | None:
 
 
 def complete(actor: Actor, job: Conversion, describe_env: DescribeEnv | None) -> Policy:
-    takes = input_width(actor.layers)
-    if not takes:
+    if not input_width(actor.layers):
         raise job.refuse("it holds no layer with weights where the tool keeps its actor.")
-    gives = output_width(tuple(actor.layers), takes)
+    takes, gives = actor.sizes
     env = _environment(actor, job, describe_env, takes, gives)
     inputs = _inputs(actor, job, env, takes)
     normalizer = actor.normalizer
@@ -79,6 +93,7 @@ def complete(actor: Actor, job: Conversion, describe_env: DescribeEnv | None) ->
         env=env.name,
         env_kwargs=actor.env_kwargs if env.name and env.name == actor.env else {},
         control_period=actor.control_period or env.control_period,
+        robot=actor.robot,
     )
 
 
@@ -91,6 +106,10 @@ def _environment(actor: Actor, job: Conversion, describe_env: DescribeEnv | None
             return _Env(name), ""
         inputs, head, period = describe_env(name)
         inputs = tuple(spec for spec in inputs if spec.name in keys) or inputs
+        fitting = tuple(spec for spec in inputs if spec.width == takes)
+        if len(inputs) > 1 and len(fitting) == 1 and not keys and not actor.inputs and head.width == gives:
+            job.assumptions.append(f"The network reads {fitting[0].name}, the one key of its size. See --obs-key.")
+            inputs = fitting
         sizes = sum(spec.width for spec in inputs), head.width
         misfit = f"{name} has {sizes[0]} inputs and {sizes[1]} outputs, but the network has {takes} and {gives}."
         return _Env(name, inputs, head, period), "" if sizes == (takes, gives) else misfit
@@ -131,7 +150,9 @@ def _inputs(actor: Actor, job: Conversion, env: _Env, takes: int) -> tuple[Input
 def _head(actor: Actor, job: Conversion, env: _Env, gives: int) -> Head:
     space, bounds, given = actor.action_space or env.head, job.take("action_bounds"), job.take("head")
     kind = given or actor.head or _guess_head(job, space, bounds is not None, gives)
-    if given and actor.head and given != actor.head:
+    if kind == "output":
+        kind = "argmax" if isinstance(space, ChoiceHead) else "none"
+    if given and actor.head not in (None, "output", given):
         job.warnings.append(f"The head is {given}, as given, but the checkpoint's own is {actor.head}.")
     if space and isinstance(space, ChoiceHead) != (kind == "argmax") and not (given == "none" or bounds):
         raise job.refuse(
@@ -151,15 +172,17 @@ def _head(actor: Actor, job: Conversion, env: _Env, gives: int) -> Head:
         return BoxHead(squash, low, high, box.dtype)
     if given == "none" or (kind == "none" and actor.action_space):
         return BoxHead("clip", np.full(box.shape, -np.inf), np.full(box.shape, np.inf), box.dtype)
-    if space is None and kind == "tanh":
+    if space is None and kind in ("tanh", "rescale"):
         job.assumptions.append("Actions lie in -1..1. For other bounds, give --action-bounds or --env.")
-        return BoxHead("tanh", -np.ones(gives), np.ones(gives))
+        return BoxHead(squash, -np.ones(gives), np.ones(gives))
     if space is None and kind != "none":
         if given:
             raise job.refuse(f"--head {kind} needs the bounds. Give --action-bounds=LOW,HIGH or --env.")
         job.warnings.append("Actions are not clipped, as the bounds are not stored. Give --action-bounds or --env.")
     elif space and not actor.action_space:
-        job.assumptions.append(f"Actions are {'scaled' if kind == 'tanh' else 'clipped'} to the bounds of {env.name}.")
+        job.assumptions.append(
+            f"Actions are {'clipped' if squash == 'clip' else 'scaled'} to the bounds of {env.name}."
+        )
     return replace(box, squash=squash)
 
 

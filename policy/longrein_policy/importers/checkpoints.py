@@ -1,18 +1,34 @@
 """From a path to a policy: find the checkpoint, tell its tool by its content, convert it and add probes."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from longrein_policy.importers import brax, cleanrl, flax, flux, lagom, rllib, rsl_rl, sb3
+from longrein_policy.importers import (
+    brax,
+    cleanrl,
+    flax,
+    flux,
+    lagom,
+    onnx,
+    rl_games,
+    rllib,
+    rsl_rl,
+    sb3,
+    sbx,
+    skrl,
+    torchscript,
+)
 from longrein_policy.importers.actor import Actor, complete
 from longrein_policy.importers.conversion import Conversion, ConversionError
-from longrein_policy.importers.options import DescribeEnv, ImportOptions, flag
-from longrein_policy.importers.readers.files import MALFORMED, read_content
+from longrein_policy.importers.options import DescribeEnv, ImportOptions, flag, with_options
+from longrein_policy.importers.readers.files import MALFORMED, STABLE_BASELINES_2, read_content
+from longrein_policy.importers.readers.trees import Unreadable, fields_of
 from longrein_policy.importers.search import candidates, read_checkpoint, whole_checkpoint
-from longrein_policy.policy import Policy
-from longrein_policy.probes import with_own_probes
+from longrein_policy.policy import Policy, Probes
+from longrein_policy.probes import verify, with_own_probes
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 
@@ -24,11 +40,13 @@ class Importer(Protocol):
 
     def recognises(self, tree: Any) -> bool: ...
 
-    def convert(self, tree: Any, job: Conversion) -> Actor: ...
+    def convert(self, tree: Any, job: Conversion) -> Actor | Policy:
+        """A `Policy` is one of our own, which is whole as it is."""
 
 
 # A Brax checkpoint is also a Flax tree, so the particular come before the general.
-_IMPORTERS: tuple[Importer, ...] = (sb3, rllib, rsl_rl, lagom, cleanrl, brax, flux, flax)
+_EXPORTS: tuple[Importer, ...] = (onnx, torchscript)
+_IMPORTERS = (*_EXPORTS, sb3, sbx, rllib, rsl_rl, rl_games, skrl, lagom, cleanrl, brax, flux, flax)
 _KNOWN = "Longrein reads " + ", ".join(sorted((importer.TOOL for importer in _IMPORTERS), key=str.lower))
 
 
@@ -47,11 +65,16 @@ def import_checkpoint(
     try:
         with np.errstate(all="ignore"):
             actor = importer.convert(tree, job)
-            policy = with_own_probes(complete(actor, job, describe_env))
+            if isinstance(actor, Policy):
+                policy, told = with_options(actor, options, describe_env)
+                return policy, (f"Using Longrein's export {job.location}.", *job.notes, *told)
+            policy = _with_probes(complete(actor, job, describe_env), actor.probes)
     except ConversionError:
         raise
     except InputError as error:
-        raise job.refuse(str(error)) from None
+        raise error if str(error).startswith(str(job.location)) else job.refuse(str(error)) from None
+    except Unreadable as error:
+        raise job.refuse(f"it {error}.") from None
     except MALFORMED as error:
         detail = f"{type(error).__name__}: {str(error)[:200]}"
         raise job.refuse(f"it is damaged, or not laid out as {importer.TOOL} saves it ({detail}).") from None
@@ -70,12 +93,25 @@ def import_checkpoint(
     return replace(policy, origin={key: value for key, value in recorded.items() if value}), notes
 
 
+def _with_probes(policy: Policy, probes: Probes | None) -> Policy:
+    """The tool's own probes, unless the user's options have changed the actions, as bounds do."""
+    if probes:
+        with suppress(ValueError):
+            rows = zip(policy.inputs, probes.observations.values(), strict=True)
+            observations = {spec.name: values.reshape(len(values), *spec.shape) for spec, values in rows}
+            probed = replace(policy, probes=Probes(observations, probes.actions))
+            verify(probed)
+            return probed
+    return with_own_probes(policy)
+
+
 def _importer_for(tree: Any) -> Importer | None:
     return next((importer for importer in _IMPORTERS if importer.recognises(tree)), None)
 
 
 def _newest(folder: Location, options: ImportOptions) -> tuple[Conversion, Any, Importer]:
-    errors = []
+    """An export that lies among checkpoints was made from one of them, so it counts only where there is none."""
+    errors, export = [], None
     for location in candidates(folder):
         try:
             tree = read_checkpoint(location)
@@ -85,17 +121,21 @@ def _newest(folder: Location, options: ImportOptions) -> tuple[Conversion, Any, 
         if importer := _importer_for(tree):
             job = Conversion(location, options)
             job.notes += [f"Warning: {error} It is passed over." for error in errors[:5]]
-            return job, tree, importer
+            if importer not in _EXPORTS:
+                return job, tree, importer
+            export = export or (job, tree, importer)
+    if export:
+        return export
     raise errors[0] if errors else InputError(f"{folder} holds no run and no checkpoint. {_KNOWN}.")
 
 
 def _what_else(data: bytes, tree: Any) -> str:
+    if isinstance(tree, tuple) and len(tree) == 2 and {"policy", "gamma", "n_envs"} <= fields_of(tree[0]).keys():
+        return f"it {STABLE_BASELINES_2}"
     if tree is not None:
         return "it holds no network with the names that a known tool gives"
     if data.startswith(b"PK"):
-        return (
-            "it is another kind of zip. Unpack it; for TorchScript or .pt2, give the checkpoint that it was made from"
-        )
+        return "it is another kind of zip. Unpack it"
     if data.startswith((b"HDF5-based Julia", b"\x89HDF")):
         return "it is JLD2 or HDF5. From Julia, save the model with BSON.@save"
     return "its format is unknown" if data else "it is empty"

@@ -1,12 +1,13 @@
 """One checkpoint being converted: the user's options, the side files, and what we must tell the user."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from longrein_policy.importers.activations import activation_layers, is_activation
 from longrein_policy.importers.options import ImportOptions
 from longrein_policy.importers.readers.files import read_settings
+from longrein_policy.importers.readers.trees import fields_of, walk
 from longrein_policy.layers import Layer
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
@@ -77,6 +78,14 @@ class Conversion:
                 return
             folder = folder.parent
             yield folder
+
+    def settings(
+        self, names: Sequence[str], fits: Callable[[dict[Any, Any]], bool], folders: int = 1
+    ) -> dict[Any, Any]:
+        """The first mapping that fits, anywhere in these side files of the folders above. Empty if there is none."""
+        trees = (self.side_file(folder / name) for folder in self.folders(folders) for name in names)
+        mappings = (fields_of(node) for tree in trees for _, node in walk(tree))
+        return next(filter(fits, mappings), {})
 
     def side_file(self, location: Location) -> Any:
         """The tree of a settings file, or None if it is absent or, with a warning, damaged."""

@@ -19,7 +19,7 @@ _NO_EFFECT = ("Dropout", "AlphaDropout", "#vec", "#flatten", "#identity")
 
 
 def recognises(tree: Any) -> bool:
-    return any(isinstance(node, Instance) and re.match(r"(Main\.)?Flux\.", node.name) for _, node in walk(tree))
+    return any(isinstance(node, Instance) and node.name.startswith("Flux.") for _, node in walk(tree))
 
 
 def convert(tree: Any, job: Conversion) -> Actor:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from longrein_policy.heads import Head
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Array
+from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError, did_you_mean
 
 # An environment's inputs, action head and control period, from its id.
@@ -58,6 +59,34 @@ def parse_options(given: Mapping[str, Any]) -> ImportOptions:
     if parsed.get("head", HEADS[0]) not in HEADS:
         raise InputError(f"--head is one of {', '.join(HEADS)}, not {parsed['head']!r}.")
     return ImportOptions(**parsed)
+
+
+def with_options(
+    policy: Policy, options: ImportOptions, describe_env: DescribeEnv | None
+) -> tuple[Policy, tuple[str, ...]]:
+    """One of our own policies, which takes only --env; and notes for the user."""
+    if refused := [flag(name) for name, value in vars(options).items() if value is not None and name != "env"]:
+        raise InputError(
+            f"Leave out {' and '.join(refused)}: a Longrein policy already holds its whole path to the action."
+        )
+    if options.env is None or options.env == policy.env:
+        return policy, ()
+    inputs, head, period = describe_env(options.env) if describe_env else (policy.inputs, policy.head, None)
+    # The policy may read only some of a dict observation's keys, or a lone array that has no key.
+    offered, wanted = ({spec.name: spec.shape for spec in specs} for specs in (inputs, policy.inputs))
+    is_lone_fit = len(offered) == len(wanted) == 1 and [*offered.values()] == [*wanted.values()]
+    if not (wanted.items() <= offered.items() or is_lone_fit) or head.width != policy.head.width:
+        raise InputError(
+            f"The policy does not fit {options.env}: it takes {wanted} and gives {policy.head.width} outputs, "
+            f"but the environment has {offered} and needs {head.width}."
+        )
+    notes = [f"Using {options.env} in place of {policy.env}."] if policy.env else []
+    if policy.env_kwargs:
+        notes.append(f"The arguments {dict(policy.env_kwargs)} belong to {policy.env}, and are left out.")
+    if policy.env and policy.robot:
+        notes.append(f"The description of the robot belongs to {policy.env}, and is left out.")
+    robot = None if policy.env else policy.robot
+    return replace(policy, env=options.env, env_kwargs={}, control_period=period, robot=robot), tuple(notes)
 
 
 def _bounds(value: Any) -> tuple[Array, Array]:

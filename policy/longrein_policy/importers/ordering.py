@@ -9,5 +9,6 @@ def natural_key(name: str) -> list[tuple[str, int]]:
 
 def step_in(name: str) -> int:
     """The last number that stands by itself in a name, unlike those in Hopper-v4 and go1; or -1."""
+    name = name.partition("_rew_")[0]  # rl_games puts the return after the epoch.
     numbers = re.findall(r"(?:(?<![A-Za-z0-9])|(?<=step)|(?<=iter)|(?<=model)|(?<=ckpt))[0-9]{1,30}", name)
     return int(numbers[-1]) if numbers else -1

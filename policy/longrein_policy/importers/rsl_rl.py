@@ -7,7 +7,8 @@ import numpy as np
 from longrein_policy.heads import BoxHead
 from longrein_policy.importers.actor import Actor, first_outputs
 from longrein_policy.importers.conversion import Conversion
-from longrein_policy.importers.readers.trees import fields_of, walk
+from longrein_policy.importers.readers.trees import fields_of
+from longrein_policy.importers.robots import with_robot
 from longrein_policy.importers.state_dicts import StateDict, has_key
 from longrein_policy.inputs import Normalizer
 from longrein_policy.layers import Dense
@@ -30,7 +31,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
     is_split, state = bool(own), own or tree.get("model_state_dict", tree)
     weights = StateDict(state, job)
     role = "student" if "student_state_dict" in tree or weights.positions("student") else "actor"
-    config = _config(job)
+    config = job.settings(_CONFIGS, _has_models)
     model = fields_of(config.get(role)) or fields_of(config.get("policy"))
     activation = job.activation(model.get("activation"), "elu", "rsl_rl's default")
     layers = weights.recurrent("rnn.rnn" if is_split else f"memory_{role[0]}.rnn")
@@ -69,17 +70,12 @@ def convert(tree: Any, job: Conversion) -> Actor:
     if isinstance(names := groups.get(role, groups.get("policy")), list | tuple) and len(names) > 1:
         job.assumptions.append(f"The observation is these groups, joined: {', '.join(names)[:200]}.")
     head = "tanh" if squash else "none"
-    return Actor(layers, head, action_space=space, normalizer=normalizer, control_period=_control_period(job))
+    actor = Actor(layers, head, action_space=space, normalizer=normalizer, control_period=_control_period(job))
+    return with_robot(actor, job)
 
 
-def _config(job: Conversion) -> dict[str, Any]:
-    """The runner's settings, from whichever side file holds them."""
-    for name in _CONFIGS:
-        for _, node in walk(job.side_file(job.location.parent / name)):
-            settings = fields_of(node)
-            if any("activation" in fields_of(settings.get(key)) for key in ("policy", "actor", "student")):
-                return settings
-    return {}
+def _has_models(settings: dict[str, Any]) -> bool:
+    return any("activation" in fields_of(settings.get(key)) for key in ("policy", "actor", "student"))
 
 
 def _gives_deviations(last: Dense, model: dict[str, Any], is_split: bool, job: Conversion) -> bool:

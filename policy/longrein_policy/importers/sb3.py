@@ -34,7 +34,7 @@ def recognises(tree: Any) -> bool:
 def convert(tree: Any, job: Conversion) -> Actor:
     data, weights = tree["data"], StateDict(tree["policy.pth"], job)
     options, observations, actions = (
-        _value(data, key) for key in ("policy_kwargs", "observation_space", "action_space")
+        stored_value(data, key) for key in ("policy_kwargs", "observation_space", "action_space")
     )
     options, inputs, space = options or {}, inputs_of(observations, sort_keys=False), head_of(actions)
     _check_standard(data, options, observations, job)
@@ -62,12 +62,12 @@ def convert(tree: Any, job: Conversion) -> Actor:
         layers = weights.sequential("actor.mu", activation) or weights.sequential("q_net.q_net", activation)
     weights.check_rest(_UNNEEDED)
 
-    normalizer = None if job.options.normalizer else _normalizer(data, is_on_policy, inputs, job)
+    normalizer = None if job.options.normalizer else vec_normalizer(data, is_on_policy, inputs, job)
     head = "argmax" if isinstance(space, ChoiceHead) else head
     return Actor(layers, head, inputs, space, normalizer, 10.0, env=env_in_path(job), algo=algo)
 
 
-def _value(data: dict[str, Any], key: str) -> Any:
+def stored_value(data: dict[str, Any], key: str) -> Any:
     value: Any = data.get(key)
     return read_pickle(base64.b64decode(value[":serialized:"])) if ":serialized:" in fields_of(value) else value
 
@@ -80,7 +80,7 @@ def _check_standard(data: dict[str, Any], options: dict[str, Any], observations:
         low = fields_of(space).get("low")
         if isinstance(low, np.ndarray) and low.ndim == 3 and low.dtype == np.uint8:
             raise job.refuse("its observations are images, which Longrein cannot express.")
-    policy_class = getattr(_value(data, "policy_class"), "name", "")
+    policy_class = getattr(stored_value(data, "policy_class"), "name", "")
     if policy_class and not policy_class.startswith(("stable_baselines3.", "sb3_contrib.")):
         job.warnings.append(f"The policy class {policy_class} is custom. Only its standard layers are converted.")
     if "Maskable" in policy_class:
@@ -93,7 +93,7 @@ def _as_pairs(layer: Dense) -> Dense:
     return Dense(weight, bias)
 
 
-def _normalizer(
+def vec_normalizer(
     data: dict[str, Any], is_on_policy: bool, inputs: tuple[Input, ...], job: Conversion
 ) -> Normalizer | None:
     folder = job.location.parent

@@ -20,7 +20,8 @@ _MAX_JSON_BYTES = 2**26
 # Side files, logs and media, which need not be opened.
 _NOT_CHECKPOINTS = re.compile(
     r"(?i)^\.|obs_moments|vec_?normalize|replay_buffer|tfevents|_logs\.pkl$|orbax-checkpoint-tmp|__pycache__"
-    r"|\.(json|ya?ml|csv|txt|md|log|py|png|jpg|gif|mp4|onnx|pt2)$"
+    r"|^(best_)?(value|critic|target_(critic|policy|q_network))[_\d]*\.pt$"  # skrl's, when stored separately.
+    r"|\.(json|ya?ml|csv|txt|md|log|py|png|jpg|gif|mp4|onnx[._]data|pt2)$"
 )
 
 
@@ -30,7 +31,7 @@ def folder_kind(names: set[str]) -> str | None:
         return "orbax"
     if any(map(rllib.MARKER.fullmatch, names)):
         return "rllib"
-    return "sb3" if {"data", "policy.pth"} <= names else None
+    return "sb3" if "data" in names and names & {"policy.pth", "pytorch_variables.pth"} else None
 
 
 def whole_checkpoint(file: Location) -> Location:
@@ -47,7 +48,8 @@ def read_checkpoint(location: Location) -> Any:
     if kind == "sb3":
         with reading(location / "data"):
             data = json.loads((location / "data").read_bytes(limit=_MAX_JSON_BYTES))
-        return {"data": data, "policy.pth": read_file(location / "policy.pth")}
+        weights = location / "policy.pth"  # SBX has none.
+        return {"data": data, "policy.pth": read_file(weights)} if weights.is_file() else {"data": data}
     return orbax.read_orbax(location) if kind == "orbax" else rllib.FOLDER
 
 

@@ -9,21 +9,35 @@ from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.trees import fields_of
 from longrein_policy.layers import GRU, LSTM, Array, Dense, Layer, LayerNorm
 
+_WRAPPERS = re.compile(
+    r"^(_orig_mod\.|module\.)+|(?<=\.)_orig_mod\."
+)  # From torch.compile and DistributedDataParallel.
+
 
 def has_key(tree: Any, pattern: str) -> bool:
-    return any(isinstance(key, str) and re.fullmatch(pattern, key) for key in fields_of(tree))
+    return any(isinstance(key, str) and re.fullmatch(pattern, _WRAPPERS.sub("", key)) for key in fields_of(tree))
+
+
+def recurrent_layer(weight_ih: Array, weight_hh: Array, bias_ih: Any = None, bias_hh: Any = None) -> GRU | LSTM:
+    """One layer of an nn.GRU or an nn.LSTM."""
+    gates, width = weight_hh.shape
+    bias_ih, bias_hh = (np.zeros(gates) if bias is None else bias for bias in (bias_ih, bias_hh))
+    if gates == 3 * width:
+        return GRU(weight_ih.T, weight_hh.T, bias_ih, bias_hh)
+    return LSTM(weight_ih.T, weight_hh.T, bias_ih + bias_hh)
 
 
 class StateDict:
     def __init__(self, tree: Any, job: Conversion) -> None:
-        # torch.compile and DistributedDataParallel put these in front of every name.
-        self._rest = {
-            re.sub(r"^(_orig_mod\.|module\.)+", "", str(key)): value for key, value in fields_of(tree).items()
-        }
+        self._rest = {_WRAPPERS.sub("", str(key)): value for key, value in fields_of(tree).items()}
         self._job = job
 
     def __contains__(self, name: str) -> bool:
         return name in self._rest or f"{name}.weight" in self._rest
+
+    def modules(self) -> list[str]:
+        """The top-level modules that have weights left, in the order of their saving."""
+        return list(dict.fromkeys(name.partition(".")[0] for name in self._rest if ".weight" in name))
 
     def take(self, name: str) -> Array:
         if not isinstance(array := self._rest.pop(name, None), np.ndarray):
@@ -64,13 +78,8 @@ class StateDict:
         """The layers of an nn.LSTM or nn.GRU; none if there is no such module."""
         layers: list[Layer] = []
         while f"{name}.weight_ih_l{len(layers)}" in self:
-            weight_ih, weight_hh = (self.take(f"{name}.weight_{side}_l{len(layers)}").T for side in ("ih", "hh"))
-            names = (f"{name}.bias_{side}_l{len(layers)}" for side in ("ih", "hh"))
-            bias_ih, bias_hh = (self.take(bias) if bias in self else np.zeros(weight_hh.shape[1]) for bias in names)
-            is_gru = weight_hh.shape[1] == 3 * len(weight_hh)
-            layers.append(
-                GRU(weight_ih, weight_hh, bias_ih, bias_hh) if is_gru else LSTM(weight_ih, weight_hh, bias_ih + bias_hh)
-            )
+            parts = [f"{name}.{part}_l{len(layers)}" for part in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
+            layers.append(recurrent_layer(*(self.take(part) for part in parts[: 4 if parts[2] in self else 2])))
         return layers
 
     def check_rest(self, unneeded: str) -> None:

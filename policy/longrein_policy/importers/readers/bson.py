@@ -1,5 +1,6 @@
 """What Julia's BSON.jl writes. A struct becomes an `Instance` whose arguments are its fields, by position."""
 
+import re
 import struct
 from typing import Any
 
@@ -24,7 +25,10 @@ def read_bson(data: bytes) -> Any:
 
     def type_name(node: Any) -> str:
         node = follow(node)
-        return CLOSURE if node["tag"] == "jl_anonymous" else ".".join(follow(node.get("name", [])))[:200]
+        if node["tag"] == "jl_anonymous":
+            return CLOSURE
+        # Some versions of Julia write each name from the top module: Main.Core.Float32.
+        return re.sub(r"^Main\.(Base\.(?=Core\.))?(?=.*\.)", "", ".".join(follow(node.get("name", [])))[:200])
 
     def build(node: Any) -> Any:
         node = follow(node)

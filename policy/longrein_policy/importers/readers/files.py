@@ -8,6 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgpack
@@ -17,7 +18,12 @@ import yaml
 
 from longrein_policy.importers.readers.bson import read_bson
 from longrein_policy.importers.readers.pickles import read_pickle
-from longrein_policy.importers.readers.torch_files import LEGACY_MAGIC, read_torch_legacy, read_torch_zip
+from longrein_policy.importers.readers.torch_files import (
+    LEGACY_MAGIC,
+    read_torch_legacy,
+    read_torch_zip,
+    read_torchscript,
+)
 from longrein_policy.importers.readers.trees import (
     MAX_BYTES,
     MAX_VALUES,
@@ -33,10 +39,18 @@ from longrein_policy.shared.storage import Location
 START_BYTES = 512  # Enough to tell the format.
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`"
+STABLE_BASELINES_2 = "is a model of Stable Baselines 2, for TensorFlow 1, which Longrein does not read"
 _MAX_SETTINGS_BYTES = 2**20
 # What indexing and arithmetic raise on a tree that is not laid out as expected.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, struct.error)
 DAMAGED = (*MALFORMED, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, safetensors.SafetensorError)
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    """Left unread, as that needs an extra."""
+
+    data: bytes = field(repr=False)
 
 
 @contextmanager
@@ -72,6 +86,8 @@ def reader_for(start: bytes) -> Callable[[bytes], Any] | None:
         return _read_safetensors
     if b"\x02tag\0" in start:  # Before the others, as the size that BSON starts with can look like anything.
         return read_bson
+    if re.match(rb"\x08[\x03-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", start):  # Its version, then another field.
+        return OnnxFile
     if re.match(rb"\x80[\x02-\x05]", start):
         return read_torch_legacy if LEGACY_MAGIC in start[:32] else read_pickle
     if re.match(rb"(?s)([\x81-\x8f]|\xde..)[\xa1-\xbf\xc0\xc4\xd9]", start):  # A map with a name as its first key.
@@ -84,7 +100,7 @@ def _refuse_pointer(data: bytes) -> None:
 
 
 def _read_zip(data: bytes, is_inner: bool = False) -> Any:
-    """A torch file; NumPy's .npz; or the `data` and `policy.pth` of a Stable-Baselines3 model."""
+    """A torch file; TorchScript; NumPy's .npz; or the `data`, and any `policy.pth`, of Stable-Baselines3 or SBX."""
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
     except zipfile.BadZipFile:
@@ -101,14 +117,21 @@ def _read_zip(data: bytes, is_inner: bool = False) -> Any:
 
     names = archive.namelist()
     folders = {name.rpartition("/")[2]: name[: name.rfind("/") + 1] for name in names}
+    if "archive_format" in folders or "serialized_exported_program.json" in folders:
+        raise Unreadable("is a .pt2 of torch.export, which Longrein does not read. Export the model to ONNX")
     if "constants.pkl" in folders:
-        return None  # TorchScript, which is a program.
+        top = folders["constants.pkl"]
+        return read_torchscript(lambda name: member(top + name), (name.removeprefix(top) for name in names), len(data))
     if "data.pkl" in folders:
         return read_torch_zip(lambda name: member(folders["data.pkl"] + name), len(data))
     if "policy.pth" in folders and not is_inner:
         weights = member(folders["policy.pth"] + "policy.pth")
         tensors = _read_zip(weights, is_inner=True) if weights.startswith(b"PK") else read_torch_legacy(weights)
         return {"data": json.loads(member(folders["policy.pth"] + "data")), "policy.pth": tensors}
+    if {"data", "parameter_list"} <= folders.keys():
+        raise Unreadable(STABLE_BASELINES_2)
+    if {"data", "pytorch_variables.pth"} <= folders.keys() and not is_inner:
+        return {"data": json.loads(member(folders["data"] + "data"))}
     if all(name.endswith(".npy") for name in names):
         return {name.removesuffix(".npy"): read_npy(member(name)) for name in names}
     return None

@@ -1,7 +1,8 @@
 """What `torch.save` writes, in its zip and its legacy container, without torch. A storage's device is only a label."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ from longrein_policy.importers.readers.trees import Instance, Unreadable, array_
 from longrein_policy.layers import Array
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_MAX_CODE_BYTES = 2**18  # An LSTM, the longest of torch's modules, takes 8,000.
 _DTYPES = {
     "FloatStorage": "<f4",
     "DoubleStorage": "<f8",
@@ -26,9 +28,33 @@ _DTYPES = {
 }
 
 
+@dataclass(frozen=True)
+class Script:
+    """What `torch.jit.save` writes."""
+
+    module: Instance  # Its attributes are tensors, numbers and other modules.
+    constants: list[Any]
+    code: dict[str, bytes]  # By module name.
+
+
 def read_torch_zip(member: Callable[[str], bytes], file_size: int) -> Any:
     """`member` reads a file of the archive by its name below the top folder."""
     return _with_tensors(parse(io.BytesIO(member("data.pkl"))), lambda key: member(f"data/{key}"), file_size)
+
+
+def read_torchscript(member: Callable[[str], bytes], names: Iterable[str], file_size: int) -> Script:
+    """`member` is as for `read_torch_zip`, and `names` are all that it can read."""
+    code: dict[str, bytes] = {}
+    size = 0
+    for name in names:
+        if name.startswith("code/") and name.endswith(".py"):
+            code[name[5:-3].replace("/", ".")] = text = member(name)
+            size += len(text)
+            if size > _MAX_CODE_BYTES:
+                raise Unreadable(f"is TorchScript with more than the limit of {_MAX_CODE_BYTES:,} bytes of code")
+    constants = parse(io.BytesIO(member("constants.pkl")))
+    constants = _with_tensors(constants, lambda key: member(f"constants/{key}"), file_size)
+    return Script(read_torch_zip(member, file_size), list(constants), code)
 
 
 def read_torch_legacy(data: bytes) -> Any:
@@ -59,7 +85,8 @@ def _with_tensors(root: Any, read_storage: Callable[[str], bytes], file_size: in
         return array_from(read_storage(key), dtype)
 
     def build(node: Instance) -> Any:
-        if kind_of(node) in ("_rebuild_parameter", "_rebuild_parameter_with_state") and node.args:
+        is_parameter = kind_of(node) in ("_rebuild_parameter", "_rebuild_parameter_with_state")
+        if (is_parameter or node.name.startswith("torch.jit._pickle.")) and node.args:  # The latter tag lists' types.
             return node.args[0]
         if kind_of(node) not in ("_rebuild_tensor", "_rebuild_tensor_v2") or not node.args:
             return simplify(node)

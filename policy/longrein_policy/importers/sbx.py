@@ -1,0 +1,81 @@
+"""SBX, Stable-Baselines3 in JAX: a zip whose `data` holds the whole policy object as a pickle."""
+
+from dataclasses import replace
+from typing import Any
+
+from longrein_policy.heads import ChoiceHead
+from longrein_policy.importers.actor import Actor, env_in_path
+from longrein_policy.importers.conversion import Conversion
+from longrein_policy.importers.readers.trees import fields_of, kind_of
+from longrein_policy.importers.sb3 import stored_value, vec_normalizer
+from longrein_policy.importers.spaces import head_of, inputs_of
+from longrein_policy.importers.tracing.arithmetic import batch_norm
+from longrein_policy.importers.tracing.lowering import as_actor
+from longrein_policy.importers.tracing.signals import signal, source, through
+from longrein_policy.layers import Dense, Layer
+
+TOOL = "SBX"
+# For each class of actor: its head, and whether its last dense layer gives the deviation.
+_ACTORS = {
+    "sbx.ppo.policies.Actor": ("clip", False),
+    "sbx.common.policies.SquashedGaussianActor": ("tanh", True),
+    "sbx.sac.policies.Actor": ("tanh", True),
+    "sbx.tqc.policies.Actor": ("tanh", True),
+    "sbx.crossq.policies.Actor": ("tanh", True),
+    "sbx.td3.policies.Actor": ("tanh", False),
+    "sbx.dqn.policies.QNetwork": ("argmax", False),
+}
+_RENORM_EPSILON = 1e-3
+
+
+def recognises(tree: Any) -> bool:
+    return fields_of(tree).keys() == {"data"} and {"policy", "policy_class"} <= fields_of(tree["data"]).keys()
+
+
+def convert(tree: Any, job: Conversion) -> Actor:
+    data = tree["data"]
+    policy = fields_of(stored_value(data, "policy"))
+    role = "actor" if "actor_state" in policy else "qf"
+    network, state = policy[role], fields_of(policy[f"{role}_state"])
+    settings, params = fields_of(network), state["params"].get("params", state["params"])
+    if network.name not in _ACTORS or settings.get("features_extractor"):
+        part = kind_of(settings.get("features_extractor")) or kind_of(network)
+        raise job.refuse(f"Longrein cannot express its {part}.")
+    head, gives_deviation = _ACTORS[network.name]
+    inputs = inputs_of(stored_value(data, "observation_space"), sort_keys=False)
+    if any(spec.categories for spec in inputs):
+        raise job.refuse("it reads discrete observations as plain numbers, which Longrein cannot express.")
+    space = head_of(stored_value(data, "action_space"))
+    activation = job.activation(_function_name(settings.get("activation_fn")), "relu", "SBX's default", True)
+
+    count = sum(name.startswith("Dense_") for name in params) - gives_deviation
+    dense = [Dense(params[f"Dense_{n}"]["kernel"], params[f"Dense_{n}"]["bias"]) for n in range(count)]
+    is_ppo = head == "clip"
+    normalizer = None if job.options.normalizer else vec_normalizer(data, is_ppo, inputs, job)
+    layers = [layer for each in dense for layer in (*activation, each)][len(activation) :]
+    if settings.get("use_batch_norm"):
+        folded = _with_batch_norms(dense, activation, params, state["batch_stats"])
+        if normalizer or job.options.normalizer:
+            raise job.refuse("it has both VecNormalize and a batch norm on its input, which Longrein cannot express.")
+        layers, normalizer = list(folded.layers), folded.normalizer
+    actor = Actor(layers, "argmax" if isinstance(space, ChoiceHead) else head, inputs, space, normalizer, 10.0)
+    return replace(actor, env=env_in_path(job), algo="ppo" if is_ppo else None)
+
+
+def _function_name(function: Any) -> str | None:
+    """JAX's functions are pickled by name, or as objects that wrap them."""
+    if function is None or not function.name.startswith(("jax", "flax")):
+        return function and function.name
+    attributes = fields_of(function)
+    return attributes.get("function_name") or attributes.get("__name__") or kind_of(function)
+
+
+def _with_batch_norms(dense: list[Dense], activation: list[Layer], params: Any, stats: Any) -> Actor:
+    """CrossQ's actor has one before each dense layer. The first is the normaliser, and the others are folded."""
+    x = source((1, len(dense[0].weight)))
+    for n, layer in enumerate(dense):
+        scales, moments = params[f"BatchRenorm_{n}"], stats[f"BatchRenorm_{n}"]
+        x = x.then(*activation) if n else x
+        normed = batch_norm(x, scales["scale"], scales["bias"], moments["mean"], moments["var"], _RENORM_EPSILON)
+        x = through(layer, signal(normed, "a batch norm"))
+    return as_actor(x, len(dense[0].weight))

@@ -1,0 +1,141 @@
+"""skrl's torch agents: RUN/checkpoints/best_agent.pt or agent_STEP.pt, with Isaac Lab's RUN/params/agent.yaml.
+
+The file holds each model's state dict. Only the settings tell what `compute` does, and only for a generated model.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from longrein_policy.heads import BoxHead
+from longrein_policy.importers.actor import Actor, input_width, network_sizes
+from longrein_policy.importers.conversion import Conversion
+from longrein_policy.importers.readers.files import read_file
+from longrein_policy.importers.readers.trees import fields_of
+from longrein_policy.importers.state_dicts import StateDict, has_key
+from longrein_policy.inputs import Normalizer
+from longrein_policy.layers import Layer, Recurrent
+
+TOOL = "skrl"
+_CLIP, _EPSILON = 5.0, 1e-8
+_ROLES = ("policy", "q_network")
+_COMPANIONS = r"value|critic(_1)?|target_q_network|\w+_preprocessor"
+_UNNEEDED = r".*(log_std|value|critic)"
+
+
+def recognises(tree: Any) -> bool:
+    return bool(_agents(tree)) or has_key(tree, r"log_std_parameter|\w+_container\.\d+\.weight")
+
+
+def convert(tree: Any, job: Conversion) -> Actor:
+    agents = _agents(tree)
+    agent = list(agents.values())[job.choose(dict.fromkeys(agents, ""))] if agents else _stored_separately(tree, job)
+    role = next(role for role in _ROLES if role in agent)
+    if isinstance(agent[role], bytes):
+        raise job.refuse("it is from skrl's JAX agents, and Longrein reads those of torch.")
+    weights = StateDict(agent[role], job)
+    config = job.settings(("params/agent.yaml", "params/agent.pkl"), lambda node: "models" in node, folders=2)
+    model = fields_of(fields_of(config.get("models")).get(role))
+    is_generated = isinstance(model.get("network"), list) and not job.options.layers
+    layers = _generated(weights, model, job) if is_generated else _written_by_hand(weights, job)
+    is_gaussian = has_key(agent[role], r".*log_std.*")
+
+    head, space = "none", None
+    if role == "q_network" or "Categorical" in str(model.get("class")):
+        head = "output" if model.get("class") == "MultiCategoricalMixin" else "argmax"
+    elif is_generated:
+        output = re.fullmatch(r"(?:([\d.]+)\*)?tanh\((\w+)\)|(\w+)", str(model.get("output")).replace(" ", ""))
+        if not output:
+            raise job.refuse(f"Longrein cannot express its output, {str(model.get('output'))[:80]}.")
+        if output[2]:
+            bound = np.full(network_sizes(layers)[1], float(output[1] or 1))
+            head, space = "tanh", BoxHead("tanh", -bound, bound)
+    elif has_key(agent, r"critic(_1)?") and not job.options.head:
+        raise job.refuse("it does not say whether its output is squashed. Give --head tanh, clip or none.")
+    elif is_gaussian and not job.options.head:
+        job.assumptions.append("The action is the last layer's output, without tanh. If not, give --head.")
+    if head == "output" and not job.options.env:
+        raise job.refuse("it does not store how its outputs divide into discrete actions. Give --env.")
+    is_told = is_generated or head != "none" or (is_gaussian and not job.options.head)
+    normalizer = _normalizer(agent, config, model, input_width(layers), job)
+    return Actor(layers, head if is_told else None, None, space, normalizer, _CLIP)
+
+
+def _agents(tree: Any) -> dict[str, dict[str, Any]]:
+    """The one agent, or those of a multi-agent run by name."""
+
+    def is_agent(node: Any) -> bool:
+        model = next((fields_of(node)[role] for role in _ROLES if role in fields_of(node)), None)
+        return has_key(node, _COMPANIONS) and (isinstance(model, bytes) or has_key(model, r".*\.weight"))
+
+    nodes = {"agent": tree} if is_agent(tree) else fields_of(tree)
+    return {str(name): node for name, node in nodes.items() if is_agent(node)}
+
+
+def _stored_separately(tree: Any, job: Conversion) -> dict[str, Any]:
+    """With `store_separately`, best_policy.pt has best_observation_preprocessor.pt beside it."""
+    if "value" in job.location.name or "critic" in job.location.name:
+        raise job.refuse("it is a critic. Name the policy's file.")
+    role = "q_network" if "q_network" in job.location.name else "policy"
+    agent = {role: tree}
+    for name in ("observation_preprocessor", "state_preprocessor"):
+        if (
+            role in job.location.name
+            and (file := job.location.parent / job.location.name.replace(role, name)).is_file()
+        ):
+            agent[name] = read_file(file)
+    if len(agent) == 1 and not job.options.normalizer:
+        job.assumptions.append("Observations are not normalised, as no preprocessor is beside it. See --normalizer.")
+    return agent
+
+
+def _generated(weights: StateDict, model: dict[str, Any], job: Conversion) -> list[Layer]:
+    """From skrl's model instantiators. The output layer is the last of the last container, or `policy_layer`."""
+    layers: list[Layer] = []
+    sources = ["OBSERVATIONS", "STATES"]
+    for container in model["network"]:
+        if container["input"] not in sources:
+            raise job.refuse(f"Longrein cannot express the input {str(container['input'])[:80]} of its network.")
+        sources, name = [container["name"]], f"{container['name']}_container"
+        stored = container.get("activations") or ["identity"]
+        functions = [stored] if isinstance(stored, str) else stored
+        functions = functions * len(container["layers"]) if len(functions) == 1 else functions
+        functions = [f for f, layer in zip(functions, container["layers"], strict=True) if "flatten" not in str(layer)]
+        for position in weights.positions(name):
+            layers.append(weights.dense(f"{name}.{position}"))
+            layers += job.activation(functions.pop(0) or "identity") if functions else []
+    layers += [weights.dense("policy_layer")] if "policy_layer" in weights else []
+    weights.check_rest(_UNNEEDED)
+    return layers
+
+
+def _written_by_hand(weights: StateDict, job: Conversion) -> list[Layer]:
+    """The modules in the order of their saving, or of --layers, with the activation after each dense layer."""
+    activation = job.activation(None, "elu", "as in skrl's Isaac Lab examples")
+    given = job.take("layers")
+    names = given or [name for name in weights.modules() if not re.match(_UNNEEDED, name)]
+    if len(names) > 1 and not given:
+        job.assumptions.append(f"The actor is {','.join(names)[:200]}. If not, give --layers.")
+    layers: list[Layer] = []
+    for name in names:
+        layers += activation if layers and not isinstance(layers[-1], Recurrent) else []
+        layers += weights.recurrent(name) or weights.sequential(name, activation) or [weights.dense(name)]
+    weights.check_rest(".*" if given else _UNNEEDED)
+    return layers
+
+
+def _normalizer(
+    agent: dict[str, Any], config: dict[str, Any], model: dict[str, Any], takes: int, job: Conversion
+) -> Normalizer | None:
+    """Before skrl 2, the observations were called states. Since then, the states are the critic's own."""
+    reads_states = "STATES" in str(model.get("network"))
+    names = ["state_preprocessor", "observation_preprocessor"][:: 1 if reads_states else -1]
+    for name in (name for name in names if agent.get(name)):
+        scaler = StateDict(agent[name], job)
+        mean, variance = scaler.take("running_mean"), scaler.take("running_variance")
+        if name == "observation_preprocessor" or mean.size == takes:
+            settings = fields_of(fields_of(config.get("agent")).get(f"{name}_kwargs"))
+            std = np.sqrt(variance) + float(settings.get("epsilon", _EPSILON))
+            return Normalizer(mean, std, settings.get("clip_threshold", _CLIP))
+    return None

@@ -1,0 +1,284 @@
+"""ONNX and TorchScript that torch's own exporters write, against the modules that they were made from."""
+
+import shutil
+import warnings
+import zipfile
+
+import numpy as np
+import pytest
+
+from longrein import InputError
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("onnxruntime")
+nn, functional = torch.nn, torch.nn.functional
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+FORMS = ["script", "trace", "onnx"]
+
+
+def seeded(module):
+    torch.manual_seed(0)
+    for name, tensor in module.state_dict().items():
+        if tensor.is_floating_point() and "_state" not in name and "range" not in name:
+            tensor.uniform_(0.5, 2) if "std" in name or "var" in name else tensor.normal_(std=0.5)
+    return module.eval()
+
+
+def save(module, form, file, *example, **options):
+    example = example or (torch.zeros(1, 5),)
+    with warnings.catch_warnings(action="ignore"):
+        if form == "onnx":
+            torch.onnx.export(module, example, file, **{"dynamo": False, "opset_version": 12, **options})
+        else:
+            (
+                torch.jit.script(module) if form == "script" else torch.jit.trace(module, example, check_trace=False)
+            ).save(file)
+    return file
+
+
+def outputs(module, rows):
+    with torch.no_grad():
+        return np.array([module(torch.from_numpy(row[None]))[0].numpy() for row in rows])
+
+
+def every_activation():
+    kinds = [nn.ELU(0.7), nn.ReLU(inplace=True), nn.SELU(), nn.CELU(0.5), nn.SiLU(), nn.Mish(), nn.GELU()]
+    kinds += [nn.GELU("tanh"), nn.Softplus(2), nn.Softsign(), nn.LeakyReLU(0.2), nn.Hardtanh(-2.0, 2.0), nn.Tanh()]
+    parts = [part for kind in kinds for part in (kind, nn.Linear(12, 12), nn.LayerNorm(12, 0.01))]
+    module = seeded(nn.Sequential(nn.Flatten(), nn.Linear(5, 12), *parts, nn.Dropout(), nn.Linear(12, 2), nn.Sigmoid()))
+    for layer in parts[1::3]:  # Near the identity, so that a fault in an early layer still shows at the end.
+        layer.weight.data = layer.weight.data / 5 + torch.eye(12)
+    for layer in parts[2::3]:
+        layer.weight.data = layer.weight.data / 5 + 1
+    return module
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.critic = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 4)), nn.Linear(5, 5)
+        self.register_buffer("mean", torch.zeros(5))
+        self.register_buffer("std", torch.ones(5))
+        self.register_buffer("range", torch.tensor([5.0, 2.0]))
+        self.register_buffer("order", torch.tensor([3, 0, 4, 1, 2]))
+
+
+class Squashed(Net):
+    def forward(self, x):
+        mean, _ = self.body(torch.clamp((x - self.mean) / self.std, -5, 5)).chunk(2, -1)
+        return 1 + self.range * torch.tanh(mean)
+
+
+class Clipped(Net):
+    def forward(self, x):
+        return self.body(torch.cat([x[:, 2:] * 0.25, x[:, :2] - 1], 1))[:, 1:3].clamp(-1, 1) * self.range
+
+
+class Reordered(Net):
+    """It calls its children in another order than it holds them in."""
+
+    def forward(self, x):
+        return self.body(functional.elu(self.critic(x.index_select(1, self.order))))
+
+
+class Discrete(Net):
+    def forward(self, x):
+        logits = self.body(x)
+        return torch.softmax(logits - logits.logsumexp(-1, keepdim=True), -1).argmax(1)
+
+
+def batch_normed():
+    return nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.BatchNorm1d(8), nn.Linear(8, 2))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("make", [every_activation, Squashed, Clipped, Reordered, Discrete, batch_normed])
+def test_the_policy_acts_as_the_module_does(make, form, tmp_path, load, observations, assert_plays):
+    module = make() if make is every_activation else seeded(make())
+    policy, _ = load(save(module, form, tmp_path / "f"))
+    assert_plays(policy, observations(5), outputs(module, observations(5)))
+    if make is Squashed:
+        assert (policy.normalizer.clip, policy.head.squash, policy.head.high.tolist()) == (5, "tanh", [6, 3])
+        np.testing.assert_array_equal(policy.normalizer.std, module.std)
+
+
+def rsl_rl_model(memory):
+    models, tensordict = pytest.importorskip("rsl_rl.models"), pytest.importorskip("tensordict")
+    given = tensordict.TensorDict({"policy": torch.zeros(1, 5)}, [1]), {"actor": ["policy"]}, "actor", 2
+    noise = {"class_name": "HeteroscedasticGaussianDistribution"}
+    settings = {"hidden_dims": [6], "obs_normalization": True, "distribution_cfg": noise}
+    return seeded(models.RNNModel(*given, **settings, rnn_type=memory, rnn_hidden_dim=4, rnn_num_layers=2))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("memory", ["gru", "lstm"])
+def test_the_recurrent_exports_of_rsl_rl(memory, form, tmp_path, load, observations, assert_plays):
+    model = rsl_rl_model(memory)
+    if form == "script":  # It keeps its state in buffers, and the others take theirs as arguments.
+        save(model.as_jit(), form, tmp_path / "f")
+    else:
+        module = model.as_onnx().eval()
+        save(module, form, tmp_path / "f", *module.get_dummy_inputs(), opset_version=18)
+    assert_plays(load(tmp_path / "f")[0], observations(5), outputs(model.as_jit(), observations(5)))
+
+
+class Residual(Net):
+    def forward(self, x):
+        return self.body(x + self.critic(x))
+
+
+class Sine(Net):
+    def forward(self, x):
+        return self.body(torch.sin(x))
+
+
+class NearlySwish(Net):
+    def forward(self, x):
+        y = self.critic(x)
+        return self.body(y * torch.sigmoid(1.01 * y))
+
+
+class Forgetful(Net):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRU(5, 5)
+        self.register_buffer("hidden_state", torch.zeros(1, 1, 5))
+
+    def forward(self, x):
+        return self.body(self.cell(x.unsqueeze(0), self.hidden_state)[0].squeeze(0))
+
+
+class Peeking(Forgetful):
+    def forward(self, x):
+        y, h = self.cell(x.unsqueeze(0), self.hidden_state)
+        self.hidden_state[:] = h
+        return self.body(y.squeeze(0) + self.hidden_state[0])
+
+
+class Remembering(Net):
+    def forward(self, x):
+        self.mean[:] = x[0]
+        return self.body(x)
+
+
+class InPlace(Net):
+    def forward(self, x):
+        x[:, :2].mul_(2)
+        return self.body(x)
+
+
+class Branching(Net):
+    def forward(self, x):
+        return self.body(x) if bool(x[0, 0] > 0) else -self.body(x)
+
+
+class Partial(Net):
+    def forward(self, x):
+        return self.body(x[:, 1:6])
+
+
+REFUSED = [
+    *((make, form, cause) for make, cause in [(Residual, "residual"), (Sine, "[Ss]in\\b")] for form in FORMS),
+    *((NearlySwish, form, "an activation of its own") for form in FORMS),
+    *((Forgetful, form, "no memory") for form in FORMS),
+    (Peeking, "script", "state elsewhere"),
+    (Remembering, "script", "writes into a tensor"),
+    (InPlace, "script", "in place"),
+    (Branching, "script", "compares tensors"),
+    (Partial, "script", "only a part of its input"),
+]
+
+
+@pytest.mark.parametrize(("make", "form", "cause"), REFUSED)
+def test_what_cannot_be_expressed_is_refused_by_name(make, form, cause, tmp_path, load):
+    with pytest.raises(InputError, match=cause):
+        load(save(seeded(make()), form, tmp_path / "f"))
+
+
+class WithCritic(Net):
+    def forward(self, x):
+        return self.critic(x), self.body(x)
+
+
+@pytest.mark.parametrize("form", ["script", "onnx"])
+def test_one_of_several_outputs_is_assumed_or_chosen(form, tmp_path, load):
+    save(seeded(WithCritic()), form, tmp_path / "f", output_names=["value", "actions"])
+    policy, told = load(tmp_path / "f")
+    assert policy.head.width == (4 if form == "onnx" else 5)
+    assert "--network" in told
+    assert [load(tmp_path / "f", network=n)[0].head.width for n in (0, 1)] == [5, 4]
+
+
+def test_the_environment_bounds_a_raw_output_or_makes_it_a_choice(tmp_path, load, observations, assert_plays):
+    for env, takes, gives, head in [("Pendulum-v1", 3, 1, lambda y: y.clip(-2, 2)), ("CartPole-v1", 4, 2, None)]:
+        module = seeded(nn.Linear(takes, gives))
+        policy, _ = load(save(module, "onnx", tmp_path / "f", torch.zeros(1, takes)), env=env)
+        raw = outputs(module, observations(takes))
+        assert_plays(policy, observations(takes), head(raw) if head else raw.argmax(1))
+
+
+def test_in_a_folder_an_export_counts_only_where_there_is_no_checkpoint(tmp_path, load):
+    (tmp_path / "exported").mkdir()
+    save(seeded(Squashed()), "script", tmp_path / "exported/policy_9.pt")
+    assert load(tmp_path)[0].origin["tool"] == "TorchScript"
+    torch.save({"actor_state_dict": rsl_rl_model("gru").state_dict()}, tmp_path / "model_1.pt")
+    assert load(tmp_path, head="none")[0].origin["tool"] == "rsl_rl"
+
+
+def rewritten(file, change):
+    """Every member of the zip goes through `change`, with its name."""
+    with zipfile.ZipFile(file) as old:
+        members = {name: change(name, old.read(name)) for name in old.namelist()}
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as new:
+        for name, data in members.items():
+            new.writestr(name, data)
+    return file
+
+
+def with_forward(tmp_path, *lines):
+    body = "".join(f"    {line}\n" for line in lines)
+    code = f"class Linear(Module):\n  def forward(self, x):\n{body}".encode()
+    file = save(nn.Linear(5, 2), "script", tmp_path / "f")
+    return rewritten(file, lambda name, data: code if name.endswith(".py") else data)
+
+
+def test_the_code_in_torchscript_never_runs(tmp_path, load):
+    for line in ("__import__('os').mkdir({})", "open({}, 'w')", "torch.save(x, {})", "import os; os.mkdir({})"):
+        with pytest.raises(InputError, match="its forward"):
+            load(with_forward(tmp_path, line.format(repr(str(tmp_path / "ran"))), "return x"))
+    assert not (tmp_path / "ran").exists()
+
+
+COSTLY = {
+    "expressions": ["x = [x, x]"] * 60,
+    "a tensor of more": ["x = torch.cat([x, x], 1)"] * 60,
+    "far more than": ["x = torch.expand(self.bias, [500000, 2])", *["x = torch.add(x, 1)"] * 1000],
+    "steps": ["x = torch.tanh(x)"] * 2000,
+    "RecursionError": ["x = (self).forward(x, )"],
+    "cannot be read": ["x = " + "-" * 50_000 + "1"],
+    "bytes of code": ["pass"] * 50_000,
+}
+
+
+@pytest.mark.parametrize("cause", COSTLY)
+def test_costly_code_is_refused_under_a_cap(cause, tmp_path, assert_refused_cheaply):
+    assert_refused_cheaply(with_forward(tmp_path, *COSTLY[cause], "return x"), cause)
+
+
+def test_damaged_onnx_gives_a_policy_or_our_error(tmp_path, assert_survives_mutation):
+    module = rsl_rl_model("lstm").as_onnx().eval()
+    assert_survives_mutation(save(module, "onnx", tmp_path / "f", *module.get_dummy_inputs(), opset_version=13))
+
+
+@pytest.mark.parametrize("member", ["data.pkl", "rnn_model.py"])
+def test_damaged_torchscript_gives_a_policy_or_our_error(member, tmp_path, assert_survives_mutation):
+    """The damage is done inside the zip, whose checksums would otherwise catch it all."""
+    whole = save(rsl_rl_model("gru").as_jit(), "script", tmp_path / "whole")
+    shutil.unpack_archive(whole, tmp_path / "parts", "zip")
+    part = next((tmp_path / "parts").rglob(member))
+
+    def repacked():
+        shutil.copy(whole, tmp_path / "f")
+        return rewritten(tmp_path / "f", lambda name, data: part.read_bytes() if name.endswith(member) else data)
+
+    assert_survives_mutation(part, repacked, rounds=60)
