@@ -167,6 +167,12 @@ class InPlace(Net):
         return self.body(x)
 
 
+class InPlaceUnseen(Net):
+    def forward(self, x):
+        x.narrow(1, 0, 2).mul_(2)
+        return self.body(x)
+
+
 class Branching(Net):
     def forward(self, x):
         return self.body(x) if bool(x[0, 0] > 0) else -self.body(x)
@@ -184,6 +190,7 @@ REFUSED = [
     (Peeking, "script", "state elsewhere"),
     (Remembering, "script", "writes into a tensor"),
     (InPlace, "script", "in place"),
+    (InPlaceUnseen, "script", "narrow"),
     (Branching, "script", "compares tensors"),
     (Partial, "script", "only a part of its input"),
 ]
@@ -193,6 +200,26 @@ REFUSED = [
 def test_what_cannot_be_expressed_is_refused_by_name(make, form, cause, tmp_path, load):
     with pytest.raises(InputError, match=cause):
         load(save(seeded(make()), form, tmp_path / "f"))
+
+
+class Deterministic(nn.Module):
+    def __init__(self, policy):
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, x):
+        return self.policy(x, deterministic=True)
+
+
+@pytest.mark.parametrize("form", ["trace", "onnx"])
+@pytest.mark.parametrize("env", ["Pendulum-v1", "Acrobot-v1"])
+def test_a_whole_policy_of_stable_baselines3(env, form, tmp_path, load, observations, assert_plays):
+    """It also computes a value and a log probability, with operators that Longrein lacks."""
+    model = pytest.importorskip("stable_baselines3").PPO("MlpPolicy", env, policy_kwargs={"net_arch": [8]})
+    rows, module = observations(*model.observation_space.shape), seeded(model.policy)
+    expected = model.predict(rows, deterministic=True)[0]
+    save(Deterministic(module), form, tmp_path / "f", torch.from_numpy(rows[:1]), opset_version=17)
+    assert_plays(load(tmp_path / "f", env=env)[0], rows, expected)
 
 
 class WithCritic(Net):
@@ -243,8 +270,8 @@ def with_forward(tmp_path, *lines):
 
 
 def test_the_code_in_torchscript_never_runs(tmp_path, load):
-    for line in ("__import__('os').mkdir({})", "open({}, 'w')", "torch.save(x, {})", "import os; os.mkdir({})"):
-        with pytest.raises(InputError, match="its forward"):
+    for line in ("__import__('os').mkdir({})", "open({}, 'w')", "x = torch.save(x, {})", "import os; os.mkdir({})"):
+        with pytest.raises(InputError, match="its forward|depends on save"):
             load(with_forward(tmp_path, line.format(repr(str(tmp_path / "ran"))), "return x"))
     assert not (tmp_path / "ran").exists()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from longrein_policy.heads import BoxHead
+from longrein_policy.heads import BoxHead, Head
 from longrein_policy.importers.actor import Actor, input_width, network_sizes
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.files import read_file
@@ -39,27 +39,32 @@ def convert(tree: Any, job: Conversion) -> Actor:
     model = fields_of(fields_of(config.get("models")).get(role))
     is_generated = isinstance(model.get("network"), list) and not job.options.layers
     layers = _generated(weights, model, job) if is_generated else _written_by_hand(weights, job)
-    is_gaussian = has_key(agent[role], r".*log_std.*")
+    normalizer = _normalizer(agent, config, model, input_width(layers), job)
+    head, space = _head(agent, model if is_generated else {}, network_sizes(layers)[1], job)
+    return Actor(layers, head, None, space, normalizer, _CLIP)
 
-    head, space = "none", None
-    if role == "q_network" or "Categorical" in str(model.get("class")):
-        head = "output" if model.get("class") == "MultiCategoricalMixin" else "argmax"
-    elif is_generated:
-        output = re.fullmatch(r"(?:([\d.]+)\*)?tanh\((\w+)\)|(\w+)", str(model.get("output")).replace(" ", ""))
+
+def _head(agent: dict[str, Any], model: dict[str, Any], gives: int, job: Conversion) -> tuple[str | None, Head | None]:
+    """`model` is the settings of a generated model, and empty for any other."""
+    kind = str(model.get("class"))
+    if "MultiCategorical" in kind and not job.options.env:
+        raise job.refuse("it does not store how its outputs divide into discrete actions. Give --env.")
+    if "policy" not in agent or "Categorical" in kind:
+        return "argmax", None
+    if model:
+        output = re.fullmatch(r"(?:([\d.]+)\*)?(tanh)\(\w+\)|\w+", str(model.get("output")).replace(" ", ""))
         if not output:
             raise job.refuse(f"Longrein cannot express its output, {str(model.get('output'))[:80]}.")
-        if output[2]:
-            bound = np.full(network_sizes(layers)[1], float(output[1] or 1))
-            head, space = "tanh", BoxHead("tanh", -bound, bound)
-    elif has_key(agent, r"critic(_1)?") and not job.options.head:
+        bound = np.full(gives, float(output[1] or 1))
+        return ("tanh", BoxHead("tanh", -bound, bound)) if output[2] else ("none", None)
+    if job.options.head:
+        return None, None
+    if has_key(agent, r"critic(_1)?"):  # SAC, TD3 and DDPG.
         raise job.refuse("it does not say whether its output is squashed. Give --head tanh, clip or none.")
-    elif is_gaussian and not job.options.head:
+    if has_key(agent["policy"], r".*log_std.*"):
         job.assumptions.append("The action is the last layer's output, without tanh. If not, give --head.")
-    if head == "output" and not job.options.env:
-        raise job.refuse("it does not store how its outputs divide into discrete actions. Give --env.")
-    is_told = is_generated or head != "none" or (is_gaussian and not job.options.head)
-    normalizer = _normalizer(agent, config, model, input_width(layers), job)
-    return Actor(layers, head if is_told else None, None, space, normalizer, _CLIP)
+        return "none", None
+    return None, None
 
 
 def _agents(tree: Any) -> dict[str, dict[str, Any]]:

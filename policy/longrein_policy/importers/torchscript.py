@@ -7,7 +7,7 @@ from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.torch_files import Script
 from longrein_policy.importers.robots import with_robot
 from longrein_policy.importers.tracing.lowering import as_actor
-from longrein_policy.importers.tracing.script import Call, Program
+from longrein_policy.importers.tracing.script import Call, Program, Unfollowed
 from longrein_policy.importers.tracing.signals import source
 from longrein_policy.shared.errors import InputError
 
@@ -26,7 +26,13 @@ def convert(tree: Any, job: Conversion) -> Actor:
         index = job.choose({f"output {number}": "" for number in range(len(outputs))})
     elif len(outputs) > 1:
         job.assumptions.append(f"The action is the first of its {len(outputs)} outputs. If not, give --network.")
-    return with_robot(as_actor(outputs[index], takes), job)
+    return with_robot(_actor(outputs[index], takes), job)
+
+
+def _actor(output: Any, takes: int) -> Actor:
+    if isinstance(output, Unfollowed):
+        raise output.refusal()
+    return as_actor(output, takes)
 
 
 def _follow(program: Program, job: Conversion) -> tuple[int, list[Any]]:
@@ -48,7 +54,7 @@ def _follow(program: Program, job: Conversion) -> tuple[int, list[Any]]:
             continue
         if outputs(width + 1) is not None:
             if width > 2 and outputs(width - 1) is not None:
-                as_actor(found[0], width)  # Any other cause says more.
+                _actor(found[0], width)  # Any other cause says more.
                 raise InputError("it reads only a part of its input, and does not store that input's size.")
             job.assumptions.append(f"The observation has {width} values, as the network reads no later ones.")
         return width, found

@@ -57,7 +57,7 @@ _AFFINE: dict[str, Callable[[Any], Affine]] = {
     "min": lambda c: Affine(high=c),
 }
 # Exporters spell these activations with other operators, each in its own order. We tell them by their curves.
-_SPELT_OUT = ("swish", "mish", "gelu", "gelu_tanh", "softsign", "elu")
+_SPELT_OUT = ("swish", "mish", "gelu", "gelu_tanh", "softsign", "softplus", "elu")
 _GRID = np.concatenate([-np.geomspace(1e4, 1e-3, 300), [0], np.geomspace(1e-3, 1e4, 300)])
 _CENTRED = Other("a subtraction of the mean")
 

@@ -19,12 +19,11 @@ from longrein_policy.importers.tracing.arithmetic import (
     elementwise,
     joined,
 )
-from longrein_policy.importers.tracing.signals import Argmax, Signal, Tensor, bounded, constant, opaque, rearranged
+from longrein_policy.importers.tracing.signals import Signal, Tensor, bounded, constant, opaque, rearranged
 from longrein_policy.layers import GRU, LSTM, Array
 from longrein_policy.shared.errors import InputError
 
-_FLOATS = {1: np.float32, 11: np.float64}
-_TYPES = {**_FLOATS, 6: np.int32, 7: np.int64, 9: np.bool_}
+_TYPES = {1: np.float32, 11: np.float64, 6: np.int32, 7: np.int64, 9: np.bool_}
 
 
 def _ints(values: Any) -> tuple[int, ...]:
@@ -53,13 +52,6 @@ def _split(x: Tensor, split: Any = None, axis: int = 0, num_outputs: int = 1) ->
 def _tile(x: Tensor, repeats: Any) -> Tensor:
     bounded([*x.shape, *_ints(repeats)])
     return rearranged(x, lambda array: np.tile(array, _ints(repeats)))
-
-
-def _cast(x: Tensor, to: int, saturate: int = 1) -> Tensor:
-    if not isinstance(x, Signal):
-        return x.astype(_TYPES.get(to, x.dtype))
-    is_exact = to in _FLOATS or (to in (6, 7) and bool(x.steps) and isinstance(x.steps[-1], Argmax))
-    return x if is_exact else opaque("a cast to whole numbers or to a lower precision", x.shape)
 
 
 def _constant(**attributes: Any) -> Array:
@@ -155,7 +147,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "GRU": partial(_recurrent, "GRU"),
     "Identity": lambda x: x,
     "Dropout": lambda x, *_, **__: x,
-    "Cast": _cast,
+    "Cast": lambda x, to, saturate=1: signals.cast(x, _TYPES.get(to)),
     "Constant": _constant,
     "ConstantOfShape": lambda shape, value=0.0: np.full(bounded(_ints(shape)), np.ravel(value)[0]),
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),

@@ -1,6 +1,6 @@
 """Following a TorchScript module's `forward` through its syntax tree. Nothing is compiled, imported or executed.
 
-Only the statements and the functions that are named here are followed, and anything else is refused.
+Only the statements and the functions that are named here are followed, and the action may depend on nothing else.
 """
 
 import ast
@@ -35,6 +35,16 @@ class _Name:
 class _Method:
     module: Instance
     name: str
+
+
+@dataclass(frozen=True)
+class Unfollowed:
+    """The result of an operator that we lack, and all that is made from it. It may serve any output but the action."""
+
+    operator: str
+
+    def refusal(self) -> InputError:
+        return InputError(f"its action depends on {self.operator[:80]}, which Longrein cannot express.")
 
 
 class Program:
@@ -142,6 +152,9 @@ class Call:
             case ast.Tuple(parts) if isinstance(value, list | tuple):
                 for part, element in zip(parts, value, strict=True):
                     self._assign(part, element, scope)
+            case ast.Tuple(parts) if isinstance(value, Unfollowed):
+                for part in parts:
+                    self._assign(part, value, scope)
             case ast.Attribute():
                 self._store(self._value(target, scope), value)
             case _:
@@ -210,14 +223,22 @@ class Call:
             return self._operator(name, arguments, keywords)
         if dotted.startswith("__torch__."):
             return self._call(self._program.definition(dotted), arguments, keywords)
+        if not dotted.startswith("torch."):
+            raise InputError(f"its forward uses {dotted[:80]}, which Longrein cannot express.")
         return self._operator(dotted.removeprefix("torch."), arguments, keywords)
 
     def _operator(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         is_in_place = name not in OPERATORS and name.endswith("_")
-        if (operator := OPERATORS.get(name[:-1] if is_in_place else name)) is None:
-            raise InputError(f"its forward uses {name[:80]}, which Longrein cannot express.")
+        operator = OPERATORS.get(name[:-1] if is_in_place else name)
         operands = list(flattened([arguments, list(keywords.values())]))
         self._program.budget.spend(operands)
+        unfollowed = next((x for x in operands if isinstance(x, Unfollowed)), None)
+        if operator is None or unfollowed:
+            # Only a function of a tensor is sure to change nothing else: `append` and `mul_` do.
+            is_pure = not is_in_place and "out" not in keywords
+            if not (is_pure and (operator or isinstance(arguments[0], Signal | np.ndarray | Unfollowed))):
+                raise (unfollowed or Unfollowed(name)).refusal()
+            return unfollowed or Unfollowed(name)
         self._check_unchanged(operands)
         if name not in VIEWS:
             self._read += [x for x in operands if isinstance(x, np.ndarray)]
@@ -244,6 +265,8 @@ class Call:
 
     def _cell(self, x: Any, state: Any, weights: list[Any], has_biases: bool, is_bidirectional: bool) -> list[Signal]:
         """The output, then the next hidden state, and for an LSTM the next cell state."""
+        if isinstance(x, Unfollowed):
+            raise x.refusal()
         if is_bidirectional:
             raise InputError("its recurrent layer is bidirectional, which Longrein cannot express.")
         self._program.budget.spend(weights)

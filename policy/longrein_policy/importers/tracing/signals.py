@@ -176,6 +176,15 @@ def split(x: Tensor, axis: int, sizes: Any) -> list[Tensor]:
     return [sliced(x, axis, slice(end - n, end)) for n, end in zip(counts, np.cumsum(counts), strict=True)]
 
 
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    """`dtype` is None for a type that NumPy lacks or that has less precision than float32."""
+    if not isinstance(x, Signal):
+        return constant(x, "cast").astype(dtype) if dtype else opaque("a cast to a lower precision", x.shape)
+    is_choice = bool(x.steps) and isinstance(x.steps[-1], Argmax)
+    is_exact = dtype in (np.float32, np.float64) or (is_choice and dtype in (np.int32, np.int64))
+    return x if is_exact else opaque("a cast to whole numbers or to a lower precision", x.shape)
+
+
 def through(layer: Dense | GRU | LSTM, x: Signal) -> Signal:
     name = "weight" if isinstance(layer, Dense) else "input_weight"
     weight = getattr(layer, name)

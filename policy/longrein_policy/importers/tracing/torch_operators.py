@@ -13,7 +13,8 @@ from longrein_policy.importers.tracing.arithmetic import activation, batch_norm,
 from longrein_policy.importers.tracing.signals import Signal, Tensor, bounded, constant, opaque, rearranged
 from longrein_policy.shared.errors import InputError
 
-FLOAT32, _FLOAT64 = 6, 7  # torch's numbers for its types.
+FLOAT32 = 6  # torch's number for it.
+_TYPES = {FLOAT32: np.float32, 7: np.float64, 3: np.int32, 4: np.int64}
 
 
 def _arithmetic(name: str, *operands: Any, alpha: float = 1) -> Any:
@@ -51,8 +52,13 @@ def _squeeze(x: Tensor, axis: int | None = None) -> Tensor:
 
 
 def _to(x: Tensor, *arguments: Any, dtype: int | None = None, **_: Any) -> Tensor:
-    types = {value for value in (dtype, *arguments) if type(value) is int}
-    return x if types <= {FLOAT32, _FLOAT64} else opaque("a cast to whole numbers or to a lower precision", x.shape)
+    number = next((value for value in (dtype, *arguments) if type(value) is int), None)
+    return x if number is None else signals.cast(x, _TYPES.get(number))
+
+
+def _broadcast(parts: list[Tensor]) -> list[Tensor]:
+    shape = np.broadcast_shapes(*(x.shape for x in parts))
+    return [signals.expanded(x, shape) for x in parts]
 
 
 def _compare(function: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
@@ -113,6 +119,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "dropout": lambda x, *_: x,
     "clone": lambda x, **_: x.then() if isinstance(x, Signal) else constant(x, "clone").copy(),
     "to": _to,
+    "ones_like": lambda x, **_: np.ones(x.shape, np.float32),
+    "zeros_like": lambda x, **_: np.zeros(x.shape, np.float32),
+    "broadcast_tensors": _broadcast,
     "cat": lambda parts, axis=0: joined(parts, axis),
     "chunk": lambda x, count, axis=0: signals.split(x, axis, -(-x.shape[axis] // count)),
     "split": lambda x, sizes, axis=0: signals.split(x, axis, sizes),
