@@ -49,7 +49,7 @@ def assert_plays():
 
 @pytest.fixture
 def assert_refused_cheaply(load):
-    """`assert_refused_cheaply(file, cause)` caps the CPU time, and the memory of Python and NumPy."""
+    """`assert_refused_cheaply(file, cause)` caps the CPU time, and the memory of Python and NumPy if asked."""
 
     def check(file, cause, most_bytes=2**28):
         started = time.process_time()

@@ -150,7 +150,7 @@ MJLAB = {
 }
 DEPLOY = {
     "joint_ids_map": [2, 0],
-    "step_dt": 0.02,
+    "step_dt": "2e-2",
     "stiffness": [10.0, 0.0, 30.0],
     "damping": [1.0, 0.0, 3.0],
     "default_joint_pos": [-0.1, 0.3],
@@ -185,3 +185,7 @@ def test_a_robot_that_does_not_fit_is_left_out_with_a_warning(saved, tmp_path, l
     assert policy.robot is None
     for words in ("it has 3 joints", "joint_damping has 3 values", "they have 0 values", "in order, scan, phase"):
         assert words in told
+    (tmp_path / "deploy.yaml").write_text(json.dumps(DEPLOY | {"actions": {"JointPositionAction": {}}}))
+    policy, told = load(saved(model()))
+    assert not policy.robot.actuators
+    assert "'scale' is missing" in told

@@ -271,7 +271,7 @@ def with_forward(tmp_path, *lines):
 
 def test_the_code_in_torchscript_never_runs(tmp_path, load):
     for line in ("__import__('os').mkdir({})", "open({}, 'w')", "x = torch.save(x, {})", "import os; os.mkdir({})"):
-        with pytest.raises(InputError, match="its forward|depends on save"):
+        with pytest.raises(InputError, match=r"its forward|depends on save"):
             load(with_forward(tmp_path, line.format(repr(str(tmp_path / "ran"))), "return x"))
     assert not (tmp_path / "ran").exists()
 

@@ -1,6 +1,7 @@
 """The robot, from Unitree's deploy.yaml or mjlab's ONNX metadata. What does not fit the network is left out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -41,8 +42,8 @@ def with_robot(actor: Actor, job: Conversion, metadata: Mapping[str, str] | None
         names = [actuator.joint for actuator in actuators] or [None] * gives
         actuators = read("joints in deploy.yaml", _unitree_actuators, deploy, names) or actuators
         parts = read("observations in deploy.yaml", _unitree_parts, deploy, takes, job)
-        if isinstance(step := deploy.get("step_dt"), float) and 0 < step < 1e3:
-            period = step
+        with suppress(*MALFORMED):
+            period = step if 0 < (step := float(deploy["step_dt"])) < 1e3 else period  # YAML reads 2e-2 as text.
     if not parts and "observation_names" in stated:
         parts = read("observation's parts", _mjlab_parts, _listed(stated["observation_names"]), takes, gives, job)
     robot = Robot(tuple(actuators), tuple(parts)) if actuators or parts else None
@@ -96,8 +97,10 @@ def _unitree_actuators(deploy: dict[str, Any], names: Sequence[str | None]) -> l
     joints = term.get("joint_ids") or list(range(len(deploy["joint_ids_map"])))
     if len(joints) != len(names):
         raise ValueError(f"it has {len(joints)} joints, but the action has {len(names)} values")
-    defaults = {"scale": 1.0, "offset": 0.0, "clip": [(None, None)]}
-    columns = (_for_each(term.get(key) or default, len(joints), key) for key, default in defaults.items())
+    if term.get("scale") is None:
+        raise KeyError("scale")
+    stated = {"scale": term["scale"], "offset": term.get("offset") or 0, "clip": term.get("clip") or [(None, None)]}
+    columns = (_for_each(values, len(joints), key) for key, values in stated.items())
     actuators = []
     for name, joint, scale, offset, clip in zip(names, joints, *columns, strict=True):
         motor = deploy["joint_ids_map"][joint]
