@@ -24,6 +24,7 @@ from longrein_training.settings.keys import dotted, flat_settings
 from longrein_training.settings.resolve import resolve, validate
 from longrein_training.settings.schema import MAX_AUTO_CPUS, Settings
 from longrein_training.settings.text import read_experiment
+from longrein_training.settings.watching import RUN_ONLY
 from longrein_training.trial_spec import describe_init_from
 
 _NO_RLLIB_ACTORS = {"rllib.num_env_runners": 0, "rllib.num_learners": 0, "resources.gpus": "auto"}
@@ -60,6 +61,8 @@ class Trainer:
             say(warning)
         if unread := [repr(key) for key in given if key.startswith("checkpoint.")]:
             say(f"Warning: nothing reads {', '.join(unread)}, as a Trainer saves only when you call save().")
+        if unread := [repr(key) for key in given if key.startswith(RUN_ONLY)]:
+            say(f"Warning: nothing reads {', '.join(unread)}, which only longrein.train does.")
         source = load_source(settings.init_from) if settings.init_from else None
         self._open(settings, source.policy if source else None, env if callable(env) else None)
         if source:

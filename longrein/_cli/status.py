@@ -25,11 +25,13 @@ def status(run: str, as_json: bool) -> None:
 
     from longrein_cluster.tuning.display import format_return
 
-    numbers = (Column(title, justify="right") for title in ("steps", "return", "steps/s"))
+    objective = [printable(result.objective.removeprefix("-"))] if result.objective != "return_mean" else []
+    numbers = (Column(title, justify="right") for title in ("steps", "return", *objective, "steps/s"))
     table = Table(Column("trial", overflow="fold"), "state", *numbers, box=None, pad_edge=False)
     for trial in result.trials:
         rate = "-" if trial.steps_per_second is None else f"{trial.steps_per_second:,.0f}"
-        table.add_row(printable(trial.name), trial.state, f"{trial.steps:,}", format_return(trial.return_mean), rate)
+        scores = [trial.return_mean, trial.score] if objective else [trial.return_mean]
+        table.add_row(printable(trial.name), trial.state, f"{trial.steps:,}", *map(format_return, scores), rate)
     console = Console(markup=False, highlight=False)
     console.width = console.width if console.is_terminal else 200
     console.print(table)

@@ -12,6 +12,7 @@ from commands import wait_for
 from longrein_cluster.runs.lock import Hold
 from longrein_cluster.runs.records import Run
 from longrein_cluster.tuning.display import Display
+from longrein_cluster.tuning.eval_pool import EvalPool
 from longrein_cluster.tuning.messages import Failure, Report
 from longrein_cluster.tuning.placement import Allocation
 from longrein_cluster.tuning.search import missing_trials
@@ -37,6 +38,7 @@ def supervising(folder, **given):
         Display(None),
         Allocation(3, 0, 1, 1, [], settings={"resources.cpus": 3}),
         Path("no log"),
+        EvalPool(1),
     )
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import longrein as api
 from commands import FIXTURES, longrein, wait_for
+from longrein_cluster.runs.objective import Objective
 from longrein_cluster.runs.ranking import best_trial
 from longrein_cluster.runs.records import Run, Trial
 from longrein_cluster.runtime.connect import connect
@@ -51,12 +52,12 @@ def test_a_swept_algorithm_gets_its_own_preset():
 def test_the_best_configuration_is_not_that_of_one_lucky_seed():
     lucky, steady = [scored(0, 0, 100), scored(0, 1, 0)], [scored(1, 0, 60), scored(1, 1, 70)]
     cut_short = [scored(2, 0, 90), scored(2, 1, None, "failed")]
-    assert best_trial(lucky + steady + cut_short).name == "1-1"
+    assert best_trial(lucky + steady + cut_short, Objective()).name == "1-1"
 
 
 def test_early_stopping_judges_a_configuration_by_its_seeds_against_the_median():
     trials = [scored(0, 0, 5), scored(1, 0, 9), scored(1, 1, 3), scored(2, 0, 4)]
-    assert [falls_behind(trial, 3, trials) for trial in trials] == [False, False, False, True]
+    assert [falls_behind(trial, 3, trials, Objective()) for trial in trials] == [False, False, False, True]
 
 
 @pytest.mark.parametrize("optimum", [0.1, 0.9])

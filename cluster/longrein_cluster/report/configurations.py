@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from longrein_cluster.runs.objective import Objective
 from longrein_cluster.runs.ranking import ranked_configurations
 from longrein_cluster.runs.records import Trial
 from longrein_cluster.runs.statistics import bootstrap_interval, interquartile_mean
@@ -25,7 +26,7 @@ class Configuration:
 
 
 def ranked(trials: Sequence[Trial]) -> list[Configuration]:
-    return [_sum_up(seeds) for seeds in ranked_configurations(trials)]
+    return [_sum_up(seeds) for seeds in ranked_configurations(trials, Objective())]
 
 
 def settings_text(settings: Mapping[str, Any], digits: int = 4) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from longrein_cluster.runs.objective import Objective
 from longrein_cluster.runs.records import Trial
 from longrein_cluster.runs.statistics import interquartile_mean
 
@@ -16,20 +17,24 @@ def by_configuration(trials: Sequence[Trial]) -> dict[int, list[Trial]]:
     return dict(groups)
 
 
-def ranked_configurations(trials: Sequence[Trial]) -> list[list[Trial]]:
-    """Best first: those with the most finished seeds, by the interquartile mean of their last training returns."""
+def scores_of(trials: Sequence[Trial], objective: Objective) -> list[float]:
+    return [score for trial in trials if (score := objective.of(trial)) is not None]
+
+
+def ranked_configurations(trials: Sequence[Trial], objective: Objective) -> list[list[Trial]]:
+    """Best first: those with the most finished seeds, by the interquartile mean of their last scores."""
 
     def merit(seeds: list[Trial]) -> tuple[bool, int, float]:
-        scores = np.array([trial.return_mean for trial in seeds if trial.return_mean is not None])
+        scores = np.array([objective.merit(score) for score in scores_of(seeds, objective)])
         finished = sum(trial.state == "done" for trial in seeds)
         return (True, finished, float(interquartile_mean(scores))) if scores.size else (False, finished, 0)
 
     return sorted(by_configuration(trials).values(), key=merit, reverse=True)
 
 
-def best_trial(trials: Sequence[Trial]) -> Trial | None:
+def best_trial(trials: Sequence[Trial], objective: Objective) -> Trial | None:
     """The best seed of the best configuration, among the trials that have saved something."""
-    for seeds in ranked_configurations(trials):
+    for seeds in ranked_configurations(trials, objective):
         if saved := [trial for trial in seeds if trial.saved_steps]:
-            return max(saved, key=lambda t: (t.state == "done", t.return_mean is not None, t.return_mean or 0))
+            return max(saved, key=lambda trial: (trial.state == "done", objective.merit(objective.of(trial))))
     return trials[0] if trials else None

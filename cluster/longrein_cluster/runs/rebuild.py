@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
+from longrein_cluster.runs.best import rescore
 from longrein_cluster.runs.checkpoints import good_checkpoints
 from longrein_cluster.runs.records import RUN_FILE, SETTINGS_FILE, TRIAL_FILE, TRIAL_NAME, Run, Trial, read_trial
 from longrein_cluster.runtime.console import say
@@ -59,6 +60,8 @@ def rebuild_trial(run: Run, name: str) -> Trial | None:
     trial = Trial(name, configuration, int(parts[2]), params, flat_settings(run.swept_settings(params)) | own)
     _warn(run.folder(trial).absolute() / TRIAL_FILE, "the trial's newest checkpoint")
     run.rebuilt.add(name)
+    if trial.objective != run.objective.text:
+        rescore(run, trial)
     return replace(
         trial,
         state="done" if checkpoint.steps >= run.settings_of(trial).steps else "interrupted",

@@ -10,6 +10,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from longrein_cluster.runs.checkpoints import good_checkpoints
+from longrein_cluster.runs.evaluations import Evaluations
+from longrein_cluster.runs.objective import DEFAULT, Objective
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location, MissingFileError, concurrently
 from longrein_training.checkpoint import Checkpoint
@@ -45,8 +47,10 @@ class Trial:
     steps_per_second: float | None = None
     saved_steps: int = 0  # Of the newest checkpoint that was made.
     resumed_at: list[int] = field(default_factory=list)  # Steps.
-    rungs: dict[str, float] = field(default_factory=dict)  # return_mean by steps, for early stopping.
+    rungs: dict[str, float] = field(default_factory=dict)  # Scores by steps, for early stopping.
     error: str | None = None
+    objective: str = DEFAULT  # That of `score` and `rungs`.
+    score: float | None = None  # Read it with `Objective.of`.
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,17 @@ class Run:
     given: Flat  # What the user asked for, with later changes.
     flat_settings: Flat  # Resolved, with later changes.
     changes: Flat = field(default_factory=dict)
-    launches: list[dict[str, Any]] = field(default_factory=list)  # Each with `started`, `changes` and `versions`.
+    # Each with `started`, `changes` and `versions`. `changed_at` has the steps at which each trial took the changes.
+    launches: list[dict[str, Any]] = field(default_factory=list)
     rebuilt: set[str] = field(default_factory=set, compare=False)  # The records that were damaged, until written.
 
     @cached_property
     def settings(self) -> "Settings":
         return _validate(self.flat_settings)
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.flat_settings.get("objective", DEFAULT))
 
     def settings_of(self, trial: Trial, placed: Flat | None = None) -> "Settings":
         """What the trial trains with. `placed` are settings that follow from the cluster, for one launch alone."""
@@ -132,6 +141,9 @@ class Run:
 
     def best_policy(self, trial: Trial) -> Location:
         return self.folder(trial) / "best.safetensors"
+
+    def evaluations(self, trial: Trial) -> Evaluations:
+        return Evaluations(self.folder(trial) / "eval")
 
     @property
     def initial_policy(self) -> Location:

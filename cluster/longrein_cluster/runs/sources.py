@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from longrein_cluster.runs.checkpoints import good_checkpoints
+from longrein_cluster.runs.objective import Objective
 from longrein_cluster.runs.ranking import best_trial
 from longrein_cluster.runs.records import TRIAL_FILE, TUNE_FOLDER, Run, Trial
 from longrein_policy.heads import BoxHead, Head
@@ -54,7 +55,9 @@ def find_checkpoint(location: Location) -> tuple[Checkpoint, list[str]] | None:
     if Run.is_at(location):
         run = Run.open(location)
         trials = run.trials()
-        trial, role = best_trial(trials), f", the best of {len(trials)} trials," * (len(trials) > 1)
+        trial = best_trial(trials, run.objective)
+        by = "" if run.objective == Objective() else f" by {run.objective.text}"
+        role = f", the best of {len(trials)} trials{by}," * (len(trials) > 1)
     elif (location / TRIAL_FILE).is_file() and Run.is_at(location.absolute().parent.parent):
         run = Run.open(location.absolute().parent.parent)
         trial, role = run.trial(location.absolute().name), ""

@@ -1,9 +1,10 @@
 """Where a run stands, from its folder alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from longrein_cluster.runs.checkpoints import good_checkpoints
 from longrein_cluster.runs.lock import is_held
+from longrein_cluster.runs.objective import DEFAULT
 from longrein_cluster.runs.ranking import best_trial
 from longrein_cluster.runs.records import Run, State, Trial
 from longrein_cluster.runs.sources import Pathlike
@@ -24,6 +25,7 @@ class TrialStatus:
     params: dict[str, object]
     error: str | None
     diverged: int = 0  # Episodes, up to the newest good checkpoint.
+    score: float | None = None  # The last value of the objective's column.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class RunStatus:
     path: str
     trials: list[TrialStatus]
     best: str | None  # The name of the trial that the run stands for as a SOURCE.
+    objective: str = DEFAULT
 
     def __fspath__(self) -> str:
         return self.path
@@ -46,9 +49,9 @@ def status(run: Pathlike) -> RunStatus:
 
     def status_of(trial: Trial) -> TrialStatus:
         checkpoint = next(good_checkpoints(attempts[trial.name]), None)
-        state, steps, score = trial.state, trial.steps, trial.return_mean
+        state, steps, mean = trial.state, trial.steps, trial.return_mean
         if not (is_live and state == "running"):
-            steps, score = (checkpoint.steps, checkpoint.manifest["return_mean"]) if checkpoint else (0, None)
+            steps, mean = (checkpoint.steps, checkpoint.manifest["return_mean"]) if checkpoint else (0, None)
             if state == "running" or (state == "done" and steps < trial.steps):
                 state = "interrupted"
         metrics = folder.metrics(trial)
@@ -56,9 +59,9 @@ def status(run: Pathlike) -> RunStatus:
         saved, policy, table = (str(path) if path else None for path in paths)
         rate = trial.steps_per_second
         diverged = checkpoint.manifest.get("diverged", 0) if checkpoint else 0
-        return TrialStatus(
-            trial.name, state, trial.seed, steps, score, rate, saved, policy, table, trial.params, trial.error, diverged
-        )
+        score = folder.objective.of(replace(trial, return_mean=mean))
+        details = trial.params, trial.error, diverged, score
+        return TrialStatus(trial.name, state, trial.seed, steps, mean, rate, saved, policy, table, *details)
 
-    best = best_trial(trials)
-    return RunStatus(str(folder.location), concurrently(status_of, trials), best.name if best else None)
+    best, statuses = best_trial(trials, folder.objective), concurrently(status_of, trials)
+    return RunStatus(str(folder.location), statuses, best.name if best else None, folder.objective.text)

@@ -1,14 +1,13 @@
 """One trial's checkpoints across launches: which to go on from, and which to keep."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
+from longrein_cluster.runs.best import offer_checkpoints
 from longrein_cluster.runs.checkpoints import checkpoint_folders, good_among, good_checkpoints
 from longrein_cluster.runs.records import Run, Trial
-from longrein_policy.file import read_policy
-from longrein_policy.shared.errors import InputError, LongreinError
+from longrein_policy.shared.errors import LongreinError
 from longrein_policy.shared.storage import Location
-from longrein_training.checkpoint import POLICY, Checkpoint
+from longrein_training.checkpoint import Checkpoint
 
 
 class CheckpointStore:
@@ -48,25 +47,18 @@ class CheckpointStore:
         checkpoint = Checkpoint.open(self._attempts[-1] / name)
         checkpoint.check(quick=keep > 1)
         checkpoint.location.sync()
-        self.offer_as_best(checkpoint)
+        offered = [checkpoint]
         folders = list(checkpoint_folders(self._attempts))
         older = folders[folders.index(checkpoint.location) + 1 :]  # A newer one may be on its way.
         kept = {checkpoint.steps: checkpoint.location}
         for good in good_among(folder for folder in older if folder not in self._damaged and len(kept) < keep):
             kept.setdefault(good.steps, good.location)
             if good.steps > self._trial.saved_steps:  # It was being uploaded when the trial stopped.
-                self.offer_as_best(good)
+                offered.append(good)
+        offer_checkpoints(self._run, self._trial, offered)
         for folder in set(older) - set(kept.values()):
             folder.remove()
         # An emptied attempt stays on the list, since a worker that was cut off may yet finish a save there.
         for attempt in set(self._attempts) - {folder.parent for folder in kept.values()}:
             attempt.remove()
         return checkpoint
-
-    def offer_as_best(self, checkpoint: Checkpoint) -> None:
-        best, score = self._run.best_policy(self._trial), checkpoint.manifest["return_mean"]
-        record = None
-        with suppress(InputError):
-            record = read_policy(best).origin["return_mean"]
-        if record is None or (score is not None and score > record):
-            best.write_bytes(checkpoint.read(POLICY))

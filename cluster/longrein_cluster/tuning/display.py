@@ -8,6 +8,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
+from longrein_cluster.runs.objective import DEFAULT, Objective
 from longrein_cluster.runs.records import Trial
 from longrein_cluster.runtime.console import printable, say, terminal
 
@@ -45,7 +46,9 @@ class Display:
 
 def summary(trial: Trial) -> str:
     rate = "-" if trial.steps_per_second is None else f"{trial.steps_per_second:,.0f}"
-    return f"{rate} steps/s  return {format_return(trial.return_mean)}"
+    column = Objective(trial.objective).column
+    score = "" if column == DEFAULT else f"  {column} {format_return(trial.score)}"
+    return f"{rate} steps/s  return {format_return(trial.return_mean)}{score}"
 
 
 def format_return(value: float | None) -> str:
@@ -57,7 +60,8 @@ def displaying() -> Iterator[Display]:
     if not terminal().isatty():
         yield Display(None)
         return
-    columns = (TextColumn("{task.description}"), BarColumn(bar_width=None), TextColumn("{task.fields[details]}"))
+    details = TextColumn("{task.fields[details]}", markup=False)
+    columns = (TextColumn("{task.description}"), BarColumn(bar_width=None), details)
     console = Console(file=terminal())
     with Progress(
         *columns, console=console, refresh_per_second=2, redirect_stdout=False, redirect_stderr=False, transient=True

@@ -13,21 +13,25 @@ from typing import Any
 
 import yaml
 
+from longrein_cluster.runs.best import offer_checkpoints, rescore
 from longrein_cluster.runs.checkpoints import good_checkpoints
 from longrein_cluster.runs.lock import LOCK_FILE, Hold, holding
-from longrein_cluster.runs.metrics import mend_metrics
+from longrein_cluster.runs.metrics import mend_metrics, read_rows
+from longrein_cluster.runs.ranking import scores_of
 from longrein_cluster.runs.records import RUN_FILE, SETTINGS_FILE, Run, Trial
 from longrein_cluster.runs.sources import Pathlike, load_source
 from longrein_cluster.runs.status import RunStatus, status
 from longrein_cluster.runtime.connect import check_lasting, starts_own_ray
 from longrein_cluster.runtime.console import say
 from longrein_cluster.tuning.launch import launch
+from longrein_cluster.tuning.objective_check import why_missing
 from longrein_cluster.tuning.placement import will_have_gpu
 from longrein_cluster.tuning.preflight import check_same_request, check_trials, checked_changes
 from longrein_cluster.tuning.search import missing_trials
 from longrein_policy.file import read_policy, save_policy
 from longrein_policy.shared.errors import InputError, Interrupted, LongreinError
 from longrein_policy.shared.storage import Location, concurrently
+from longrein_training.checkpoint import POLICY
 from longrein_training.migrations import Flat, first_key
 from longrein_training.settings.checks import unread_warnings, why_unread
 from longrein_training.settings.keys import dotted, flat_settings, nested
@@ -114,14 +118,20 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
 
 def _continue(run: Run, changes: Flat, specs: list[TrialSpec], address: str | None, hold: Hold) -> None:
     trials, settings = run.trials(), run.settings
+    _apply_objective(run, trials)
     if run.rebuilt:
         _record(run, trials)
     new = list(missing_trials(run, trials))
     waiting = _unfinished(run, trials)
     concurrently(partial(mend_metrics, run), [trial for trial in trials if trial.state in ("done", "stopped")])
+    unfinished = {trial.name for trial in waiting}
+    ended = [trial for trial in trials if trial.name not in unfinished]
+    left = concurrently(partial(_unplayed, run), ended)
+    unplayed = {trial.name: steps for trial, steps in zip(ended, left, strict=True) if steps}
     budget = settings.sweep.samples * len(settings.seeds)
     is_searching = settings.sweep.search == "optuna" and len(trials + new) < budget
-    if not (waiting or new or is_searching or changes):
+    has_work = bool(waiting or new or is_searching or unplayed)
+    if not (has_work or changes):
         return say(f"{run.location} is finished. To extend it: longrein resume {_quoted(run.location)} steps=N")
 
     libraries = (*_LIBRARIES, "torch") if settings.engine == "rllib" else _LIBRARIES
@@ -130,16 +140,53 @@ def _continue(run: Run, changes: Flat, specs: list[TrialSpec], address: str | No
     if earlier and (moved := [name for name, release in versions.items() if earlier.get(name) != release]):
         say(f"The last launch had other versions of {', '.join(moved)}, so rounding may differ from here on.")
     run.launches.append({"started": f"{datetime.now(UTC):%FT%TZ}", "changes": changes, "versions": versions})
+    if changes:
+        run.launches[-1]["changed_at"] = _saved_steps(run, trials)
     for trial in waiting:
         trial.state = "pending" if trial.state == "pending" else "interrupted"
     _record(run, waiting + new)
-    if not (waiting or new or is_searching):
+    if not has_work:
         return None
     try:
-        return launch(run, trials + new, waiting + new, specs, address, hold)
+        return launch(run, trials + new, waiting + new, unplayed, specs, address, hold)
     except Interrupted:
         say(f"Interrupted. To go on: longrein resume {_quoted(run.location)}")
         raise
+
+
+def _apply_objective(run: Run, trials: list[Trial]) -> None:
+    """Score the trials anew if the objective has changed, unless their metrics show that it names no column."""
+    objective, attempts = run.objective, run.attempts()
+    stale = [trial for trial in trials if trial.objective != objective.text]
+    concurrently(partial(rescore, run), stale)
+    if trials and not scores_of(trials, objective):
+        furthest = max(trials, key=lambda trial: trial.saved_steps)
+        if reason := why_missing(run.settings_of(furthest), read_rows(run, furthest)):
+            raise InputError(reason)
+
+    def apply(trial: Trial) -> None:
+        offer_checkpoints(run, trial, list(good_checkpoints(attempts[trial.name])))
+        run.save_trial(trial)
+
+    concurrently(apply, stale)
+
+
+def _unplayed(run: Run, trial: Trial) -> list[int]:
+    """Of a trial that has ended. One that ended before evaluations were asked for gets its last."""
+    if not run.settings_of(trial).evaluate.every:
+        return []
+    evaluations = run.evaluations(trial)
+    results = evaluations.results()
+    if trial.state == "done" and trial.saved_steps not in {*evaluations.policies(), *results}:
+        newest = run.checkpoints(trial)[0]
+        evaluations.policy(newest.steps).write_bytes(newest.read(POLICY))
+    return evaluations.unplayed(results)
+
+
+def _saved_steps(run: Run, trials: list[Trial]) -> dict[str, int]:
+    attempts = run.attempts()
+    newest = concurrently(lambda trial: next(good_checkpoints(attempts[trial.name]), None), trials)
+    return {trial.name: checkpoint.steps for trial, checkpoint in zip(trials, newest, strict=True) if checkpoint}
 
 
 def _record(run: Run, trials: list[Trial]) -> None:

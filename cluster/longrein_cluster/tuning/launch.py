@@ -1,5 +1,7 @@
 """One launch of a run: join Ray, place the trials, and run them until they end or a signal comes."""
 
+import math
+import shlex
 import tempfile
 import traceback
 from collections.abc import Iterator
@@ -8,16 +10,17 @@ from pathlib import Path
 
 from longrein_cluster.runs.lock import Hold
 from longrein_cluster.runs.records import RUN_FILE, Run, Trial
-from longrein_cluster.runtime.autoscaler import has_autoscaler
+from longrein_cluster.runtime.autoscaler import has_autoscaler, wait_for_node
 from longrein_cluster.runtime.connect import connect
 from longrein_cluster.runtime.console import chatter_to, say
 from longrein_cluster.runtime.nodes import check_shared, describe, free_cpus, live_nodes
 from longrein_cluster.runtime.stopping import graceful_stop
 from longrein_cluster.tuning.bundles import allocate_rllib
 from longrein_cluster.tuning.display import displaying
-from longrein_cluster.tuning.placement import allocate, bring_up_node
+from longrein_cluster.tuning.eval_pool import EvalPool, pool_size
+from longrein_cluster.tuning.placement import Allocation, allocate, bring_up_node
 from longrein_cluster.tuning.supervisor import Supervisor
-from longrein_policy.shared.errors import Interrupted, LongreinError
+from longrein_policy.shared.errors import InputError, Interrupted, LongreinError
 from longrein_policy.shared.storage import Location, StorageError, is_disk_full
 from longrein_training.envs.loading import is_local
 from longrein_training.trial_spec import TrialSpec
@@ -29,11 +32,12 @@ def launch(
     run: Run,
     trials: list[Trial],
     waiting: list[Trial],
+    unplayed: dict[str, list[int]],
     specs: list[TrialSpec],
     address: str | None,
     hold: Hold,
 ) -> None:
-    """Run the `waiting` trials, and those that the search adds."""
+    """Run the `waiting` trials, and those that the search adds. `unplayed` are evaluations of the others."""
     settings, log = run.settings, run.location / "logs" / f"launch-{len(run.launches)}.log"
     to_suggest = settings.sweep.samples * len(settings.seeds) - len(trials) if settings.sweep.search == "optuna" else 0
     say(f"Launching on Ray, whose own messages go to {log}")
@@ -45,26 +49,25 @@ def launch(
         from longrein_cluster.tuning.tuner import run_trials  # Ray may only be imported by now.
 
         count = len(waiting) + max(to_suggest, 0)
-        is_new = len(run.launches) == 1 or any(
-            key.startswith(("resources.", "rllib.")) for key in run.launches[-1]["changes"]
-        )
-        bring_up_node(settings, run.location, strict=is_new)
-        can_grow = has_autoscaler()
-        if settings.engine == "rllib":
-            allocation = allocate_rllib(settings, count, live_nodes(), strict=is_new, can_grow=can_grow)
-        else:
-            free = 0 if can_grow else free_cpus()  # Our own demand for a node may still hold a core.
-            allocation = allocate(settings.resources, count, live_nodes(), strict=is_new, free=free)
+        allocation = _allocation(run, count)
         for spec in specs:
             spec.check_memory(allocation.memory)
         check_shared(run.location, RUN_FILE)
-        say(f"{count} trial{'s' * (count > 1)} to run, each on {describe(allocation.cpus, allocation.gpus)}.")
+        if count:
+            say(f"{count} trial{'s' * (count > 1)} to run, each on {describe(allocation.cpus, allocation.gpus)}.")
         # Trials that wait tell an autoscaler what is needed, but Optuna suggests better the later it is asked.
-        pending = 1 if to_suggest else max(allocation.at_once, _MOST_PENDING if can_grow else 1)
+        pending = 1 if to_suggest else max(allocation.at_once, _MOST_PENDING if has_autoscaler() else 1)
+        running = min(count, allocation.at_once)
+        pool = EvalPool(pool_size(running, sum(node.cpus for node in live_nodes()) - running * allocation.cpus))
         with displaying() as display, graceful_stop(display.note) as stop:
-            supervisor = Supervisor(run, hold, trials, waiting, display, allocation, local_log)
+            supervisor = Supervisor(run, hold, trials, waiting, display, allocation, local_log, pool)
             try:
-                run_trials(supervisor, pending, lambda: bool(stop.signal))
+                for trial in trials:
+                    if trial.name in unplayed:
+                        supervisor.evaluate_ended(trial, unplayed[trial.name])
+                if count:
+                    run_trials(supervisor, pending, lambda: bool(stop.signal))
+                supervisor.finish_evaluations(lambda: bool(stop.signal))
             except Exception as error:
                 if not supervisor.is_stopping and not stop.signal and hold.confirm():
                     raise _explained(error, log) from error
@@ -82,6 +85,23 @@ def launch(
         raise Interrupted(stop.signal)
     if fatal := supervisor.recorder.fatal:
         raise StorageError(f"{fatal} The earlier checkpoints are good; make room, then resume.")
+    if supervisor.refusal:
+        command = f"longrein resume {shlex.quote(str(run.location))} objective=NAME"
+        raise InputError(f"{supervisor.refusal}\nThe run is saved. To go on: {command}")
+
+
+def _allocation(run: Run, count: int) -> Allocation:
+    if not count:  # Only evaluations are left, which need no GPU.
+        wait_for_node(1, 0, "")
+        return Allocation(0, 0, 0, math.inf, [])
+    settings, changes = run.settings, run.launches[-1]["changes"]
+    is_new = len(run.launches) == 1 or any(key.startswith(("resources.", "rllib.")) for key in changes)
+    bring_up_node(settings, run.location, strict=is_new)
+    can_grow = has_autoscaler()
+    if settings.engine == "rllib":
+        return allocate_rllib(settings, count, live_nodes(), strict=is_new, can_grow=can_grow)
+    free = 0 if can_grow else free_cpus()  # Our own demand for a node may still hold a core.
+    return allocate(settings.resources, count, live_nodes(), strict=is_new, free=free)
 
 
 def _remove_snapshots(run: Run) -> None:

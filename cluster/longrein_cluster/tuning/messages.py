@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from longrein_cluster.runs.evaluations import Evaluations
 from longrein_policy.shared.storage import Location
 from longrein_training.history import Row
 from longrein_training.settings.schema import Settings
@@ -17,6 +18,7 @@ class Assignment:
     pauses: tuple[int, ...]  # Steps at which a report is wanted.
     remote: bool  # Whether the run is in object storage.
     retries: int  # Starts in a row that were lost before this one.
+    evaluations: Evaluations
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Report:
     rows: list[Row]  # Those since the last report. The first has the whole history.
     notes: list[str]  # For the user.
     saved: str | None = None  # The folder of a checkpoint that has been stored since the last report.
+    policies: tuple[int, ...] = ()  # The steps of those that have since been stored to be evaluated.
 
 
 @dataclass(frozen=True)

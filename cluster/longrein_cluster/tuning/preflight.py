@@ -4,16 +4,18 @@ import json
 import shlex
 
 from longrein_cluster.runs.records import PRESET_KEYS, Run, Trial
+from longrein_cluster.tuning.objective_check import check_objective
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.importable import check_importable_env
 from longrein_training.envs.interface import EnvRequest, EnvSpec
-from longrein_training.envs.sources import env_source
+from longrein_training.envs.sources import env_source, make_env
 from longrein_training.migrations import Flat
 from longrein_training.settings.changes import check_changeable, differences
 from longrein_training.settings.fields import seconds
 from longrein_training.settings.keys import FIELDS, FIXED, flat_settings
 from longrein_training.settings.resolve import resolve, validate
+from longrein_training.settings.schema import Settings
 from longrein_training.settings.sweep import axes, configurations
 from longrein_training.trial_spec import TrialSpec, make_trial_spec
 from longrein_training.watchdog import shown_if_slow
@@ -24,9 +26,10 @@ def check_trials(run: Run, init_policy: Policy | None) -> list[TrialSpec]:
     env_specs: dict[str, EnvSpec] = {}
     drawn = configurations(run.settings)
     edges = [drawn[0] | {key: value} for key, axis in axes(run.settings).items() for value in axis.values]
-    specs = []
+    specs, evaluated = [], set()
     for params in drawn + edges:
         settings = run.swept_settings(params)
+        check_objective(settings)
         groups = settings.network.actor_obs, settings.network.critic_obs
         key = json.dumps([settings.env, settings.env_kwargs, settings.domain_randomization, settings.physics, groups])
         if key not in env_specs:
@@ -34,7 +37,18 @@ def check_trials(run: Run, init_policy: Policy | None) -> list[TrialSpec]:
             with shown_if_slow("The first check of the environment", seconds(settings.health.hang_timeout)):
                 env_specs[key] = env_source(EnvRequest(settings)).spec
         specs.append(make_trial_spec(settings, env_specs[key], init_policy))
+        if (evaluation := key + json.dumps(settings.evaluate.env_kwargs)) not in evaluated:
+            evaluated.add(evaluation)
+            _check_evaluation(settings)
     return specs
+
+
+def _check_evaluation(settings: Settings) -> None:
+    if settings.evaluate.every and settings.evaluate.env_kwargs:
+        try:
+            make_env(settings.env, settings.env_kwargs | settings.evaluate.env_kwargs).close()
+        except InputError as error:
+            raise InputError(f"With 'evaluate.env_kwargs': {error}") from None
 
 
 def check_same_request(run: Run, given: Flat) -> None:

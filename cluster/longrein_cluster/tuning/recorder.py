@@ -5,16 +5,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 from longrein_cluster.runs.background import Background
+from longrein_cluster.runs.best import offer_checkpoints, offer_evaluated
 from longrein_cluster.runs.lock import Hold
 from longrein_cluster.runs.metrics import MetricFiles
 from longrein_cluster.runs.records import Run, State, Trial
 from longrein_cluster.runs.store import CheckpointStore
 from longrein_cluster.tuning.display import Display, summary
+from longrein_cluster.tuning.eval_worker import Outcome
 from longrein_policy.shared.errors import LongreinError
 from longrein_policy.shared.storage import Location, StorageError
 from longrein_training.checkpoint import Checkpoint
@@ -33,6 +35,7 @@ class Attempt:
     folder: Location
     checkpoint: Checkpoint | None  # To go on from.
     metrics: MetricFiles
+    unplayed: list[int] = field(default_factory=list)  # The steps of evaluations that earlier starts left.
     recording: Future[None] | None = None
     recorded: float = -math.inf
     metrics_written: float = -math.inf
@@ -82,6 +85,20 @@ class Recorder:
         trial = attempt.trial
         self._write(trial, add, must=ending is not None)
 
+    def evaluated(self, attempt: Attempt, steps: int, outcome: Outcome) -> None:
+        """The results are written last, so an evaluation that a kill left half recorded is played again."""
+        trial, results, evaluations = attempt.trial, attempt.metrics.results, self._run.evaluations(attempt.trial)
+
+        def write() -> None:
+            for video, content in zip(outcome.result.videos, outcome.videos, strict=True):
+                evaluations.video(steps, video).write_bytes(content)
+            attempt.metrics.write()
+            offer_evaluated(self._run, trial, results)
+            self._run.save_trial(trial)
+            evaluations.write(results)
+
+        self._write(trial, write, must=True)
+
     def end(self, trial: Trial, state: State, error: str | None = None) -> None:
         self._write(trial, partial(self._settle, trial, state, error), must=True)
 
@@ -121,9 +138,12 @@ class Recorder:
         store = self._stores.setdefault(trial.name, CheckpointStore(self._run, trial, self._attempts[trial.name]))
 
         def attempt() -> Attempt:
-            if checkpoint := store.newest(self._display.note):
-                store.offer_as_best(checkpoint)
-            return Attempt(trial, store.new_attempt(), checkpoint, MetricFiles(self._run.metrics(trial)))
+            checkpoint, evaluations = store.newest(self._display.note), self._run.evaluations(trial)
+            results = evaluations.rewind(checkpoint.steps if checkpoint else 0)
+            offer_checkpoints(self._run, trial, [checkpoint] if checkpoint else [])
+            unplayed = evaluations.unplayed(results) if self._run.settings_of(trial).evaluate.every else []
+            metrics = MetricFiles(self._run.metrics(trial), results)
+            return Attempt(trial, store.new_attempt(), checkpoint, metrics, unplayed)
 
         try:
             return self._if_held(attempt, waits=True)

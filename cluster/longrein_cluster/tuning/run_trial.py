@@ -5,17 +5,21 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
 
+from longrein_cluster.runs.objective import Objective
 from longrein_cluster.tuning.crashes import announcement
 from longrein_cluster.tuning.messages import Assignment, Failure, Report
 from longrein_cluster.tuning.trainable import Trainable
-from longrein_policy.file import read_policy
+from longrein_policy.file import read_policy, to_bytes
 from longrein_policy.shared.errors import LongreinError, ProcessLostError
 from longrein_policy.shared.storage import StorageError, is_disk_full
 from longrein_training import watchdog
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from longrein_training.trainer import Trainer
 
 _UPLOAD_PAUSES = (1, 2, 4, 8, 15, 30)
+_POLL_SECONDS = 0.25
 
 
 class RunTrial(Trainable):
@@ -33,6 +38,7 @@ class RunTrial(Trainable):
 
     Errors travel as results, so anything that Tune sees fail is a lost process or a failed save. A checkpoint is
     written to the node's disk, and Tune stores it while training goes on. Tune itself asks only for the last.
+    A policy that is to be evaluated is stored by the same thread, so no later checkpoint exists without it.
     """
 
     def setup(self, config: dict[str, Any]) -> None:
@@ -42,11 +48,15 @@ class RunTrial(Trainable):
         self._saved_steps = math.inf  # Until the trial has begun, there is nothing to save.
         self._uploader = ThreadPoolExecutor(1)
         self._upload: Future[Any] | None = None
+        self._policies: deque[tuple[int, Future[None]]] = deque()  # Steps, and the write.
+        self._has_paused = False
+        self._awaited: int | None = None  # The step whose evaluation decides whether the trial stops early.
 
     def step(self) -> dict[str, Any]:
         try:
             trainer = self.trainer or self._begin()
-            result = super().step()
+            result = self._await_evaluation(trainer) if self._awaited else super().step()
+            policies = self._stored_policies(wait=trainer.done or self._has_paused)
         except Exception as error:
             is_ray = isinstance(error, ray.exceptions.RayError) and not isinstance(error, ray.exceptions.RayTaskError)
             is_outage = self._assignment.remote and isinstance(error, StorageError)
@@ -60,11 +70,12 @@ class RunTrial(Trainable):
         self._rows_sent += len(rows)
         self._notes.clear()
         score = None if math.isnan(result["return_mean"]) else result["return_mean"]
-        report = Report(trainer.steps, result["seconds"], score, trainer.done, rows, notes, saved)
+        report = Report(trainer.steps, result["seconds"], score, trainer.done, rows, notes, saved, policies)
         return {"message": report, "done": trainer.done, "should_checkpoint": trainer.done}
 
     def save(self, checkpoint_dir: str | None = None) -> Any:
         self._uploaded(wait=True)
+        self._stored_policies(wait=True)
         return self._store(self._stage())
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
@@ -94,8 +105,46 @@ class RunTrial(Trainable):
         trainer = self._open(assignment.settings, init_policy, self._notes.append)
         if assignment.checkpoint:
             trainer.restore(Checkpoint.open(assignment.checkpoint))
-        self._saved_steps = trainer.steps
+        self._saved_steps, self._seconds = trainer.steps, trainer.seconds
         return trainer
+
+    def _iterate(self, trainer: "Trainer") -> None:
+        steps_before, every = trainer.steps, trainer.settings.evaluate.every
+        lr = trainer.step()["lr"]
+        self._has_paused = any(steps_before < pause <= trainer.steps for pause in self.pauses)
+        seconds_before, self._seconds = self._seconds, trainer.seconds
+        is_due = bool(every) and trainer.done
+        if isinstance(every, str):
+            is_due |= self._seconds // seconds(every) > seconds_before // seconds(every)
+        elif every:
+            is_due |= trainer.steps // every > steps_before // every
+        if self._has_paused and Objective(trainer.settings.objective).is_evaluated and not trainer.done:
+            is_due, self._awaited = True, trainer.steps
+        rows = trainer.history.rows
+        if (is_due or self._has_paused) and not (rows and rows[-1]["steps"] == trainer.steps):
+            trainer.history.end_row(trainer.progress() | {"lr": lr})
+        if is_due:
+            write = partial(self._assignment.evaluations.policy(trainer.steps).write_bytes, to_bytes(trainer.policy()))
+            self._policies.append((trainer.steps, self._uploader.submit(self._patiently, write)))
+
+    def _await_evaluation(self, trainer: "Trainer") -> dict[str, Any]:
+        """The driver knows a result before it is stored, so it gives its verdict on this report at the latest."""
+        time.sleep(_POLL_SECONDS)
+        with suppress(StorageError):
+            if self._awaited in self._assignment.evaluations.results():
+                self._awaited = None
+        return trainer.progress() | {"should_checkpoint": False}
+
+    def _stored_policies(self, *, wait: bool) -> tuple[int, ...]:
+        stored = []
+        while self._policies and (wait or self._policies[0][1].done()):
+            steps, write = self._policies.popleft()
+            if error := write.exception():
+                self._awaited = None if self._awaited == steps else self._awaited
+                self._notes.append(f"Warning: the policy at step {steps:,} is not evaluated. {error}")
+            else:
+                stored.append(steps)
+        return tuple(stored)
 
     def _is_checkpoint_due(self, trainer: "Trainer", first_steps: int) -> bool:
         """One that is due by the clock waits for its turn. For one that is due by steps, training does."""
@@ -111,14 +160,17 @@ class RunTrial(Trainable):
 
     def _store(self, staging: "tempfile.TemporaryDirectory[str]") -> Any:
         with staging:
-            for pause in _UPLOAD_PAUSES if self._assignment.remote else ():
-                try:
-                    return super().save(staging.name)
-                except OSError as error:
-                    if is_disk_full(error):
-                        raise
-                    time.sleep(pause)
-            return super().save(staging.name)
+            return self._patiently(partial(super().save, staging.name))
+
+    def _patiently(self, write: Callable[[], Any]) -> Any:
+        for pause in _UPLOAD_PAUSES if self._assignment.remote else ():
+            try:
+                return write()
+            except (OSError, StorageError) as error:
+                if is_disk_full(error):
+                    raise
+                time.sleep(pause)
+        return write()
 
     def _uploaded(self, *, wait: bool) -> str | None:
         """The folder of the checkpoint that was under way, once it is stored."""

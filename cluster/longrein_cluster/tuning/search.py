@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import Any
 
-from longrein_cluster.runs.ranking import by_configuration
+from longrein_cluster.runs.objective import Objective
+from longrein_cluster.runs.ranking import by_configuration, scores_of
 from longrein_cluster.runs.records import Run, Trial
 from longrein_training.migrations import Flat
 from longrein_training.settings.keys import flat_settings
@@ -30,7 +31,7 @@ def missing_trials(run: Run, trials: Sequence[Trial]) -> Iterator[Trial]:
 
 
 def suggested_trials(run: Run, trials: Sequence[Trial]) -> list[Trial]:
-    """Optuna's next configuration, from the mean returns of those whose seeds have all ended."""
+    """Optuna's next configuration, from the mean scores of those whose seeds have all ended."""
     settings, groups = run.settings, by_configuration(trials)
     if settings.sweep.search != "optuna" or len(groups) >= settings.sweep.samples:
         return []
@@ -41,9 +42,9 @@ def suggested_trials(run: Run, trials: Sequence[Trial]) -> list[Trial]:
     forms = {key: _distribution(optuna.distributions, axis) for key, axis in space.items()}
     choices = {key: axis.values for key, axis in space.items() if axis.kind in ("grid", "choice")}
     sampler = optuna.samplers.TPESampler(seed=len(groups), n_startup_trials=_RANDOM_SUGGESTIONS)
-    study = optuna.create_study(direction="maximize", sampler=sampler)
+    study = optuna.create_study(direction="minimize" if run.objective.minimises else "maximize", sampler=sampler)
     for seeds in groups.values():
-        scores = [t.return_mean for t in seeds if t.state in ("done", "stopped") and t.return_mean is not None]
+        scores = scores_of([trial for trial in seeds if trial.state in ("done", "stopped")], run.objective)
         if scores and all(trial.state in ("done", "stopped", "failed") for trial in seeds):
             params = {k: choices[k].index(v) if k in choices else v for k, v in seeds[0].params.items()}
             study.add_trial(optuna.trial.create_trial(params=params, distributions=forms, value=fmean(scores)))
@@ -59,12 +60,12 @@ def rungs(steps: int) -> list[int]:
     return [round(steps * fraction) for fraction in _RUNG_FRACTIONS]
 
 
-def falls_behind(trial: Trial, rung: int, trials: Sequence[Trial]) -> bool:
-    """Asynchronous successive halving, over configurations: is this one's mean below the median of those so far?"""
+def falls_behind(trial: Trial, rung: int, trials: Sequence[Trial], objective: Objective) -> bool:
+    """Asynchronous successive halving, over configurations: is this one's mean worse than their median so far?"""
     means = {}
     for index, seeds in by_configuration(trials).items():
         if scores := [seed.rungs[str(rung)] for seed in seeds if str(rung) in seed.rungs]:
-            means[index] = fmean(scores)
+            means[index] = objective.merit(fmean(scores))
     return means[trial.configuration] < median(means.values())
 
 
@@ -83,4 +84,7 @@ def _seeds(run: Run, index: int, params: Flat, settings: Flat) -> list[Trial]:
 
     words = "".join(f"{short(key.rpartition('.')[2])}-{short(value)}_" for key, value in sorted(params.items())[:3])
     prefix = f"{index:03d}_{words}" if params else ""
-    return [Trial(f"{prefix}seed-{seed}", index, seed, params, settings) for seed in run.settings.seeds]
+    return [
+        Trial(f"{prefix}seed-{seed}", index, seed, params, settings, objective=run.objective.text)
+        for seed in run.settings.seeds
+    ]

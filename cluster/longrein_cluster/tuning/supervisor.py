@@ -3,15 +3,21 @@
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from longrein_cluster.runs.evaluations import Evaluations, with_results
 from longrein_cluster.runs.lock import Hold
+from longrein_cluster.runs.metrics import reopen_metrics
 from longrein_cluster.runs.records import Run, State, Trial
 from longrein_cluster.tuning.crashes import last_words
-from longrein_cluster.tuning.display import Display
+from longrein_cluster.tuning.display import Display, format_return
+from longrein_cluster.tuning.eval_pool import EvalPool
+from longrein_cluster.tuning.evaluator import Evaluator
 from longrein_cluster.tuning.messages import Assignment, Failure, Report
+from longrein_cluster.tuning.objective_check import why_missing
 from longrein_cluster.tuning.placement import Allocation, waiting_advice
 from longrein_cluster.tuning.recorder import Attempt, Recorder
 from longrein_cluster.tuning.search import falls_behind, rungs, suggested_trials
@@ -23,6 +29,7 @@ _PATIENCE_SECONDS = 30
 _RETRIES = 5  # In a row, without a new checkpoint in between.
 _PREPARED_AHEAD = 16
 _SLOW_MARGIN = 3
+_POLL_SECONDS = 0.1
 
 
 @dataclass
@@ -54,9 +61,12 @@ class Supervisor:
         display: Display,
         allocation: Allocation,
         log: Path,
+        pool: EvalPool,
     ) -> None:
         self.run, self.trials, self.allocation = run, trials, allocation
-        self.recorder = Recorder(run, hold, display)
+        self.recorder, self.evaluator = Recorder(run, hold, display), Evaluator(run, pool)
+        self.refusal: str | None = None  # Why the objective cannot be used. It ends the launch.
+        self._has_scores = any(run.objective.of(trial) is not None for trial in trials)
         self._hold, self._display, self._is_asked_to_stop = hold, display, False
         self._waiting, self._log = deque(waiting), log
         self._prepared: deque[Future[Attempt | None]] = deque()
@@ -82,7 +92,27 @@ class Supervisor:
     @property
     def is_finished(self) -> bool:
         """While any trial runs, it may yet be lost and need another turn."""
-        return not self._active and (self.is_stopping or not (self._waiting or self._prepared))
+        return not self._active and (self.is_stopping or not (self._waiting or self._prepared or self._search_waits))
+
+    @property
+    def _search_waits(self) -> bool:
+        """Optuna should know the last evaluation of each trial that has ended."""
+        if self.run.settings.sweep.search != "optuna" or not self.run.objective.is_evaluated:
+            return False
+        return bool(self.evaluator.trial_names - {active.trial.name for active in self._active.values()})
+
+    def evaluate_ended(self, trial: Trial, unplayed: list[int]) -> None:
+        """Play what an earlier launch left of a trial that needs no more training."""
+        attempt = Attempt(trial, self.run.tune_folder, None, reopen_metrics(self.run, trial))
+        self.evaluator.add(attempt, unplayed)
+
+    def finish_evaluations(self, should_stop: Callable[[], bool]) -> None:
+        if self.evaluator.left > 1 and not (self.is_stopping or should_stop()):
+            self._display.note(f"Training has ended. Waiting for {self.evaluator.left:,} evaluations.")
+        self._take_evaluations()
+        while self.evaluator.left and not (self.is_stopping or should_stop()):
+            time.sleep(_POLL_SECONDS)
+            self._take_evaluations()
 
     def next_assignment(self, key: str) -> Assignment | None:
         """The next trial for Tune, which calls it `key`. None if there is none, or none is ready."""
@@ -94,10 +124,14 @@ class Supervisor:
                 break
             if attempt := self._prepared.popleft().result():
                 return self._assign(key, attempt)
+        if not self._active and self._search_waits:
+            time.sleep(_POLL_SECONDS)  # With no trial, Tune's loop does not wait.
+            self._last_busy = time.monotonic()
         return None
 
     def watch(self) -> None:
-        """Say so if a trial has gone quiet, or if none can start."""
+        """Take in evaluations, and say so if a trial has gone quiet, or if none can start."""
+        self._take_evaluations()
         for active in self._active.values():
             silence = time.monotonic() - active.heard
             if silence > max(_PATIENCE_SECONDS, _SLOW_MARGIN * active.longest_silence) and not active.is_quiet:
@@ -135,21 +169,24 @@ class Supervisor:
             active.longest_silence = max(active.longest_silence, time.monotonic() - active.heard)
         active.heard, active.is_quiet = time.monotonic(), False
         for note in report.notes:
-            if note not in self._said:
-                self._said.add(note)
-                self._display.note(note)
+            self._note_once(note)
         active.attempt.metrics.rows += report.rows
         steps_before, trial.steps, trial.return_mean = trial.steps, report.steps, report.return_mean
-        active.samples.append((report.seconds, report.steps))
+        self._score(active.attempt)
+        if report.rows:
+            self._check_objective(active.attempt)
+        self.evaluator.add(active.attempt, report.policies)
+        if report.steps > steps_before or not active.samples:  # Otherwise it waits for an evaluation.
+            active.samples.append((report.seconds, report.steps))
         # The first report includes compilation, so it only marks the start, unless there will be no other.
         seconds, steps = active.samples[0] if len(active.samples) > 1 else (0, 0)
         if len(active.samples) > 1 or (report.done and trial.steps_per_second is None):
             trial.steps_per_second = (report.steps - steps) / (report.seconds - seconds)
         is_behind = False
         for rung in self._rungs(active.settings):
-            if steps_before < rung <= trial.steps and trial.return_mean is not None:
-                trial.rungs = trial.rungs | {str(rung): trial.return_mean}  # The recorder may be reading the old one.
-                is_behind |= falls_behind(trial, rung, self.trials)
+            if (score := self._new_score_at(rung, active.attempt, steps_before)) is not None:
+                trial.rungs = trial.rungs | {str(rung): score}  # The recorder may be reading the old one.
+                is_behind |= falls_behind(trial, rung, self.trials, self.run.objective)
         if report.done:
             active.ending = "done"
         elif is_behind:
@@ -172,6 +209,7 @@ class Supervisor:
         if key not in self._active:
             return
         trial = self._active[key].trial
+        self.evaluator.forget(trial)
         retries = self._retries[trial.name] = self._retries.get(trial.name, 0) + 1
         if is_disk_full(error):
             self.recorder.fatal = StorageError("The disk is full, under the run or under Ray's temporary folder.")
@@ -192,14 +230,61 @@ class Supervisor:
 
     def close(self) -> None:
         try:
+            self.evaluator.close()
             for key, active in list(self._active.items()):
                 self._end(key, "interrupted" if active.trial.state == "running" else active.trial.state)
             self.recorder.background.wait()
         finally:
             self.recorder.background.abandon()
 
+    def _note_once(self, note: str) -> None:
+        if note not in self._said:
+            self._said.add(note)
+            self._display.note(note)
+
+    def _take_evaluations(self) -> None:
+        for attempt, steps, outcome in self.evaluator.finished():
+            result, name = outcome.result, attempt.trial.name
+            attempt.metrics.results = attempt.metrics.results | {steps: result}
+            self._score(attempt)
+            self._check_objective(attempt)
+            self.recorder.evaluated(attempt, steps, outcome)
+            if outcome.warning:
+                self._note_once(f"Warning: {outcome.warning}")
+            if result.error:
+                self._display.note(f"{name}: the evaluation at step {steps:,} failed. A resume tries it again.")
+                self._note_once(f"Warning: {result.error}")
+            else:
+                mean = format_return(result.columns["eval/return_mean"])
+                self._display.note(f"{name}: evaluation at step {steps:,}  return {mean}")
+
+    def _score(self, attempt: Attempt) -> None:
+        objective, rows, results = self.run.objective, attempt.metrics.rows, attempt.metrics.results
+        if objective.is_evaluated:
+            rows = [results[steps].columns for steps in sorted(results)]
+        attempt.trial.score = objective.last(rows)
+
+    def _check_objective(self, attempt: Attempt) -> None:
+        """In a sweep, it is enough that some trials have the column."""
+        self._has_scores |= self.run.objective.of(attempt.trial) is not None
+        if not (self._has_scores or self.refusal):
+            rows = with_results(attempt.metrics.rows, attempt.metrics.results)
+            self.refusal = why_missing(self.run.settings_of(attempt.trial), rows)
+            if self.refusal:
+                self.stop()
+
+    def _new_score_at(self, rung: int, attempt: Attempt, steps_before: int) -> float | None:
+        trial, objective, results = attempt.trial, self.run.objective, attempt.metrics.results
+        if not objective.is_evaluated:
+            return objective.of(trial) if steps_before < rung <= trial.steps else None
+        first = min((steps for steps in results if steps >= rung), default=None)
+        began = attempt.checkpoint.steps if attempt.checkpoint else 0
+        if first is None or first < began or str(rung) in trial.rungs:
+            return None
+        return objective.in_row(results[first].columns)
+
     def _prepare_more(self) -> None:
-        if not (self._waiting or self._prepared):
+        if not (self._waiting or self._prepared or self._search_waits):
             for trial in suggested_trials(self.run, self.trials):
                 self.recorder.add_trial(trial)
                 self.trials.append(trial)
@@ -215,6 +300,8 @@ class Supervisor:
             self._display.note(f"{trial.name}: resuming at step {checkpoint.steps:,} from {checkpoint.location}")
             trial.resumed_at = [*(step for step in trial.resumed_at if step < checkpoint.steps), checkpoint.steps]
         trial.steps = trial.saved_steps = checkpoint.steps if checkpoint else 0
+        trial.rungs = {rung: score for rung, score in trial.rungs.items() if int(rung) <= trial.steps}
+        self.evaluator.add(attempt, attempt.unplayed)
         settings = self.run.settings_of(trial, self.allocation.settings)
         self._active[key] = _Active(attempt, settings)
         return Assignment(
@@ -226,6 +313,7 @@ class Supervisor:
             pauses=tuple(self._rungs(settings)),
             remote=not self.run.location.is_local,
             retries=self._retries.get(trial.name, 0),
+            evaluations=Evaluations(self.run.evaluations(trial).folder.absolute()),
         )
 
     def _rungs(self, settings: Settings) -> list[int]:

@@ -23,6 +23,7 @@ from longrein_training.settings.fields import seconds
 from longrein_training.settings.keys import dotted, flat_settings
 from longrein_training.settings.resolve import resolve, validate
 from longrein_training.settings.schema import Settings
+from longrein_training.settings.watching import RUN_ONLY
 
 if TYPE_CHECKING:
     from longrein_training.trainer import Trainer
@@ -44,6 +45,8 @@ class Trainable(tune.Trainable):
             raise InputError("In a Tuner of your own, a trial takes one seed and no 'sweep'. Use Tune's search spaces.")
         for warning in unread_warnings(settings, given):
             say(warning)
+        if unread := [repr(key) for key in given if key.startswith(RUN_ONLY)]:
+            say(f"Warning: nothing reads {', '.join(unread)} in a Tuner of your own.")
         self._open(settings, load_source(settings.init_from).policy if settings.init_from else None, say)
 
     def step(self) -> dict[str, Any]:
@@ -52,7 +55,7 @@ class Trainable(tune.Trainable):
         first_steps, began = trainer.steps, time.monotonic()
         is_due = trainer.done
         while not is_due:
-            trainer.step()
+            self._iterate(trainer)
             is_due = trainer.done or self._is_checkpoint_due(trainer, first_steps)
             reached_pause = any(first_steps < pause <= trainer.steps for pause in self.pauses)
             if reached_pause or time.monotonic() - began >= _REPORT_SECONDS:
@@ -101,6 +104,9 @@ class Trainable(tune.Trainable):
         self.trainer.describe(gpus)
         self._saved_at = time.monotonic()
         return self.trainer
+
+    def _iterate(self, trainer: "Trainer") -> None:
+        trainer.step()
 
     def _is_checkpoint_due(self, trainer: "Trainer", first_steps: int) -> bool:
         every = trainer.settings.checkpoint.every

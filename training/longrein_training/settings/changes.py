@@ -25,5 +25,8 @@ def check_changeable(stored: Settings, asked: Settings) -> None:
     if fixed := [line for key, line in lines.items() if is_fixed(key)]:
         reason = "A resume cannot change what shapes the saved state. Start a new run, with init_from if you like."
         raise InputError("\n".join([reason, *fixed]))
-    if unread := [line for key, line in lines.items() if why_unread(asked, key)]:
-        raise InputError("\n".join([f"The run uses {asked.algo} on {asked.engine}, so it has no use for:", *unread]))
+    if unread := [key for key in lines if why_unread(asked, key)]:
+        reason = f"The run uses {asked.algo} on {asked.engine}"
+        if unread[0].startswith("evaluate."):
+            reason = "The run has no evaluate.every"
+        raise InputError("\n".join([f"{reason}, so it has no use for:", *(lines[key] for key in unread)]))

@@ -23,6 +23,8 @@ def check_combination(settings: Settings) -> None:
     if settings.lr_schedule == "adaptive" and settings.algorithm.kl_target is None:
         others = algorithms_that(lambda other: "target_kl" in other.settings.model_fields)
         raise InputError(f"lr_schedule=adaptive follows a KL divergence, which {name} does not measure. Use {others}.")
+    if settings.evaluate.videos > settings.evaluate.episodes:
+        raise InputError(f"'evaluate.videos' can be at most {settings.evaluate.episodes}, the number of episodes.")
     if network.memory != "none" and not algorithm.recurrent:
         others = algorithms_that(lambda other: other.recurrent)
         raise InputError(f"{name} learns from single transitions, so it cannot train 'network.memory'. Use {others}.")
@@ -35,6 +37,8 @@ def why_unread(settings: Settings, key: str) -> str | None:
     section = key.partition(".")[0]
     if section in ALGORITHMS and section not in _algorithms_used(settings):
         return f"'algo' is {' or '.join(_algorithms_used(settings))}"
+    if section == "evaluate" and key != "evaluate.every" and not _evaluates(settings):
+        return "'evaluate.every' is not set"
     if settings.engine == "rllib" and not rllib.reads(key):
         return "'engine' is rllib"
     return None
@@ -46,6 +50,10 @@ def unread_warnings(settings: Settings, given: Iterable[str]) -> list[str]:
         if reason := why_unread(settings, key):
             by_reason.setdefault(reason, []).append(repr(key))
     return [f"Warning: nothing reads {', '.join(keys)}, as {reason}." for reason, keys in by_reason.items()]
+
+
+def _evaluates(settings: Settings) -> bool:
+    return settings.evaluate.every is not None or "evaluate.every" in settings.sweep.params
 
 
 def _algorithms_used(settings: Settings) -> list[str]:

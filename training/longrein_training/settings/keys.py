@@ -17,7 +17,7 @@ from longrein_training.settings.schema import Settings
 MAX_DEPTH = 20
 RANGES = ("uniform", "loguniform", "randint", "choice")
 # Each entry of these has a key of its own, such as `env_kwargs.g`.
-_OPEN_SECTIONS = ("env_kwargs", "rllib", "sweep.params")
+_OPEN_SECTIONS = ("env_kwargs", "evaluate.env_kwargs", "rllib", "sweep.params")
 
 _ADDED: dict[str, Any] = {
     "algo": (Annotated[Literal[*ALGORITHMS], Word], setting("ppo", f"{' or '.join(ALGORITHMS)}.", fixed=True)),
@@ -102,7 +102,7 @@ def _is_swept_section(key: str, value: Any) -> bool:
 
 
 def _check_key(key: str) -> None:
-    if key not in FIELDS and not key.startswith(("env_kwargs.", "rllib.")):
+    if key not in FIELDS and not key.startswith(("env_kwargs.", "evaluate.env_kwargs.", "rllib.")):
         misplaced = [known for known in FIELDS if known.rpartition(".")[2] == key.rpartition(".")[2]]
         hint = f" Did you mean {misplaced[0]!r}?" if misplaced else did_you_mean(key, [*FIELDS, *SECTIONS])
         raise InputError(f"Unknown setting {key!r}.{hint}")

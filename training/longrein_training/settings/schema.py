@@ -18,6 +18,7 @@ from longrein_training.settings.fields import (
     Word,
     setting,
 )
+from longrein_training.settings.watching import Column, EvaluateSettings, Trackers
 
 MAX_AUTO_CPUS = 16  # With more threads, a step of 64 simulations is too short to share out.
 SectionType = TypeVar("SectionType", bound=Section)
@@ -147,6 +148,9 @@ class Settings(Section):
     rllib: dict[str, Any] = setting({}, "RLlib's own options, such as num_env_runners, for engine=rllib.")
     health: HealthSettings = HealthSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
+    objective: Column = setting("return_mean", "The column that says which is better. A leading minus sign minimises.")
+    track: Trackers = setting([], "Trackers that the run is sent to: mlflow, wandb or both.")
     resources: ResourceSettings = ResourceSettings()
     sweep: SweepSettings = SweepSettings()
     legacy: LegacySettings = LegacySettings()

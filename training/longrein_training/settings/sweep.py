@@ -71,7 +71,7 @@ def configurations(settings: Settings) -> list[Flat]:
 def _axis(key: str, form: Any) -> Axis:
     name = f"'sweep.params.{key}'"
     if (
-        key.partition(".")[0] in ("seeds", "sweep", "resources", "init_from", "engine")
+        key.partition(".")[0] in ("seeds", "sweep", "resources", "init_from", "engine", "objective", "track")
         or key.removeprefix("rllib.") in PLACEMENT
     ):
         raise InputError(f"{name}: {key!r} cannot be swept; it holds for the whole run.")

@@ -117,6 +117,6 @@ def _read_value(key: str, text: str, where: str) -> Any:
         return text
     if re.fullmatch(r"\(.*\)", text):
         return parse_yaml(f"[{text[1:-1]}]", where)
-    is_single = key.startswith("env_kwargs") or (key in FIELDS and not takes(key, list))
+    is_single = key.startswith(("env_kwargs", "evaluate.env_kwargs")) or (key in FIELDS and not takes(key, list))
     is_list = "," in text and text[0] not in "[{'\"" and not is_single and not COMMA_OR_THOUSANDS.search(text)
     return parse_yaml(f"[{text}]" if is_list else text, where)

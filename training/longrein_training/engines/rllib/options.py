@@ -91,7 +91,7 @@ _READS = {
     *("lr", "lr_schedule", "gamma", "normalize_observations", "network.hidden", "network.activation"),
     *("ppo.rollout", "ppo.minibatch", "ppo.initial_std", "ppo.normalize_rewards", *MAPPED["ppo"].values()),
     *("sac.rollout", "sac.batch", "sac.updates_per_step", "sac.warmup", "sac.buffer", *MAPPED["sac"].values()),
-    *("rllib", "health", "checkpoint", "resources", "sweep"),
+    *("rllib", "health", "checkpoint", "evaluate", "objective", "track", "resources", "sweep"),
 }
 # Without one of these it would train something else than was asked for, so they are refused instead.
 _REFUSED = (

@@ -1,0 +1,76 @@
+"""One periodic evaluation, played with the evaluation job's code in a process apart from the trial's."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from longrein_cluster.runs.evaluations import Result, Video
+from longrein_cluster.runs.objective import EVAL_PREFIX
+from longrein_policy.shared.errors import LongreinError
+from longrein_policy.shared.storage import Location
+from longrein_training import watchdog
+from longrein_training.settings.fields import seconds
+from longrein_training.settings.schema import Settings
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    videos: tuple[bytes, ...] = ()  # The files of the result's videos.
+    warning: str | None = None
+
+
+def evaluate_policy(policy: Location, settings: Settings) -> Outcome:
+    """Errors of the environment come back as results."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            return _played(policy, settings, Path(scratch))
+    except LongreinError as error:
+        return Outcome(Result(error=str(error)))
+
+
+class EvalWorker:
+    """As a Ray actor. It lasts, so that imports and an MJX task's compilation are paid for once."""
+
+    def evaluate(self, policy: Location, settings: Settings) -> Outcome:
+        watchdog.start(seconds(settings.health.hang_timeout))
+        try:
+            return evaluate_policy(policy, settings)
+        finally:
+            watchdog.start(None)
+
+
+def _played(policy: Location, settings: Settings, scratch: Path) -> Outcome:
+    # The driver needs only `Outcome`, and these load the renderers.
+    from longrein_cluster.evaluation.folder import Folder
+    from longrein_cluster.evaluation.scores import check_health, summarize
+    from longrein_cluster.evaluation.targets import load_targets
+    from longrein_cluster.evaluation.worker import play_batch
+
+    asked, location = settings.evaluate, Location.parse(scratch)
+    sources = [("The policy", policy)]
+    targets = load_targets(sources, asked.env_kwargs, None, {"env": settings.env}, settings.health.skip_errors)
+    folder, warning = Folder(location, targets, range(asked.episodes), asked.videos, False), None
+    for batch in folder.missing(workers=1):
+        episodes, failure = play_batch(batch)
+        if failure:
+            raise LongreinError(failure)
+        for played in episodes:
+            folder.add(batch.target, played)
+            if played.problem:
+                warning = f"a video of an evaluation failed, though its episode counts. {played.problem}"
+    records = folder.records()
+    check_health(records)
+    score = summarize(records, location)
+    figures = {
+        "return_mean": score.return_mean,
+        "return_std": score.return_std,
+        "length_mean": fmean(record.length for record in records if not record.cause),
+        "diverged": score.diverged,
+    }
+    figures |= {name: mean for name, mean in score.metrics.items() if name not in figures}
+    columns = {EVAL_PREFIX + name: float(value) for name, value in figures.items()}
+    filmed = {record.video: record for record in records if record.video}
+    videos = tuple(Video(record.seed, record.total_reward, record.length) for record in filmed.values())
+    return Outcome(Result(columns, videos), tuple((scratch / name).read_bytes() for name in filmed), warning)
