@@ -10,12 +10,13 @@ from scipy.stats import trim_mean
 
 from commands import longrein
 from evaluation.kit import fill, pendulum_policy
-from longrein import InputError
+from longrein import InputError, resume
 from longrein_cluster.report import write_report
 from longrein_cluster.report.curves import curves_of
 from longrein_cluster.runs.metrics import read_metrics
 from longrein_cluster.runs.statistics import band, bootstrap_interval, interquartile_mean
 from report.made_run import add_trial, make_run
+from watch.driven import EVALUATE, Driven, launch, new_run, settle
 
 POLICY = pendulum_policy()
 
@@ -68,8 +69,8 @@ def test_a_seed_counts_only_as_far_as_it_ran():
 def test_curves_come_from_the_metrics_file(tmp_path):
     run = make_run(tmp_path)
     curves = curves_of(read_metrics(run, add_trial(run, 0, 0, 8, [POLICY])))
-    assert np.array(curves["return"]).tolist() == [[250, 500, 750, 1000], [2, 4, 6, 8]]
-    assert curves["speed"][1].tolist() == [500] * 3
+    assert np.array(curves["return_mean"]).tolist() == [[250, 500, 750, 1000], [2, 4, 6, 8]]
+    assert curves["steps_per_second"][1].tolist() == [500] * 3
 
 
 def test_one_lucky_seed_or_an_early_stop_does_not_win(tmp_path):
@@ -87,7 +88,7 @@ def test_one_lucky_seed_or_an_early_stop_does_not_win(tmp_path):
     assert all(url.startswith("data:") for url in page.sources)
     learning, speed = page.embedded("image/svg+xml")
     for image in (learning, speed):
-        assert len(re.findall("FillBetween", ElementTree.tostring(ElementTree.fromstring(image), "unicode"))) == 3
+        assert len(re.findall("FillBetween", ElementTree.tostring(ElementTree.fromstring(image), "unicode"))) == 2
 
 
 def test_unfinished_and_damaged_trials_are_shown_and_users_text_stays_text(tmp_path, capsys):
@@ -99,7 +100,7 @@ def test_unfinished_and_damaged_trials_are_shown_and_users_text_stays_text(tmp_p
     run.metrics(add_trial(run, 2, 0, 3, [POLICY], state="running")).write_bytes(b"torn")
     page = Page(write_report(run.location))
     assert "metrics.parquet is damaged" in capsys.readouterr().err
-    assert [row[5] for row in page.rows if len(row) == 7] == ["1 interrupted", "1 failed", "1 pending"]
+    assert [row[4] for row in page.rows[1:4]] == ["1 interrupted", "1 failed", "1 pending"]
     assert [text] in page.rows
     assert page.tags.isdisjoint({"script", "i"})
 
@@ -115,10 +116,16 @@ def test_episodes_that_diverged_are_shown_for_each_trial(tmp_path):
 
 def test_environment_metrics_get_a_chart_each_and_their_names_stay_text(tmp_path):
     run, name = make_run(tmp_path), 'env/<b>"$\\x$'
-    add_trial(run, 0, 0, 1, [POLICY], columns={name: 2, "success_rate": 0.5, "env/never": np.nan, "kl": 1})
-    page = Page(write_report(run.location))
-    assert re.findall("<figcaption>(.*?)</", page.text) == ["success_rate", "env/&lt;b&gt;&#34;$\\x$"]
-    assert len(page.embedded("image/svg+xml")) == 4
+    columns = {name: 2, "success_rate": 0.5, "env/never": np.nan, "kl": 1, "reward/alive": 1}
+    add_trial(run, 0, 0, 1, [POLICY], columns=columns)
+    page, escaped = Page(write_report(run.location)), "env/&lt;b&gt;&#34;$\\x$"
+    assert re.findall("<figcaption>(.*?)</", page.text) == ["reward/alive", "success_rate", escaped, "kl"]
+    assert re.findall("<h2>(.*?)</", page.text)[1:4] == [
+        "Reward terms",
+        "Environment metrics",
+        "The learner&#39;s health",
+    ]
+    assert len(page.embedded("image/svg+xml")) == 6
     assert "b" not in page.tags
 
 
@@ -145,3 +152,19 @@ def test_bad_input_is_refused_and_a_users_own_report_is_kept(tmp_path):
     with pytest.raises(InputError, match="Longrein did not write it"):
         write_report(run.location)
     assert (tmp_path / "report.html").read_text() == "mine"
+
+
+def test_one_trial_shows_its_evaluations_from_early_to_late_and_the_step_of_a_change(tmp_path):
+    supervisor = launch(run := new_run(tmp_path, evaluate=EVALUATE | {"episodes": 1, "videos": 1}))
+    trial = Driven(supervisor)
+    for steps in range(100, 900, 100):
+        trial.reach(steps, evaluate=True)
+    settle(supervisor)
+    resume(tmp_path, {"lr": 0.125, "checkpoint.keep": 3})
+    page = Page(write_report(run.location))
+    shown = [tmp_path / f"trials/seed-0/eval/{steps}-seed0.mp4" for steps in (100, 200, 400, 500, 700, 800)]
+    assert page.embedded("video/mp4") == [file.read_bytes() for file in shown]
+    assert re.findall('"title">(.*?)</', page.text)[:2] == ["Training return", "Evaluation return"]
+    assert "At step 800: lr=0.125</li>" in page.text
+    assert all(b"change-at-800" in image for image in page.embedded("image/svg+xml"))
+    assert not re.search("IQM|interquartile|interval", page.text)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from longrein_cluster.runs.objective import Objective
-from longrein_cluster.runs.ranking import ranked_configurations
+from longrein_cluster.runs.ranking import ranked_configurations, scores_of
 from longrein_cluster.runs.records import Trial
 from longrein_cluster.runs.statistics import bootstrap_interval, interquartile_mean
 
@@ -18,15 +18,15 @@ from longrein_cluster.runs.statistics import bootstrap_interval, interquartile_m
 class Configuration:
     label: str
     trials: list[Trial]
-    returns: list[float]  # Each seed's last training return.
+    scores: list[float]  # Each seed's last, by the objective.
     score: float | None  # Their interquartile mean.
     interval: tuple[float, float] | None
     steps_per_second: float | None
     states: str
 
 
-def ranked(trials: Sequence[Trial]) -> list[Configuration]:
-    return [_sum_up(seeds) for seeds in ranked_configurations(trials, Objective())]
+def ranked(trials: Sequence[Trial], objective: Objective) -> list[Configuration]:
+    return [_sum_up(seeds, objective) for seeds in ranked_configurations(trials, objective)]
 
 
 def settings_text(settings: Mapping[str, Any], digits: int = 4) -> str:
@@ -38,15 +38,15 @@ def settings_text(settings: Mapping[str, Any], digits: int = 4) -> str:
     return ", ".join(f"{key}={shown(value)}" for key, value in settings.items())
 
 
-def _sum_up(trials: list[Trial]) -> Configuration:
-    returns = [trial.return_mean for trial in trials if trial.return_mean is not None]
+def _sum_up(trials: list[Trial], objective: Objective) -> Configuration:
+    scores = scores_of(trials, objective)
     rates = [trial.steps_per_second for trial in trials if trial.steps_per_second]
     return Configuration(
         label=settings_text(trials[0].params) or "The run's settings",
         trials=trials,
-        returns=returns,
-        score=float(interquartile_mean(np.array(returns))) if returns else None,
-        interval=bootstrap_interval(np.array(returns)),
+        scores=scores,
+        score=float(interquartile_mean(np.array(scores))) if scores else None,
+        interval=bootstrap_interval(np.array(scores)),
         steps_per_second=float(np.median(rates)) if rates else None,
         states=", ".join(f"{count} {state}" for state, count in Counter(trial.state for trial in trials).items()),
     )

@@ -1,77 +1,124 @@
 """Gathering a run's records into report.html."""
 
 from base64 import b64encode
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, repeat
 
 from longrein_cluster.pages import check_replaceable, write_page
+from longrein_cluster.report.changes import Change, changes_of
 from longrein_cluster.report.charts import COLOURS, GREY, Series, chart
-from longrein_cluster.report.configurations import ranked, settings_text
-from longrein_cluster.report.curves import curves_of, is_metric
-from longrein_cluster.report.videos import choose_videos
+from longrein_cluster.report.configurations import Configuration, ranked, settings_text
+from longrein_cluster.report.curves import SPEED, Curve, curves_of
+from longrein_cluster.report.sections import by_section
+from longrein_cluster.report.videos import choose_videos, early_to_late
 from longrein_cluster.runs.metrics import read_metrics
+from longrein_cluster.runs.objective import DEFAULT, EVAL_PREFIX
+from longrein_cluster.runs.ranking import scores_of
 from longrein_cluster.runs.records import Run, Trial
 from longrein_cluster.runs.sources import Pathlike
 from longrein_cluster.runs.status import status
-from longrein_policy.shared.storage import Location
-from longrein_training.rollout.metrics import MAX_METRICS
+from longrein_policy.shared.storage import Location, concurrently
+
+_WIDE, _LOW, _NARROW, _SMALL = (9.5, 3.4), (9.5, 2.4), (3.9, 2.8), (3.3, 2.1)  # Inches.
+
+
+@dataclass(frozen=True)
+class _Drawing:
+    rows: Sequence[tuple[Configuration, str]]  # Best first, with their colours.
+    curves: dict[str, dict[str, Curve]]  # By trial and column.
+    marks: dict[int, str]
+
+    def small(self, column: str) -> str | None:
+        return self._image(column, _SMALL, self.rows[: len(COLOURS)], shows_resumes=False)
+
+    def large(self, column: str) -> tuple[str, str | None] | None:
+        """For a wide screen and for a narrow one, where the former's text would shrink away."""
+        wide = self._image(column, _LOW if column == SPEED else _WIDE, self.rows, shows_resumes=True)
+        return (wide, self._image(column, _NARROW, self.rows, shows_resumes=True)) if wide else None
+
+    def _image(
+        self, column: str, size: tuple[float, float], rows: Sequence[tuple[Configuration, str]], shows_resumes: bool
+    ) -> str | None:
+        series = [
+            Series(
+                colour,
+                [self.curves[trial.name][column] for trial in row.trials if column in self.curves[trial.name]],
+                [steps for trial in row.trials for steps in trial.resumed_at if shows_resumes],
+            )
+            for row, colour in rows
+        ]
+        drawing = chart(series, size, self.marks, from_zero=column == SPEED, dotted=column.startswith(EVAL_PREFIX))
+        return _embedded("image/svg+xml", drawing) if drawing else None
 
 
 def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Location:
     """Works during a run too. Videos come from `evaluation`, or else from evaluation folders inside the run."""
     run = Run.open(Location.parse(source))
-    file = run.location / "report.html"
+    file, objective = run.location / "report.html", run.objective
     check_replaceable(file)
     videos, filmed = choose_videos(run.location, None if evaluation is None else Location.parse(evaluation))
     trials, best = _trials(run)
-    rows = list(zip(ranked(trials), chain(COLOURS, repeat(GREY)), strict=False))
-
+    rows = list(zip(ranked(trials, objective), chain(COLOURS, repeat(GREY)), strict=False))
     curves = {trial.name: curves_of(read_metrics(run, trial)) for trial in trials}
-    warnings = []
     diverged = {name: int(curve["diverged"][1][-1]) if "diverged" in curve else 0 for name, curve in curves.items()}
-    if total := sum(diverged.values()):
-        warnings.append(f"Episodes that diverged: {total:,}. They are in no return; the table of trials says where.")
 
-    def image(kind: str, label: str, size: tuple[float, float], most: int | None = None) -> str | None:
-        series = [
-            Series(
-                colour,
-                [curves[trial.name][kind] for trial in row.trials if kind in curves[trial.name]],
-                [steps for trial in row.trials for steps in trial.resumed_at],
-            )
-            for row, colour in rows[:most]
-        ]
-        drawing = chart(series, label, size, from_zero=kind == "speed")
-        return _embedded("image/svg+xml", drawing) if drawing else None
-
-    names = {name for trial in curves.values() for name in trial if is_metric(name)}
-    ordered = sorted(names, key=lambda name: (name != "success_rate", name))[: MAX_METRICS + 1]
-    metrics = {name: image(name, "", (3.3, 2.1), len(COLOURS)) for name in ordered}
-    returns = [trial.return_mean for trial in trials if trial.return_mean is not None]
+    changes = changes_of(run)
+    drawing = _Drawing(rows, curves, _marks(changes, best))
+    leading = dict.fromkeys([objective.column, EVAL_PREFIX + DEFAULT, DEFAULT])
+    sections = by_section({column for trial in curves.values() for column in trial} - leading.keys())
+    progress = early_to_late(run.evaluations(best)) if best else []
+    scores = scores_of(trials, objective)
     write_page(
         file,
         "report.html",
         title=run.location.absolute().name,
         run=run,
+        objective=objective,
         trials=trials,
         best=best,
         rows=rows,
         coloured=len(COLOURS),
-        low=min(returns, default=0),
-        high=max(returns, default=0),
-        learning=image("return", "Training return", (9.5, 4)),
-        speed=image("speed", "Steps per second", (9.5, 2.6)),
-        metrics={name: drawing for name, drawing in metrics.items() if drawing},
+        low=min(scores, default=0),
+        high=max(scores, default=0),
+        learning={column: images for column in leading if (images := drawing.large(column))},
+        changes=changes,
+        speed=drawing.large(SPEED),
+        sections={
+            section: {column: image for column in columns if (image := drawing.small(column))}
+            for section, columns in sections.items()
+        },
+        progress=[(_embedded("video/mp4", content), steps, video) for content, steps, video in progress],
         videos=[(_embedded("video/mp4", video), record) for video, record in videos],
         filmed=filmed,
-        diverged=diverged if total else None,
-        warnings=warnings,
+        diverged=diverged if any(diverged.values()) else None,
+        warnings=_warnings(run, trials, sum(diverged.values())),
         settings_text=settings_text,
     )
     return file
 
 
-def _trials(run: Run) -> tuple[list[Trial], str | None]:
+def _marks(changes: Sequence[Change], best: Trial | None) -> dict[int, str]:
+    """The best trial's. Others may have taken a change at another step, and a line for each would hide the curves."""
+    marks: dict[int, list[str]] = {}
+    for change in changes:
+        if best and best.name in change.steps:
+            marks.setdefault(change.steps[best.name], []).append(change.mark)
+    return {steps: ", ".join(labels) for steps, labels in marks.items()}
+
+
+def _warnings(run: Run, trials: Sequence[Trial], diverged: int) -> list[str]:
+    warnings = []
+    if diverged:
+        warnings.append(f"Episodes that diverged: {diverged:,}. They are in no return; the table of trials says where.")
+    results = concurrently(lambda trial: run.evaluations(trial).results(), trials)
+    if errors := [result.error for of_trial in results for result in of_trial.values() if result.error]:
+        last_line = errors[-1].strip().splitlines()[-1]
+        warnings.append(f"Evaluations that failed: {len(errors):,}. A resume tries them again. {last_line}")
+    return warnings
+
+
+def _trials(run: Run) -> tuple[list[Trial], Trial | None]:
     """As `status` shows them: a killed trial's own record still says that it runs."""
     recorded, now = {trial.name: trial for trial in run.trials()}, status(run.location)
     trials = [
@@ -79,7 +126,7 @@ def _trials(run: Run) -> tuple[list[Trial], str | None]:
         for trial in now.trials
         if trial.name in recorded
     ]
-    return trials, now.best
+    return trials, next((trial for trial in trials if trial.name == now.best), None)
 
 
 def _embedded(media_type: str, content: bytes) -> str:

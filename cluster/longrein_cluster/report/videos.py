@@ -1,12 +1,15 @@
-"""Videos for the report, from evaluation folders."""
+"""Videos for the report, from evaluation folders and from a trial's periodic evaluations."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import zip_longest
 from statistics import fmean
 
+import numpy as np
+
 from longrein_cluster.evaluation.records import EPISODES, Record, read_records
 from longrein_cluster.evaluation.scores import by_policy
+from longrein_cluster.runs.evaluations import Evaluations, Video
 from longrein_cluster.runs.records import TUNE_FOLDER
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
@@ -29,6 +32,20 @@ def choose_videos(run: Location, evaluation: Location | None) -> tuple[list[tupl
             chosen.append((file.read_bytes(), record))
             room -= size
     return chosen, len(found)
+
+
+def early_to_late(evaluations: Evaluations) -> list[tuple[bytes, int, Video]]:
+    """The same episode at evenly spread steps, with the first and the last. Where room is short, the later ones."""
+    files = {file.name for file in evaluations.folder.children()}
+    firsts = [(steps, result.videos[0]) for steps, result in evaluations.results().items() if result.videos]
+    filmed = [(steps, video) for steps, video in firsts if evaluations.video(steps, video).name in files]
+    chosen, room = [], _MOST_BYTES
+    for index in np.unique(np.linspace(0, len(filmed) - 1, min(_MOST_VIDEOS, len(filmed))).round())[::-1]:
+        steps, video = filmed[int(index)]
+        if (size := evaluations.video(steps, video).stat()[0]) <= room:
+            chosen.append((evaluations.video(steps, video).read_bytes(), steps, video))
+            room -= size
+    return chosen[::-1]
 
 
 def _evaluations_in(run: Location) -> list[Location]:
