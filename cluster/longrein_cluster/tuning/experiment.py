@@ -23,6 +23,8 @@ from longrein_cluster.runs.sources import Pathlike, load_source
 from longrein_cluster.runs.status import RunStatus, status
 from longrein_cluster.runtime.connect import check_lasting, starts_own_ray
 from longrein_cluster.runtime.console import say
+from longrein_cluster.tracking.ledger import FOLDER as TRACKING
+from longrein_cluster.tracking.processes import catch_up, tracked
 from longrein_cluster.tuning.launch import launch
 from longrein_cluster.tuning.objective_check import why_missing
 from longrein_cluster.tuning.placement import will_have_gpu
@@ -86,7 +88,7 @@ def train(
             _continue(run, {}, specs, address, hold)
         except InputError:  # The cluster refused the request. Leave nothing that would refuse the corrected one.
             if not run.attempts():
-                for made in (RUN_FILE, SETTINGS_FILE, "trials", "logs", run.initial_policy.name):
+                for made in (RUN_FILE, SETTINGS_FILE, "trials", "logs", TRACKING, run.initial_policy.name):
                     (location / made).remove()
             raise
     return _outcome(run)
@@ -132,6 +134,7 @@ def _continue(run: Run, changes: Flat, specs: list[TrialSpec], address: str | No
     is_searching = settings.sweep.search == "optuna" and len(trials + new) < budget
     has_work = bool(waiting or new or is_searching or unplayed)
     if not (has_work or changes):
+        catch_up(run)
         return say(f"{run.location} is finished. To extend it: longrein resume {_quoted(run.location)} steps=N")
 
     libraries = (*_LIBRARIES, "torch") if settings.engine == "rllib" else _LIBRARIES
@@ -146,9 +149,10 @@ def _continue(run: Run, changes: Flat, specs: list[TrialSpec], address: str | No
         trial.state = "pending" if trial.state == "pending" else "interrupted"
     _record(run, waiting + new)
     if not has_work:
-        return None
+        return catch_up(run)
     try:
-        return launch(run, trials + new, waiting + new, unplayed, specs, address, hold)
+        with tracked(run):
+            return launch(run, trials + new, waiting + new, unplayed, specs, address, hold)
     except Interrupted:
         say(f"Interrupted. To go on: longrein resume {_quoted(run.location)}")
         raise

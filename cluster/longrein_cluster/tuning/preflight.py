@@ -4,6 +4,7 @@ import json
 import shlex
 
 from longrein_cluster.runs.records import PRESET_KEYS, Run, Trial
+from longrein_cluster.tracking.processes import check_installed
 from longrein_cluster.tuning.objective_check import check_objective
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
@@ -23,6 +24,7 @@ from longrein_training.watchdog import shown_if_slow
 
 def check_trials(run: Run, init_policy: Policy | None) -> list[TrialSpec]:
     """Check each configuration against its environment, and each end and choice of the search space."""
+    check_installed(run.settings)
     env_specs: dict[str, EnvSpec] = {}
     drawn = configurations(run.settings)
     edges = [drawn[0] | {key: value} for key, axis in axes(run.settings).items() for value in axis.values]
