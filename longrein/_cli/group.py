@@ -18,6 +18,7 @@ _COMMANDS = {
     "export": "convert",
     "inspect": "convert",
     "evaluate": "evaluate",
+    "view": "view",
     "serve": "serve",
     "doctor": "doctor",
     "demo": "demo",

@@ -12,6 +12,9 @@ from longrein_cluster.evaluation.worker import play_batch
 from longrein_policy.file import save_policy
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input
+from longrein_policy.layers import Dense
+from longrein_policy.policy import Policy
+from longrein_policy.probes import with_own_probes
 from longrein_policy.shared.storage import Location
 from policies import random_policy
 
@@ -25,6 +28,13 @@ def corridor_policy(memory="gru", env=CORRIDOR, **import_options):
 
 def pendulum_policy(env="Pendulum-v1", **import_options):
     return random_policy((Input((3,)),), (48, 24), BoxHead("tanh", [-2], [2]), env=env, **import_options)
+
+
+def puck_policy(gain=1.0, **options):
+    """It asks for so many times the commanded velocity."""
+    layer = Dense(gain * np.eye(3, 2, dtype=np.float32), np.zeros(2, np.float32))
+    head = BoxHead("clip", [-1, -1], [1, 1])
+    return with_own_probes(Policy((Input((3,)),), None, (layer,), head, env="own_envs:Puck", **options))
 
 
 def saved(policy, path):

@@ -91,3 +91,27 @@ class Ball(MujocoTask):
 
     def reward(self, sim, action):
         return sim.qvel[:, 0]
+
+
+class Puck(MujocoTask):
+    """It glides at the velocity that the action gives. It sets its command anew at every step."""
+
+    frame_skip, max_steps = 4, 100
+    memory = {"command": (3,)}  # noqa: RUF012
+
+    def __init__(self, grip=20):
+        self.model = mujoco.MjModel.from_xml_string(f"""<mujoco><option timestep=".005"/><worldbody>
+            <geom type="plane" size="0 0 .1"/><body pos="0 0 .11" euler="0 0 90">
+            <joint name="x" type="slide" axis="1 0 0"/><joint name="y" type="slide" axis="0 1 0"/>
+            <geom type="box" size=".2 .2 .1" mass="2" rgba="1 0 0 1"/></body></worldbody>
+            <actuator><velocity joint="x" kv="{grip}"/><velocity joint="y" kv="{grip}"/></actuator></mujoco>""")
+
+    def reset(self, sim, ids, rng):
+        sim.memory["command"][ids] = [0.25, 0, 0]
+
+    def observe(self, sim):
+        return sim.memory["command"]
+
+    def reward(self, sim, action):
+        sim.memory["command"][:] = [0.25, 0, 0]
+        return sim.qvel[:, 0]

@@ -17,6 +17,8 @@ from pathlib import Path
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 # By default JAX takes most of a GPU's memory when it starts.
 SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+# For a single simulation, XLA's threads would spend longer handing a step over than taking it.
+ONE_XLA_THREAD = {"PJRT_NPROC": "1"}
 _CACHE_BYTES = 2**27
 
 
@@ -31,6 +33,11 @@ def hide_gpus() -> None:
 def keep_jax_on_cpu() -> None:
     """Unlike `hide_gpus`, this leaves the GPUs visible to a Ray that the process starts."""
     os.environ["JAX_PLATFORMS"] = NO_GPU["JAX_PLATFORMS"]
+
+
+def keep_jax_to_one_core() -> None:
+    keep_jax_on_cpu()
+    os.environ.update(ONE_XLA_THREAD)
 
 
 def share_gpu() -> None:

@@ -8,7 +8,7 @@ from longrein_policy.shared.errors import LongreinError
 from longrein_training import watchdog
 from longrein_training.envs.sources import make_env
 from longrein_training.envs.user_code import user_code
-from longrein_training.process import seed_global_generators
+from longrein_training.process import ONE_XLA_THREAD, seed_global_generators
 from longrein_training.rendering.recorder import Recorder, needs_render_mode
 from longrein_training.rollout.play import Episode, play
 
@@ -16,7 +16,7 @@ HANG_SECONDS = 600  # Longer than a trial's default, since no setting raises it.
 WORKER_VARIABLES = {
     "SDL_VIDEODRIVER": "offscreen",  # Not "dummy", with which highway-env draws nothing.
     "SDL_AUDIODRIVER": "dummy",
-    "PJRT_NPROC": "1",  # XLA's threads would spend longer handing over one simulation's step than taking it.
+    **ONE_XLA_THREAD,
 }
 
 

@@ -11,6 +11,7 @@ import mujoco
 import numpy as np
 from gymnasium import spaces
 
+from longrein_policy.layers import Array
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.health import UNSTABLE, instability
 from longrein_training.envs.mjx.ctrl import ctrl_function
@@ -48,6 +49,8 @@ def _compiled(task: MjxTask) -> tuple[Any, Any]:
 class MjxSingleEnv(gymnasium.Env[Any, Any]):
     """`model` and `data` follow the simulation, for a renderer. Nothing is compiled before the first reset."""
 
+    held_command: Array | None = None  # It replaces the task's own.
+
     def __init__(self, task: MjxTask) -> None:
         self.task, self._steps = task, 0
         env = task.env
@@ -77,7 +80,18 @@ class MjxSingleEnv(gymnasium.Env[Any, Any]):
         reward, done, metrics = jax.tree.map(np.asarray, (self.state.reward, self.state.done, self.state.metrics))
         return observation, float(reward), bool(done), self._steps >= self.task.max_steps, metrics
 
+    def command(self) -> Array | None:
+        return np.asarray(self.state.info["command"]) if "command" in self.state.info else None
+
+    def add_velocity(self, change: Array) -> None:
+        data = self.state.data
+        self.state = self.state.replace(
+            data=data.replace(qvel=(np.asarray(data.qvel) + change).astype(data.qvel.dtype))
+        )
+
     def _enter(self, state: Any, unstable: jax.Array) -> Any:
+        if self.held_command is not None:
+            state.info["command"] = self.held_command.astype(state.info["command"].dtype)
         self.state = state
         for name in ("qpos", "qvel", "mocap_pos", "mocap_quat"):
             getattr(self.data, name)[:] = getattr(state.data, name)

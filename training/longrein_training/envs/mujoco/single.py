@@ -16,6 +16,8 @@ from longrein_training.envs.user_code import user_code
 class TaskEnv(gymnasium.Env[Any, Any]):
     """`model` and `data` follow the simulation, for a renderer."""
 
+    held_command: Any = None  # It replaces the task's own.
+
     def __init__(self, task: MujocoTask) -> None:
         self._task, self._steps = task, 0
         with user_code(f"Running {type(task).__name__}"):
@@ -36,6 +38,12 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         self._sim.get_model(0, self.model)
         return self._observe(), {}
 
+    def command(self) -> Any:
+        return self._sim.memory.get("command", [None])[0]
+
+    def add_velocity(self, change: Any) -> None:
+        self._sim.qvel[0] += change
+
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         reward, terminated, metrics = self._sim.advance(np.asarray(action)[None])
         instability.cause = self._sim.unstable.get(0)
@@ -44,6 +52,8 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         return self._observe(), float(reward[0]), bool(terminated[0]), self._steps >= self._task.max_steps, info
 
     def _observe(self) -> Any:
+        if self.held_command is not None:
+            self._sim.memory["command"][0] = self.held_command
         mujoco.mj_forward(self.model, self._sim.get_data(0, self.data))
         return _first(self._task.observe(self._sim))
 

@@ -1,0 +1,1 @@
+"""`longrein view`: a policy live in a browser. Only `page.py` needs the view extra."""
