@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from mujoco.batch import MODEL_FIELDS, Batch, SimulationError
 
 from longrein_policy.layers import Array
@@ -41,7 +42,7 @@ class NativeEngine:
         state_row, model_row = _row(state), _row(model_changes)
         run = partial(self._run, _sizes(state), _sizes(model_changes), _sizes(results), substeps)
         like = jax.ShapeDtypeStruct((sum(_sizes(results).values()),), state_row.dtype)
-        row = jax.pure_callback(run, like, state_row, model_row, vmap_method="expand_dims")
+        row = _call_on_host(run, like, state_row, model_row)
         return {
             name: row[columns].reshape(data[name].shape).astype(data[name].dtype)
             for name, columns in _columns(_sizes(results))
@@ -83,6 +84,17 @@ class NativeEngine:
                 batch.expand(name)[...] = values
         self._batches[key] = batch, held
         return batch
+
+
+def _call_on_host(function: Callable[..., Array], like: jax.ShapeDtypeStruct, *arrays: jax.Array) -> jax.Array:
+    """On a CPU, `pure_callback` can wait for ever: it has XLA's pool copy large arguments, while it holds a thread."""
+    if jax.default_backend() != "cpu":
+        return jax.pure_callback(function, like, *arrays, vmap_method="expand_dims")
+
+    def in_place(_: object, result: object, *buffers: object) -> None:
+        np.asarray(result)[...] = function(*map(np.asarray, buffers))
+
+    return buffer_callback(in_place, like, vmap_method="expand_dims")(*arrays)
 
 
 def _row(fields: Fields) -> jax.Array:
