@@ -51,5 +51,11 @@ class Counter(MjxEnv):
 
 class Groups(Counter):
     def reset(self, rng):
-        state = super().reset(rng)
-        return state.replace(obs={"state": state.obs[:2], "privileged_state": state.obs})
+        return _grouped(super().reset(rng))
+
+    def step(self, state, action):
+        return _grouped(super().step(state.replace(obs=state.obs["privileged_state"]), action))
+
+
+def _grouped(state):
+    return state.replace(obs={"state": state.obs[:2], "privileged_state": state.obs})

@@ -21,7 +21,7 @@ def _sigmoid(x: Array) -> Array:
 
 
 def _elu(x: Array, alpha: float) -> Array:
-    return np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
+    return np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0))  # Several times faster than np.where.
 
 
 def _softplus(x: Array) -> Array:

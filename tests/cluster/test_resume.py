@@ -104,3 +104,16 @@ def test_a_full_disk_is_a_clear_error_and_spares_the_older_checkpoints(tmp_path,
         assert trial.steps >= steps
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_reward_weight_is_changed_in_mid_run_and_a_change_of_spaces_is_refused(tmp_path, ray_address):
+    shutil.copy(Path(__file__).parents[1] / "toy_tasks.py", tmp_path)
+    shared = {"cwd": tmp_path, "env": {"RAY_ADDRESS": ray_address}}
+    settings = "env=toy_tasks:Cart steps=256 num_envs=4 ppo.rollout=64 ppo.epochs=1 network.hidden=[4]"
+    longrein("train", *settings.split(), "--out", "run", **shared)
+    refusal = longrein("resume", "run", "env_kwargs.sensors=2", "steps=512", code=2, **shared).stderr
+    assert "change the environment's spaces" in refusal
+    longrein("resume", "run", "env_kwargs.weights.effort=-1", "steps=512", **shared)
+    assert pq.read_table(status(tmp_path / "run").trials[0].metrics)["reward/effort"].to_pylist() == [-2, -4]
+    launches = json.loads((tmp_path / "run/run.json").read_text())["launches"]
+    assert launches[-1]["changes"] == {"env_kwargs.weights.effort": -1, "steps": 512}

@@ -69,7 +69,7 @@ def test_other_settings_on_an_existing_run_are_refused_with_the_difference(run):
     ("changes", "message"),
     [
         ({"network.hidden": [9, 9]}, "network.hidden: [4] in the run, [9, 9] now"),
-        ({"env_kwargs.g": 1}, "env_kwargs.g: unset in the run, 1 now"),
+        ({"env_kwargs.gravity": 1}, "gravity"),
         ({"steps": 64}, "already at step 128"),
         ({"seeds": [1]}, "not remove"),
         ({"algo": "ppo"}, "The sweep sets these"),

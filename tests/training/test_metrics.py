@@ -83,7 +83,7 @@ def test_a_task_that_gains_a_metric_still_resumes_exactly(measured, monkeypatch)
     plain, later = (source_of(env, {}, 2, 1).open(0) for env in ("released_envs:Slider", measured))
     plain.reset()
     plain.step(actions := np.ones((2, 1)))
-    later.restore(plain.save())
+    later.restore(plain.save(), 2)
     np.testing.assert_array_equal(later.step(actions).obs, plain.step(actions).obs)
 
 

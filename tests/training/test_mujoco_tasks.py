@@ -102,7 +102,7 @@ def test_a_restored_simulation_goes_on_bit_for_bit_on_other_threads(name):
     if name == "Ant-v5":
         assert first.sim.cfrc_ext.any()
     second.reset()
-    assert second.restore(first.save()) == {}
+    assert second.restore(first.save(), first.sim.steps) == {}
     for action in actions[25:]:
         for expected, found in zip(first.step(action), second.step(action), strict=True):
             np.testing.assert_array_equal(found, expected)

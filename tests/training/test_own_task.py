@@ -27,7 +27,7 @@ def test_randomised_fields_and_memory_are_restored_bit_for_bit():
         first.step(action)
     assert len({*masses, *first.sim.expand("body_mass")[:, 1]}) == 8
     second.reset()
-    second.restore(first.save())
+    second.restore(first.save(), first.sim.steps)
     for action in actions[120:]:
         for expected, found in zip(first.step(action), second.step(action), strict=True):
             np.testing.assert_array_equal(found, expected)

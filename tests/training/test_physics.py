@@ -1,6 +1,9 @@
 """The three engines behind an MJX task: they agree, and a run moves between them."""
 
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +14,7 @@ from mujoco import mjx
 
 import toy_physics
 from longrein_policy.shared.errors import InputError
-from longrein_training.envs.interface import EnvRequest
+from longrein_training.envs.interface import Acted, EnvRequest
 from longrein_training.envs.mjx.warp import contact_limits
 from longrein_training.envs.sources import env_source, make_env
 from longrein_training.rollout.play import play
@@ -22,8 +25,8 @@ LEARNING = "ppo.rollout=20 ppo.epochs=1 network.hidden=8 steps=240"
 PUSHES = np.sin(np.arange(35, dtype=np.float32))[:, None, None] * np.ones((1, 4, 1), np.float32)
 
 
-def given_actions(act_params, obs, hidden_state, episode_start, noise):
-    return noise, noise, noise, hidden_state
+def given_actions(act_params, obs, actor_state, episode_start, noise):
+    return Acted(obs, noise, noise, noise, actor_state)
 
 
 def opened(text, cpus=1):
@@ -33,7 +36,7 @@ def opened(text, cpus=1):
 
 
 def unroll(envs, actions=PUSHES):
-    return envs.unroll(given_actions, None, np.zeros((4, 0)), actions).rollout
+    return envs.unroll(given_actions, None, (np.zeros((4, 0)),) * 2, actions).rollout
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +58,16 @@ def test_an_engine_gives_the_steps_of_mjx_and_trades_its_state_with_it_mid_episo
     ours = envs.save()
     unroll(envs, -PUSHES)
     for taking, state in [(envs, middle), (reference, ours)]:
-        assert taking.restore(state) == {}
+        assert taking.restore(state, 0) == {}
         np.testing.assert_allclose(unroll(taking).next_obs, second.next_obs, atol=2e-3)
+
+
+@pytest.mark.slow
+def test_native_physics_does_not_hang_on_many_simulations_and_one_learner_thread():
+    """In a process of its own, since the size of XLA's thread pool is fixed once JAX has computed."""
+    given = {"env": "toy_physics:Slide", "num_envs": 4096, "ppo.rollout": 2, "resources.learner_threads": 1}
+    code = f"import longrein; assert longrein.Trainer({given | {'physics': 'native'}}).step()['steps'] == 8192"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True, timeout=200)
 
 
 def test_native_physics_keeps_only_what_the_task_reads_and_does_not_depend_on_the_threads():

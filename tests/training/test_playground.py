@@ -10,7 +10,7 @@ import pytest
 
 import longrein
 from longrein_policy.shared.errors import InputError
-from longrein_training.envs.interface import EnvRequest
+from longrein_training.envs.interface import Acted, EnvRequest
 from longrein_training.envs.sources import env_source, make_env
 from longrein_training.rendering.recorder import Recorder
 from longrein_training.rollout.play import play
@@ -26,8 +26,8 @@ def in_examples(monkeypatch):
 
 
 def rollout(text, steps):
-    def idle(act_params, obs, hidden_state, episode_start, noise):
-        return noise, noise, noise, hidden_state
+    def idle(act_params, obs, actor_state, episode_start, noise):
+        return Acted(obs, noise, noise, noise, actor_state)
 
     envs = trainer(text).engine.envs
     return envs, envs.unroll(idle, None, np.zeros((envs.count, 0)), np.zeros((steps, envs.count, 1), np.float32))[0]

@@ -13,6 +13,8 @@ class Stream(IntEnum):
     RESETS = 2
     MODELS = 3
     GLOBAL_GENERATORS = 4
+    TASK_STEPS = 5
+    OBS_NOISE = 6
 
 
 def stream(seed: int, purpose: Stream, *counters: int) -> np.random.Generator:

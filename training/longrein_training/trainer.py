@@ -18,7 +18,16 @@ from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source
 from longrein_training.history import History, Row, is_row_due
 from longrein_training.learning_rate import LearningRate
-from longrein_training.rollout.metrics import ENV_PREFIX, LIMIT_WARNING, MetricNames, Total, Totals, means
+from longrein_training.rollout.metrics import (
+    ENV_PREFIX,
+    LIMIT_WARNING,
+    REWARD_PREFIX,
+    MetricNames,
+    Total,
+    Totals,
+    column_of,
+    means,
+)
 from longrein_training.settings.keys import flat_settings
 from longrein_training.state import Subtree
 from longrein_training.streams import seed_global_generators
@@ -102,6 +111,8 @@ class Trainer:
         init_policy, settings = self.trial.init_policy, flat_settings(self.settings)
         details = {key: policy.origin[key] for key in ("algo", "seed", "steps", "return_mean")}
         details["diverged"] = self.engine.divergences.count
+        if self.trial.env.source_hash:
+            details["env_source_hash"] = self.trial.env.source_hash
         details |= {"seconds": self.seconds, "settings": settings | {"init_from": INIT_POLICY if init_policy else None}}
         return Snapshot(self.history.save() | self._lr.save() | arrays, policy, details, init_policy)
 
@@ -109,8 +120,13 @@ class Trainer:
         saved = checkpoint.arrays()
         self.history.restore(saved)
         self._lr.restore(saved)
-        known = [name.removeprefix(ENV_PREFIX) for name in self.history.names if name.startswith(ENV_PREFIX)]
-        self._metric_names = MetricNames(known)
+        columns = [name for name in self.history.names if name.startswith((ENV_PREFIX, REWARD_PREFIX))]
+        self._metric_names = MetricNames(name.removeprefix(ENV_PREFIX) for name in columns)
+        source_hash = self.trial.env.source_hash
+        if checkpoint.manifest.get("env_source_hash", source_hash) != source_hash:
+            self._tell(
+                f"The file that defines {self.settings.env} has changed since the checkpoint. Using the new one."
+            )
         self._seconds_before, self._started = checkpoint.manifest["seconds"], math.nan
         for warning in self.engine.restore(saved):
             self._tell(f"Warning: {warning}")
@@ -157,7 +173,7 @@ class Trainer:
         admitted = self._metric_names.admit(reported)
         if self._metric_names.overflowed:
             self._warn_once("metrics", LIMIT_WARNING)
-        return {ENV_PREFIX + name: total for name, total in admitted.items()}
+        return {column_of(name): total for name, total in admitted.items()}
 
 
 def _single(value: float) -> Total:

@@ -11,6 +11,7 @@ import psutil
 
 from longrein_policy.file import MAX_BYTES
 from longrein_policy.heads import BoxHead, Head
+from longrein_policy.history import stack_episode
 from longrein_policy.inputs import Input, Normalizer, encode
 from longrein_policy.layers import Array, Layer
 from longrein_policy.policy import Policy, Probes
@@ -19,6 +20,7 @@ from longrein_policy.shared.errors import InputError, missing_extra
 from longrein_training.algorithms import ALGORITHMS, algorithms_that
 from longrein_training.envs.interface import EnvSpec
 from longrein_training.envs.spaces import members
+from longrein_training.obs_layout import ObsLayout
 from longrein_training.settings.schema import Settings
 
 _PRIVILEGED = "privileged"
@@ -35,19 +37,43 @@ class TrialSpec:
     init_policy: Policy | None  # That of `init_from`, which gives the actor's layers and normaliser.
 
     @cached_property
+    def layout(self) -> ObsLayout:
+        kept = self._actor_frame if self._is_critic_privileged else np.append(self._actor_frame, self._critic_frame)
+        history = self.init_policy.history if self.init_policy else self.settings.network.history
+        return ObsLayout(self.env.width, history, np.unique(kept))
+
+    @cached_property
+    def policy_columns(self) -> Array:
+        """The columns of an observation that the policy takes."""
+        return self.layout.over_time(self._actor_frame)
+
+    @cached_property
     def actor_columns(self) -> Array:
-        """The columns of an observation that the actor's first layer takes."""
+        """Those that the actor's first layer takes."""
         limit = None if self.init_policy else self.settings.network.first_features
-        return self.env.columns(self.actor_inputs)[:limit]
+        return self.layout.over_time(self._actor_frame[:limit])
 
     @cached_property
     def critic_columns(self) -> Array:
+        """A privileged critic is told what the actor must infer from its history, so it gets only the last frame."""
+        return self._critic_frame if self._is_critic_privileged else self.layout.over_time(self._critic_frame)
+
+    @property
+    def _actor_frame(self) -> Array:
+        return self.env.columns(self.actor_inputs, with_noise=True)
+
+    @property
+    def _critic_frame(self) -> Array:
         return self.env.columns(self.critic_inputs)[: self.settings.network.first_features]
+
+    @property
+    def _is_critic_privileged(self) -> bool:
+        return not set(self.critic_inputs) <= set(self.actor_inputs)
 
     @property
     def transition_width(self) -> int:
         """The float32 values in one transition: two observations, the action, the reward and `terminated`."""
-        return 2 * self.env.width + self.head.width + 2
+        return 2 * self.layout.width + self.head.width + 2
 
     @property
     def actor_weights(self) -> int:
@@ -69,17 +95,16 @@ class TrialSpec:
                 else "the actor does not see"
             )
             notes.append(f"Privileged observations: {who} {', '.join(hidden)}.")
-        if network.first_features and network.first_features < self.env.width:
+        width = sum(group.width for group in self.env.inputs)
+        if network.first_features and network.first_features < width:
             who = "the critic learns" if self.init_policy else "learning"
-            notes.append(
-                f"network.first_features: {who} from the first {network.first_features} of {self.env.width} features."
-            )
+            notes.append(f"network.first_features: {who} from the first {network.first_features} of {width} features.")
         return notes
 
     def policy(self, normalizer: Normalizer, layers: tuple[Layer, ...], forward: Callable[[Array], Array]) -> Policy:
         """`forward` is the trainer's own network, on one episode of normalised observations. It gives the probes."""
         observations = probe_observations(self.actor_inputs, normalizer)
-        outputs = forward(normalizer(encode(self.actor_inputs, observations)))
+        outputs = forward(normalizer(stack_episode(encode(self.actor_inputs, observations), self.layout.history)))
         return Policy(
             self.actor_inputs,
             normalizer,
@@ -90,6 +115,7 @@ class TrialSpec:
             control_period=self.env.control_period,
             robot=self.env.robot,
             probes=Probes(observations, self.head(outputs[:, : self.head.width])),
+            history=self.layout.history,
         )
 
     def check_memory(self, available: float | None = None) -> None:
@@ -164,7 +190,7 @@ def _check_algorithm(trial: TrialSpec) -> None:
     if not algorithm.unbounded_actions and isinstance(head, BoxHead) and not np.isfinite([head.low, head.high]).all():
         others = algorithms_that(lambda other: other.unbounded_actions)
         raise InputError(f"{name} needs bounded actions, and those of {env} are not. Use {others}.")
-    if not algorithm.recurrent and trial.init_policy and trial.init_policy.state_size:
+    if not algorithm.recurrent and trial.init_policy and trial.init_policy.is_recurrent:
         others = algorithms_that(lambda other: other.recurrent)
         raise InputError(f"The policy of 'init_from' is recurrent, which {name} cannot train. Use {others}.")
     if algorithm.check:
@@ -193,8 +219,9 @@ def describe_init_from(trial: TrialSpec) -> str:
     """For the user: what a run takes from `init_from`, and what it does not."""
     assert trial.init_policy
     text = (
-        f"From {trial.settings.init_from}: the actor, with its own layers, and its normaliser. Afresh: the critic "
-        "(which `network` sizes), the exploration noise, the optimisers, the rate schedule and the step count."
+        f"From {trial.settings.init_from}: the actor, with its own layers and history, and its normaliser. Afresh: "
+        "the critic (which `network` sizes), the exploration noise, the optimisers, the rate schedule and the step "
+        "count."
     )
     theirs, ours = trial.init_policy.head, trial.head
     if isinstance(theirs, BoxHead) and isinstance(ours, BoxHead):

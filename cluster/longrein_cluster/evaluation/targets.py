@@ -21,8 +21,7 @@ from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 from longrein_training.envs.importable import check_importable_env
-from longrein_training.envs.loading import CALLABLE, TIME_LIMIT
-from longrein_training.envs.mjx.playground import PREFIX
+from longrein_training.envs.loading import CALLABLE, TIME_LIMIT, is_provided
 from longrein_training.envs.sources import make_env
 from longrein_training.envs.user_code import user_code
 from longrein_training.rendering.recorder import can_record
@@ -93,7 +92,7 @@ def _allowed_env(source: Source, location: Location, asked: str | None) -> str:
             f"{location} was trained on {env.partition(':')[2]}, which no other process can import. "
             "Put the environment in a module, and add --env MODULE:NAME."
         )
-    if ":" in env and not env.startswith(PREFIX) and not (asked or source.from_run):
+    if not (is_provided(env) or asked or source.from_run):
         raise InputError(
             f"{location} names the environment {env!r}, and making that runs the module {env.partition(':')[0]!r}. "
             "If you trust the module, give that name with --env."

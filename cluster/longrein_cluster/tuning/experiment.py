@@ -28,7 +28,7 @@ from longrein_cluster.tracking.processes import catch_up, tracked
 from longrein_cluster.tuning.launch import launch
 from longrein_cluster.tuning.objective_check import why_missing
 from longrein_cluster.tuning.placement import will_have_gpu
-from longrein_cluster.tuning.preflight import check_same_request, check_trials, checked_changes
+from longrein_cluster.tuning.preflight import check_same_request, check_same_spaces, check_trials, checked_changes
 from longrein_cluster.tuning.search import missing_trials
 from longrein_policy.file import read_policy, save_policy
 from longrein_policy.shared.errors import InputError, Interrupted, LongreinError
@@ -106,7 +106,10 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
         for key, value in changed.items():
             say(f"Changing {key} from {earlier.flat_settings.get(key, 'unset')} to {value}.")
         current = earlier.with_changes(changed)
-        specs = check_trials(current, read_policy(current.initial_policy) if current.settings.init_from else None)
+        init_policy = read_policy(current.initial_policy) if current.settings.init_from else None
+        specs = check_trials(current, init_policy)
+        if any(key.startswith("env_kwargs.") for key in changed):
+            check_same_spaces(check_trials(earlier, init_policy), specs)
         try:
             _continue(current, changed, specs, address, hold)
         except InputError:  # The cluster refused the request, so its changes must not stay.

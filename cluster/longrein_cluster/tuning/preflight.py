@@ -6,6 +6,7 @@ import shlex
 from longrein_cluster.runs.records import PRESET_KEYS, Run, Trial
 from longrein_cluster.tracking.processes import check_installed
 from longrein_cluster.tuning.objective_check import check_objective
+from longrein_policy.heads import BoxHead
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.importable import check_importable_env
@@ -51,6 +52,23 @@ def _check_evaluation(settings: Settings) -> None:
             make_env(settings.env, settings.env_kwargs | settings.evaluate.env_kwargs).close()
         except InputError as error:
             raise InputError(f"With 'evaluate.env_kwargs': {error}") from None
+
+
+def check_same_spaces(before: list[TrialSpec], after: list[TrialSpec]) -> None:
+    """Refuse `env_kwargs` under which the saved networks would not fit."""
+
+    def spaces(spec: TrialSpec) -> str:
+        env, head = spec.env, spec.head
+        groups = [f"{one.name}[{one.width}]{' with noise' if one in env.noisy else ''}" for one in env.inputs]
+        actions = f"{head.low.tolist()} to {head.high.tolist()}" if isinstance(head, BoxHead) else head.categories
+        return f"observations {', '.join(groups)}; actions {actions}"
+
+    for old, new in zip(map(spaces, before), map(spaces, after), strict=False):
+        if old != new:
+            raise InputError(
+                "These env_kwargs change the environment's spaces, so the run cannot go on with them. "
+                f"Start a new one.\n  In the run: {old}\n  Now: {new}"
+            )
 
 
 def check_same_request(run: Run, given: Flat) -> None:

@@ -26,7 +26,7 @@ class JaxEngine:
     def __init__(self, trial: TrialSpec, source: EnvSource, request: EnvRequest) -> None:
         self._trial, self._seed = trial, trial.settings.seeds[0]
         self._devices, self._blas = Devices(trial.settings), ThreadpoolController().select(user_api="blas")
-        self.envs = Monitor(source.open(self._seed), source.spec)
+        self.envs = Monitor(source.open(self._seed), source.spec, trial.layout.past_width)
         with self._one_blas_thread():
             algorithm = ALGORITHMS[trial.settings.algo].load()
             self.algorithm = algorithm(trial, self.envs, stream(self._seed, Stream.WEIGHTS))

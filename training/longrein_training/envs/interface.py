@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 AnyArray = TypeVar("AnyArray", Array, "jax.Array")  # For code that works on the host and in a compiled function.
 EnvMaker = Callable[..., object]  # A user's class or function, which takes the `env_kwargs`.
+ActorState = tuple[Any, Any]  # The hidden state and the earlier frames, each [env, size].
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,19 @@ class EnvSpec:
     warnings: tuple[str, ...] = ()  # For the user, from the first check.
     has_time_limit: bool = True  # That Longrein knows of.
     uses_global_generators: bool = False  # Whether the first check saw it draw from `random` or `np.random`.
+    noisy: tuple[Input, ...] = ()  # Groups that an observation has again after `inputs`, with noise for the actor.
+    source_hash: str | None = None  # Of the file of the user's that defines the environment.
 
     @property
     def width(self) -> int:
-        return sum(group.width for group in self.inputs)
+        return sum(group.width for group in self.inputs + self.noisy)
 
-    def columns(self, chosen: Sequence[Input]) -> Array:
+    def columns(self, chosen: Sequence[Input], with_noise: bool = False) -> Array:
         """Where the chosen groups lie in an observation."""
-        names = np.repeat([group.name for group in self.inputs], [group.width for group in self.inputs])
-        return np.concatenate([np.flatnonzero(names == group.name) for group in chosen])
+        starts, start = {}, 0
+        for group in self.inputs + (self.noisy if with_noise else ()):
+            starts[group.name], start = start, start + group.width
+        return np.concatenate([starts[group.name] + np.arange(group.width) for group in chosen])
 
 
 class Step(NamedTuple):
@@ -68,19 +73,20 @@ class Rollout(NamedTuple, Generic[AnyArray]):
 
 
 class Acted(NamedTuple):
+    obs: "jax.Array"  # With its history, as the rollout keeps it.
     dist_params: "jax.Array"
     raw_action: "jax.Array"
     action: "jax.Array"
-    hidden_state: "jax.Array"
+    actor_state: ActorState
 
 
-# For JAX to trace. It takes (act_params, obs, hidden_state, episode_start, noise).
-Act = Callable[[Any, "jax.Array", "jax.Array", "jax.Array", "jax.Array"], Acted]
+# For JAX to trace. It takes (act_params, obs, actor_state, episode_start, noise).
+Act = Callable[[Any, "jax.Array", ActorState, "jax.Array", "jax.Array"], Acted]
 
 
 class Unrolled(NamedTuple):
     rollout: Rollout[Array]
-    hidden_state: Array  # After the last step.
+    actor_state: ActorState  # After the last step.
     obs: Array  # To act on next.
     success: Array  # [time, env], as in a Step.
     diverged: Sequence[Mapping[int, DivergedEpisode]]  # For each time, as in a Step.
@@ -97,8 +103,8 @@ class _Envs(Protocol):
 
     def save(self) -> dict[str, Array]: ...
 
-    def restore(self, saved: Mapping[str, Array]) -> dict[int, Array]:
-        """Go on mid-episode. Gives the first observations of those environments that had to start a new episode."""
+    def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
+        """Go on mid-episode, at the trial's `steps`. Gives the first observations of any that had to start anew."""
 
     def close(self) -> None: ...
 
@@ -108,7 +114,7 @@ class HostEnvs(_Envs, Protocol):
 
 
 class DeviceEnvs(_Envs, Protocol):
-    def unroll(self, act: Act, act_params: object, hidden_state: Array, noise: Array) -> Unrolled:
+    def unroll(self, act: Act, act_params: object, actor_state: ActorState, noise: Array) -> Unrolled:
         """A step for each row of the noise."""
 
 

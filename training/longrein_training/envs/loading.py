@@ -1,5 +1,6 @@
 """From the `env` setting to an environment: `Hopper-v5`, `my_module:MyEnv-v0`, `my_module:make_env`, `playground:X`."""
 
+import hashlib
 import importlib
 import importlib.machinery
 import inspect
@@ -50,9 +51,14 @@ def name_of(env: object) -> str:
     return f"{CALLABLE}:{name}"
 
 
+def is_provided(name: str) -> bool:
+    """Whether the environment is Gymnasium's, Playground's or Longrein's, so that it runs no module of the user's."""
+    return ":" not in name or name.startswith(playground.PREFIX) or module_name(name) == "longrein.robots"
+
+
 def is_imported(name: str) -> bool:
     """Whether using an id or a MODULE:NAME runs nothing but an environment that this process has imported already."""
-    if ":" not in name or name.startswith(playground.PREFIX):
+    if is_provided(name):
         return True
     module, attribute = sys.modules.get(module_name(name)), name.rpartition(":")[2]
     if module is None:
@@ -69,6 +75,12 @@ def load(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None = None
     if env.startswith(playground.PREFIX) and not maker:
         return playground.registered_env(env, env_kwargs)
     return _make(env, env_kwargs, render_mode, maker)
+
+
+def source_hash(env: str) -> str | None:
+    """Of the file of MODULE, for an environment named MODULE:NAME that has been loaded."""
+    file = getattr(sys.modules.get(module_name(env)), "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file and Path(file).is_file() else None
 
 
 def wrappers_of(env: Env) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:

@@ -1,12 +1,13 @@
 """The registry of sources. Each is a folder, whose source.py takes one kind of thing that `env` can name."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, Protocol, cast
 
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.interface import EnvMaker, EnvRequest, EnvSource
-from longrein_training.envs.loading import Env, load
+from longrein_training.envs.loading import Env, load, source_hash
 from longrein_training.envs.mjx import source as mjx_source
 
 _FOLDERS = ("gym", "mujoco", "mjx")
@@ -52,7 +53,7 @@ def env_source(request: EnvRequest) -> EnvSource:
         raise InputError(f"'domain_randomization' is for MJX environments, and {env} is none. Randomise in its reset.")
     if settings.physics != "auto" and not source.spec.on_device:
         raise InputError(f"'physics' is for MJX environments, and {env} is none.")
-    return source
+    return replace(source, spec=replace(source.spec, source_hash=source_hash(env)))
 
 
 def _source_for(made: object, env: str) -> Source:

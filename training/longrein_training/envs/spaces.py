@@ -55,6 +55,11 @@ def inputs_of(space: spaces.Space[Any], only: Collection[str] | None = None) -> 
     return tuple(_input(leaf, path) for path, leaf in _leaves(space) if only is None or _name(path) in only)
 
 
+def arrays_of(space: spaces.Space[Any]) -> tuple[Input, ...]:
+    """The shape and the path of each array, of whatever kind it is."""
+    return tuple(Input(leaf.shape or (), path) for path, leaf in _leaves(space))
+
+
 def _leaves(space: spaces.Space[Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, spaces.Space[Any]]]:
     if isinstance(space, spaces.Dict | spaces.Tuple) and space.spaces:
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):

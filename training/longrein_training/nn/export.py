@@ -18,17 +18,20 @@ def export_policy(
 ) -> Policy:
     """Outputs beyond those that the head takes, such as SAC's log standard deviations, are left out."""
     params = jax.device_get(params)
-    layers, inputs, outputs = list(to_policy_layers(actor, params)), len(trial.actor_columns), trial.head.width
-    normalizer = obs_normalizer.for_policy(obs_rms, trial.env.columns(trial.actor_inputs))
+    layers, outputs = list(to_policy_layers(actor, params)), trial.head.width
+    normalizer = obs_normalizer.for_policy(obs_rms, trial.policy_columns)
+    is_used = np.isin(trial.policy_columns, trial.actor_columns)
     if isinstance(last := layers[-1], Dense):
         layers[-1] = Dense(last.weight[:, :outputs], last.bias[:outputs])
     if isinstance(first := layers[0], Dense):  # With `network.first_features`, the policy takes the rest with weight 0.
-        layers[0] = replace(first, weight=np.pad(first.weight, ((0, len(normalizer.mean) - inputs), (0, 0))))
+        weight = np.zeros((len(is_used), len(first.bias)))
+        weight[is_used] = first.weight
+        layers[0] = replace(first, weight=weight)
 
     def forward(norm_obs: Array) -> Array:
         # A GPU's default precision is too coarse for a CPU to reproduce.
         with jax.default_matmul_precision("highest"):
-            return np.asarray(_run_episode(actor, params, norm_obs[:, :inputs]))
+            return np.asarray(_run_episode(actor, params, norm_obs[:, is_used]))
 
     return trial.policy(normalizer, tuple(layers), forward)
 

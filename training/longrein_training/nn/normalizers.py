@@ -111,11 +111,11 @@ class ObsNormalizer:
     """How a trial standardises observations. The statistics themselves, `obs_rms`, are the algorithm's state."""
 
     def __init__(self, trial: TrialSpec) -> None:
-        inputs, width, actor_columns = trial.env.inputs, trial.env.width, trial.actor_columns
+        groups, width, actor_columns = trial.env.inputs + trial.env.noisy, trial.layout.width, trial.actor_columns
         self._clip = _CLIP if trial.settings.normalize_observations else None
         # One-hot columns stay as they are: standardising a rare one would make it huge.
-        self._adapts = np.repeat([not group.categories for group in inputs], [group.width for group in inputs])
-        self._adapts &= trial.settings.normalize_observations
+        is_continuous = np.repeat([not group.categories for group in groups], [group.width for group in groups])
+        self._adapts = is_continuous[trial.layout.frame_columns] & trial.settings.normalize_observations
         self._epsilon = np.full(width, 1e-8)
         self.init_rms = RunningMeanStd.create(width)
         if not trial.init_policy:

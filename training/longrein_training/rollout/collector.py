@@ -9,7 +9,7 @@ import numpy as np
 
 from longrein_policy.heads import BoxHead
 from longrein_policy.layers import Array, Layer, run_layers
-from longrein_training.envs.interface import Acted, Rollout
+from longrein_training.envs.interface import Acted, ActorState, Rollout
 from longrein_training.nn.modules import Network, Params
 from longrein_training.nn.normalizers import ObsNormalizer, RunningMeanStd
 from longrein_training.nn.policy_layers import refresh_policy_layers, to_policy_layers
@@ -24,7 +24,7 @@ class Collector:
         self, trial: TrialSpec, envs: Monitor, obs_normalizer: ObsNormalizer, actor: Network, sample: Sample
     ) -> None:
         self._envs, self._obs_normalizer, self._actor, self._sample = envs, obs_normalizer, actor, sample
-        self._head, self._columns = trial.head, trial.actor_columns
+        self._head, self._columns, self._layout = trial.head, trial.actor_columns, trial.layout
         self._layers: tuple[Layer, ...] = ()
 
     def collect(
@@ -36,6 +36,9 @@ class Collector:
             rollout, hidden_state = self._envs.unroll(self._act_on_device, act_params, hidden_state, noise)
         else:
             rollout, hidden_state = self._collect_on_host(params, obs_rms, hidden_state, noise)
+        if self._layout.history > 1:
+            parts = [rollout.next_obs, self._layout.next_past(rollout.obs)]
+            rollout = rollout._replace(next_obs=rollout.obs.__array_namespace__().concat(parts, axis=-1))
         return rollout._replace(reward=self._envs.reward_limit(rollout.reward, rollout.diverged)), hidden_state
 
     def _collect_on_host(
@@ -48,6 +51,9 @@ class Collector:
         rows, diverged = [], np.zeros(noise.shape[:2], bool)
         for time, step_noise in enumerate(noise):
             obs, episode_start = self._envs.obs.copy(), self._envs.episode_start
+            if self._layout.history > 1:
+                obs = self._layout.row(obs, self._envs.past_frames, episode_start)
+                self._envs.past_frames = self._layout.next_past(obs)
             if hidden_state.size:
                 hidden_state = hidden_state * ~episode_start[:, None]
             dist_params, hidden_state = run_layers(layers, normalize(obs.take(self._columns, 1)), hidden_state)
@@ -63,16 +69,17 @@ class Collector:
     def _act_on_device(
         self,
         act_params: tuple[Params, jax.Array],
-        obs: jax.Array,
-        hidden_state: jax.Array,
+        frame: jax.Array,
+        actor_state: ActorState,
         episode_start: jax.Array,
         noise: jax.Array,
     ) -> Acted:
         assert isinstance(self._head, BoxHead)  # An MJX task takes actions in -1..1.
-        params, obs_stats = act_params
+        (params, obs_stats), (hidden_state, past_frames) = act_params, actor_state
+        obs = self._layout.row(frame, past_frames, episode_start)
         norm_obs = self._obs_normalizer.normalize(obs, obs_stats)[:, self._columns]
         outputs = self._actor.apply({"params": params}, norm_obs[None], hidden_state, episode_start[None])
         (dist_params,), (hidden_state,) = outputs
         raw_action = self._sample(dist_params, noise)
         action = jnp.tanh(raw_action) if self._head.squash == "tanh" else raw_action.clip(-1, 1)
-        return Acted(dist_params, raw_action, action, hidden_state)
+        return Acted(obs, dist_params, raw_action, action, (hidden_state, self._layout.next_past(obs)))

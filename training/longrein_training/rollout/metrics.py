@@ -11,6 +11,7 @@ import numpy as np
 from longrein_policy.layers import Array
 
 ENV_PREFIX = "env/"
+REWARD_PREFIX = "reward/"
 MAX_METRICS = 64
 MAX_NAME_LENGTH = 100
 LIMIT_WARNING = (
@@ -30,6 +31,11 @@ class Total(NamedTuple):
 
 
 Totals = dict[str, Total]
+
+
+def column_of(metric: str) -> str:
+    """Reward terms, which Playground's tasks name as a MujocoTask's are named, have columns of their own."""
+    return metric if metric.startswith(REWARD_PREFIX) else ENV_PREFIX + metric
 
 
 def total_of(values: Array) -> Total:

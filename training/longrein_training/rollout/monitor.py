@@ -25,7 +25,7 @@ class Episodes(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, envs: Envs, spec: EnvSpec) -> None:
+    def __init__(self, envs: Envs, spec: EnvSpec, past_width: int = 0) -> None:
         self.envs, self.spec, self.on_device = envs, spec, spec.on_device
         with user_code("The environment"):
             obs = envs.reset()
@@ -33,6 +33,7 @@ class Monitor:
         self.steps = 0  # Of all environments together.
         self.recent = RecentEpisodes.create(self.count)
         self._episodes = Episodes(obs.copy(), np.zeros(self.count), np.zeros(self.count))
+        self.past_frames = np.zeros((self.count, past_width), np.float32)  # For `network.history`.
         self.divergences, self.reward_limit = Divergences(self.count), RewardLimit(self.count)
 
     @property
@@ -53,8 +54,8 @@ class Monitor:
 
     def unroll(self, act: Act, act_params: object, hidden_state: Array, noise: Array) -> tuple[Rollout[Array], Array]:
         with user_code("The environment"):
-            unrolled = cast(DeviceEnvs, self.envs).unroll(act, act_params, hidden_state, noise)
-        rollout, hidden_state, obs, success, diverged = unrolled
+            unrolled = cast(DeviceEnvs, self.envs).unroll(act, act_params, (hidden_state, self.past_frames), noise)
+        rollout, (hidden_state, self.past_frames), obs, success, diverged = unrolled
         for step in zip(rollout.reward, rollout.done, success, diverged, strict=True):
             self._record(*step)
         self._episodes.obs[:] = obs
@@ -67,17 +68,20 @@ class Monitor:
     def save(self) -> dict[str, Array]:
         episodes = {"steps": self.steps, "episodes": self._episodes, "recent": self.recent}
         health = {"diverged": self.divergences, "reward_limit": self.reward_limit}
-        return flatten(episodes | health | {"envs": self.envs.save()})
+        past = {"past_frames": self.past_frames} if self.past_frames.size else {}
+        return flatten(episodes | health | past | {"envs": self.envs.save()})
 
     def restore(self, saved: Mapping[str, Array]) -> int:
         """Gives the number of environments that had to start a new episode."""
         self.steps = unflatten(self.steps, saved, "steps")
         self._episodes = unflatten(self._episodes, saved, "episodes")
         self.recent = unflatten(self.recent, saved, "recent")
+        if self.past_frames.size:
+            self.past_frames = unflatten(self.past_frames, saved, "past_frames")
         self.divergences.restore(Subtree(saved, "diverged"))
         self.reward_limit.restore(Subtree(saved, "reward_limit"))
         with user_code("The environment"):
-            restarted = self.envs.restore(Subtree(saved, "envs"))
+            restarted = self.envs.restore(Subtree(saved, "envs"), self.steps)
         obs, returns, lengths = self._episodes
         for slot, first_obs in restarted.items():
             obs[slot], returns[slot], lengths[slot] = first_obs, 0, 0

@@ -81,7 +81,7 @@ def flat_settings(settings: Settings) -> Flat:
 
 def is_fixed(key: str) -> bool:
     """Whether the setting shapes the saved state."""
-    return key in FIXED or key.startswith(("env_kwargs.", "sweep.params.", "rllib.twin_q", "rllib.model_config"))
+    return key in FIXED or key.startswith(("sweep.params.", "rllib.twin_q", "rllib.model_config"))
 
 
 def nested(flat: Flat) -> dict[str, Any]:

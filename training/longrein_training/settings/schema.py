@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
 
+from longrein_policy.history import MAX_HISTORY
 from longrein_training.settings.fields import (
     Count,
     Duration,
@@ -55,6 +56,9 @@ class NetworkSettings(Section):
     layer_norm: bool = setting(False, "Normalise the critic's first hidden layer.", fixed=True)
     memory: Annotated[Literal["none", "gru", "lstm"], Word] = setting(
         "none", "A recurrent layer after the hidden ones, as wide as the last: none, gru or lstm. PPO only.", fixed=True
+    )
+    history: Annotated[Size, Field(le=MAX_HISTORY)] = setting(
+        1, "The policy sees this many of the last observations, and keeps them in its own state.", fixed=True
     )
     actor_obs: Groups | None = setting(
         None, "The observation groups that the policy sees. Default: all but those named privileged*.", fixed=True
@@ -117,7 +121,7 @@ class Settings(Section):
     env: str = setting(
         ..., "A Gymnasium id, MODULE:Id-v0, MODULE:NAME for a function or class, or playground:NAME.", fixed=True
     )
-    env_kwargs: dict[str, Any] = setting({}, "Arguments for the environment.", fixed=True)
+    env_kwargs: dict[str, Any] = setting({}, "Arguments for the environment.")
     domain_randomization: bool | str = setting(
         False, "For an MJX environment: true takes Playground's for the task, MODULE:NAME your own.", fixed=True
     )

@@ -83,7 +83,7 @@ class SAC:
         )
         replay = replay_buffer(self.settings.buffer, trial.transition_width, envs.on_device)
         delay = self.settings.n_step - 1
-        waiting = Steps.placeholders(delay, envs.count, trial.env.width, self.action_size) if delay else None
+        waiting = Steps.placeholders(delay, envs.count, trial.layout.width, self.action_size) if delay else None
         reward_scale = RewardScale.create(envs.count) if self.settings.critic == "distributional" else None
         self.state = State(carry, self.obs_normalizer.init_rms, 0.0, replay, waiting, reward_scale)
         self.collector = Collector(trial, envs, self.obs_normalizer, self.actor, self.distribution.sample)
@@ -138,7 +138,7 @@ class SAC:
 
         def gradient_step(index: jax.Array, previous: tuple[UpdateCarry, Metrics]) -> tuple[UpdateCarry, Metrics]:
             carry, metrics = previous
-            batch = Transitions.from_rows(rows[index], self.trial.env.width)
+            batch = Transitions.from_rows(rows[index], self.trial.layout.width)
             batch = batch._replace(
                 obs=self.obs_normalizer.normalize(batch.obs, scales.obs_stats),
                 next_obs=self.obs_normalizer.normalize(batch.next_obs, scales.obs_stats),

@@ -14,6 +14,7 @@ from longrein_training.envs.guarded import Guarded, generator_state
 from longrein_training.envs.health import STEPPING, DivergedEpisode
 from longrein_training.envs.interface import EnvSpec
 from longrein_training.envs.loading import Env
+from longrein_training.envs.mujoco.single import TaskEnv
 from longrein_training.envs.user_code import user_code
 from longrein_training.rollout.metrics import MetricLog, Totals, episode_success, totals_of
 from longrein_training.rollout.reward_limit import RewardLimit
@@ -54,6 +55,8 @@ class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         _: Any,
     ) -> None:
         super().__init__(make())
+        if isinstance(self.env, TaskEnv):
+            self.env.mark_as_training()
         self.observation_space, self.action_space = spaces.Box(-np.inf, np.inf, (spec.width,)), actions
         self._guarded, self._head, self._gamma = Guarded(self.env, spec.inputs, skip_errors), spec.head, gamma
         self._tally, self._metrics, self._reward_limit = Tally(), MetricLog(), RewardLimit(1)

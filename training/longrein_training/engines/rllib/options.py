@@ -100,6 +100,7 @@ _REFUSED = (
     "network.critic_hidden",
     "network.layer_norm",
     "network.memory",
+    "network.history",
     "network.actor_obs",
     "network.critic_obs",
     "network.first_features",

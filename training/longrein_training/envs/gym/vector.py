@@ -65,7 +65,7 @@ class GymEnvs:
         envs = [env for group in self._each("save", lambda _: ()) for env in group]
         return {f"{slot}/{name}": array for slot, env in enumerate(envs) for name, array in env.items()}
 
-    def restore(self, saved: Mapping[str, Array]) -> dict[int, Array]:
+    def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
         if "0/counts" not in saved:  # Another source saved them.
             return dict(enumerate(self.reset()))
         by_slot: dict[int, dict[str, Array]] = {}

@@ -12,7 +12,7 @@ from longrein_policy.inputs import Input
 from longrein_policy.layers import Array
 from longrein_training.devices import Devices
 from longrein_training.envs.health import OVERFLOW_METRIC, UNSTABLE, DivergedEpisode
-from longrein_training.envs.interface import Act, Rollout, Unrolled
+from longrein_training.envs.interface import Act, ActorState, Rollout, Unrolled
 from longrein_training.envs.mjx.playground import Randomizer, batched
 from longrein_training.envs.mjx.single import repeated
 from longrein_training.envs.mjx.states import fits, from_named, is_key, is_unstable, named
@@ -53,15 +53,15 @@ class MjxEnvs:
         self._draw_spares(self._draws + 1)
         return np.asarray(self._observe(self._states))
 
-    def unroll(self, act: Act, act_params: object, hidden_state: Array, noise: Array) -> Unrolled:
+    def unroll(self, act: Act, act_params: object, actor_state: ActorState, noise: Array) -> Unrolled:
         states, lengths = self._states, self._lengths
         self._states, rollout, actions, for_host = self._compiled(act)(
-            states, self._spares, lengths, act_params, hidden_state, noise
+            states, self._spares, lengths, act_params, actor_state, noise
         )
         narrow = {
             name: getattr(rollout, name) for name in ("episode_start", "reward", "terminated", "done", "diverged")
         }
-        (self._lengths, hidden_state, obs, success, totals, causes), narrow = jax.device_get((for_host, narrow))
+        (self._lengths, actor_state, obs, success, totals, causes), narrow = jax.device_get((for_host, narrow))
         diverged: list[dict[int, DivergedEpisode]] = [{} for _ in causes]
         for time, env in np.argwhere(causes).tolist():
             ends = np.flatnonzero(narrow["done"][:time, env])
@@ -77,7 +77,7 @@ class MjxEnvs:
         if narrow["done"].any():
             self._draw_spares(self._draws + 1)
         success = np.full(narrow["done"].shape, np.nan) if success is None else success
-        return Unrolled(rollout._replace(**narrow), hidden_state, obs, success, diverged)
+        return Unrolled(rollout._replace(**narrow), actor_state, obs, success, diverged)
 
     def take_metrics(self) -> Totals:
         taken, self._metrics = self._metrics, {}
@@ -87,7 +87,7 @@ class MjxEnvs:
         states = {name: np.asarray(leaf) for name, leaf in named(self._states).items()}
         return {**states, "ages": self._lengths, "draws": np.array(self._draws)}
 
-    def restore(self, saved: Mapping[str, Array]) -> dict[int, Array]:
+    def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
         self._draws, self._wants_state = int(saved["draws"]), True
         if not fits(self._states, saved):
             return dict(enumerate(self.reset()))  # The task has changed, or MJX keeps other fields now.
@@ -124,18 +124,16 @@ class MjxEnvs:
         spares: Any,
         lengths: jax.Array,
         act_params: object,
-        hidden_state: jax.Array,
+        actor_state: ActorState,
         noise: jax.Array,
     ) -> tuple[Any, ...]:
         def step(carry: tuple[Any, Any, Any], step_noise: jax.Array) -> tuple[Any, Any]:
-            states, lengths, hidden_state = carry
+            states, lengths, actor_state = carry
             obs, episode_start = self._observe(states), lengths == 0
             starts_well = jnp.isfinite(obs).all(1)
             obs = jnp.where(starts_well[:, None], obs, 0)
-            dist_params, raw_action, action, hidden_state = act(
-                act_params, obs, hidden_state, episode_start, step_noise
-            )
-            states = repeated(self._step, self._task.action_repeat, states, action)
+            acted = act(act_params, obs, actor_state, episode_start, step_noise)
+            states = repeated(self._step, self._task.action_repeat, states, acted.action)
             next_obs = self._observe(states)
             is_obs_finite = starts_well & jnp.isfinite(next_obs).all(1)
             cause = jnp.select([is_unstable(states), ~is_obs_finite, ~jnp.isfinite(states.reward)], [1, 2, 3])
@@ -143,18 +141,19 @@ class MjxEnvs:
             next_obs, reward = jnp.where(diverged[:, None], obs, next_obs), jnp.where(diverged, 0, states.reward)
             terminated = (states.done > 0) & ~diverged
             done = terminated | diverged | (lengths + 1 >= self._task.max_steps)
-            row = Rollout(obs, episode_start, dist_params, raw_action, next_obs, reward, terminated, done, diverged)
+            outcome = next_obs, reward, terminated, done, diverged
+            row = Rollout(acted.obs, episode_start, acted.dist_params, acted.raw_action, *outcome)
             metrics = {name: jnp.where(diverged, jnp.nan, x) for name, x in self._scalar_metrics(states).items()}
-            carry = _replaced(states, spares, done), jnp.where(done, 0, lengths + 1), hidden_state
-            return carry, (row, action, metrics, cause)
+            carry = _replaced(states, spares, done), jnp.where(done, 0, lengths + 1), acted.actor_state
+            return carry, (row, acted.action, metrics, cause)
 
         shard = self._devices.shard
-        carry, outputs = jax.lax.scan(step, shard((states, lengths, hidden_state)), shard(noise, 1))
+        carry, outputs = jax.lax.scan(step, shard((states, lengths, actor_state)), shard(noise, 1))
         rollout, actions, metrics, causes = outputs
-        states, lengths, hidden_state = carry
+        states, lengths, actor_state = carry
         # The metrics are summed here, so that only two numbers of each leave the device.
         totals = {name: (x.sum(where=jnp.isfinite(x)), jnp.isfinite(x).sum()) for name, x in metrics.items()}
-        for_host = lengths, hidden_state, self._observe(states), success_in(metrics), totals, causes
+        for_host = lengths, actor_state, self._observe(states), success_in(metrics), totals, causes
         return shard(states), shard(rollout, 1), actions, for_host
 
 

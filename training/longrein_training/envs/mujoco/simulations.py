@@ -2,7 +2,10 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from numbers import Real
+from operator import attrgetter
 from typing import Any
 
 import mujoco
@@ -11,9 +14,10 @@ from gymnasium import spaces
 from mujoco.batch import Batch, SimulationError
 
 from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError
+from longrein_policy.shared.errors import InputError, did_you_mean
 from longrein_training.envs.health import UNSTABLE, instability
 from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.rollout.metrics import REWARD_PREFIX
 
 # A step computes these only for sensors. In a Batch they would hold zeros or another simulation's values.
 _NOT_COMPUTED = {"cacc", "cfrc_int", "qfrc_inverse", "subtree_angmom", "subtree_linvel"}
@@ -26,17 +30,26 @@ _INSTABILITIES = {
 _SLEEP, _IPC = mujoco.mjtEnableBit.mjENBL_SLEEP.value, mujoco.mjtEnableBit.mjENBL_IPC.value
 
 
-def _has_metrics(task: MujocoTask) -> bool:
-    """A task from before `MujocoTask.metrics` may use the name for something of its own."""
+def _takes_sim(method: Any) -> bool:
+    """A task from before `metrics` and `after_step` may use those names for something of its own."""
     try:
-        inspect.signature(task.metrics).bind(None)
+        inspect.signature(method).bind(None)
     except TypeError:
         return False
     return True
 
 
+def _zeros(shapes: object, count: int) -> dict[str, Array]:
+    """Likewise, it may have a `persistent` of its own."""
+    if not isinstance(shapes, Mapping):
+        return {}
+    return {name: np.zeros((count, *shape)) for name, shape in shapes.items()}
+
+
 class Simulations(Batch):
-    def __init__(self, task: MujocoTask, count: int, threads: int) -> None:
+    persistent: Any = None  # Hides the Batch's property of that name, which the task's `contact_forces` tells.
+
+    def __init__(self, task: MujocoTask, count: int, threads: int, training: bool = False) -> None:
         if not isinstance(getattr(task, "model", None), mujoco.MjModel):
             raise InputError(f"{type(task).__name__}.__init__ must set self.model to a mujoco.MjModel.")
         model, warnings = task.model, []
@@ -49,8 +62,14 @@ class Simulations(Batch):
         instability.watch_mujoco()
         super().__init__(model, count, threads, persistent=task.contact_forces)
         self.unstable: dict[int, str] = {}  # The cause, for each simulation that the last `advance` lost.
-        self.memory = {name: np.zeros((count, *shape)) for name, shape in task.memory.items()}
-        self._task, self._has_metrics = task, _has_metrics(task)
+        self.memory, self.persistent = _zeros(task.memory, count), _zeros(task.persistent, count)
+        self.training, self.steps = training, 0
+        self.make_rng: Callable[[], np.random.Generator] = partial(np.random.default_rng, 0)
+        self._task, self._has_metrics, self._has_after_step = (
+            task,
+            _takes_sim(task.metrics),
+            _takes_sim(task.after_step),
+        )
         self._unfit_metrics: list[str] = []
         self.warnings: list[str] = warnings
         # The derived fields that the task reads. They lag the state by a substep, so a restore cannot compute them,
@@ -62,6 +81,16 @@ class Simulations(Batch):
             self._derived["cfrc_ext"] = np.zeros((count, task.model.nbody, 6))
             self._scratch = mujoco.MjData(task.model)
             self._contacts, self._pushes = super().bind("ncon"), super().bind("xfrc_applied")
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """Made on its first use in each step, as most tasks have none."""
+        return self.make_rng()
+
+    @cached_property
+    def steps(self) -> int:
+        """Reached only where the value has been deleted."""
+        raise InputError("The task reads sim.steps, which the runners of engine=rllib do not know. Use engine=jax.")
 
     def bind(self, name: str) -> Array:
         if name in self._derived:
@@ -95,56 +124,107 @@ class Simulations(Batch):
             self._derived["cfrc_ext"][ids] = 0
 
     def advance(self, action: Array) -> tuple[Array, Array, Mapping[str, Array]]:
-        """Rewards, true ends and the task's metrics."""
+        """Rewards, true ends and the task's metrics, with its weighted reward terms."""
+        self.__dict__.pop("rng", None)
         self._task.control(self, action)
         self.unstable = self._step_physics()
         self._copy_outputs(slice(None))
         if self._task.contact_forces:
             self._compute_contact_forces()
-        reward = np.array(self._task.reward(self, action), np.float64)
+        if self._has_after_step:
+            self._task.after_step(self)
+        reward, terms = self._task.reward(self, action), {}
+        if isinstance(reward, Mapping):
+            terms = self._weighted(reward)
+            reward = sum(terms.values(), np.zeros(self.nsim))
+        reward = np.array(reward, np.float64)
         terminated = np.array(self._task.terminated(self), bool)
         metrics = self._task.metrics(self) if self._has_metrics else {}
         if self._unfit_metrics:
             metrics = {name: values for name, values in metrics.items() if name not in self._unfit_metrics}
-        return reward, terminated, metrics
+        return reward, terminated, {**metrics, **terms} if terms else metrics
 
     def dry_run(self) -> spaces.Space[Any]:
         """Run the task once, which binds the fields that it reads, and give its observation space."""
         task = self._task
         self.start_episodes(np.arange(self.nsim), np.random.default_rng(0))
-        space = task.action_space
-        reward, terminated, metrics = self.advance(np.stack([np.clip(0, space.low, space.high)] * self.nsim))
+        actions = task.action_space
+        reward, terminated, metrics = self.advance(np.stack([np.clip(0, actions.low, actions.high)] * self.nsim))
         self._check_metrics(metrics)
         for call, result in {"reward()": reward, "terminated()": terminated}.items():
             if result.shape != (self.nsim,):
                 raise InputError(f"{call} gave shape {result.shape}, not one value a simulation: ({self.nsim},).")
-        return self._space_of(task.observe(self))
+        space = self._space_of(task.observe(self))
+        self.clear_persistent()
+        return space
+
+    def clear_persistent(self) -> None:
+        for array in self.persistent.values():
+            array[...] = 0
 
     def arrays(self) -> dict[str, Array]:
         """Everything that differs between simulations, as live arrays."""
-        groups = {"memory": self.memory, "derived": self._derived, "model": self._randomized}
+        groups = {
+            "memory": self.memory,
+            "persistent": self.persistent,
+            "derived": self._derived,
+            "model": self._randomized,
+        }
         named = {f"{group}/{name}": array for group, arrays in groups.items() for name, array in arrays.items()}
         return {"state": self.state, **named}
 
-    def restore(self, saved: Mapping[str, Array]) -> None:
+    def model_defaults(self) -> dict[str, Array]:
+        """The task's own values of the model fields that it randomises."""
+        return {f"default/{name}": np.asarray(attrgetter(name)(self.model)) for name in self._randomized}
+
+    def restore(self, saved: Mapping[str, Array]) -> bool:
+        """Gives False if the task has changed so that the episodes cannot go on. `persistent` is then still kept."""
+        saved = dict(saved)
+        for name, array in self.persistent.items():
+            kept = saved.setdefault(f"persistent/{name}", np.zeros_like(array))
+            if kept.shape != array.shape:
+                raise InputError(f"The task has changed since the checkpoint: its persistent {name!r} no longer fits.")
+            array[...] = kept
         for key in saved:
             group, _, name = key.partition("/")
             if group == "model":
-                self.expand(name)[...] = saved[key]
+                self.expand(name)
             elif group == "derived":
                 self.bind(name)
+        # The task may have come to read more derived fields, as a new metric does. They follow from the state.
+        unsaved = {
+            f"derived/{name}": output for name, output in self._outputs.items() if f"derived/{name}" not in saved
+        }
+        saved |= unsaved
+        if any(key not in saved or saved[key].shape != array.shape for key, array in self.arrays().items()):
+            return False
+        defaults = self.model_defaults()
+        for name in self._randomized:  # Where the task has not written, a changed model must show through.
+            values, default = saved[f"model/{name}"], defaults[f"default/{name}"]
+            saved[f"model/{name}"] = np.where(values == saved.get(f"default/{name}", default), default, values)
+            self._randomized[name][...] = saved[f"model/{name}"]
         if self._randomized:
             self.set_const()
-        # The task may have come to read more derived fields, as a new metric does. They follow from the state.
-        unsaved = [name for name in self._outputs if f"derived/{name}" not in saved]
-        if unsaved and saved["state"].shape == self.state.shape:
+        if unsaved:
             self.state[...] = saved["state"]
             self.forward()
-            saved = {**saved, **{f"derived/{name}": self._outputs[name] for name in unsaved}}
         for key, array in self.arrays().items():
-            if key not in saved or saved[key].shape != array.shape:
-                raise InputError(f"The task has changed since the checkpoint: its {key} no longer fits.")
             array[...] = saved[key]
+        return True
+
+    def _weighted(self, terms: Mapping[str, Array]) -> dict[str, Array]:
+        weights = self._task.reward_weights
+        for name, weight in weights.items():
+            if name not in terms:
+                raise InputError(
+                    f"reward_weights has {name!r}, and reward() has no such term.{did_you_mean(name, terms)}"
+                )
+            if not isinstance(weight, Real):
+                raise InputError(f"reward_weights[{name!r}] is {weight!r}, not a number.")
+        for name, term in terms.items():
+            if np.shape(term) not in ((), (self.nsim,)):
+                raise InputError(f"reward()[{name!r}] has shape {np.shape(term)}, not one value a simulation.")
+        return {REWARD_PREFIX + name: np.full(self.nsim, weights.get(name, 1.0)) * terms[name] for name in terms}
 
     def _step_physics(self) -> dict[int, str]:
         unstable = {}

@@ -7,9 +7,12 @@ import gymnasium
 import mujoco
 import numpy as np
 
+from longrein_policy.shared.errors import InputError
 from longrein_training.envs.health import instability
+from longrein_training.envs.mujoco.noise import half_widths
 from longrein_training.envs.mujoco.simulations import Simulations
 from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.envs.spaces import arrays_of
 from longrein_training.envs.user_code import user_code
 
 
@@ -23,18 +26,28 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         with user_code(f"Running {type(task).__name__}"):
             self._sim = Simulations(task, 1, 1)
             self.observation_space, self.action_space = self._sim.dry_run(), task.action_space
+        noise = half_widths(task, arrays_of(self.observation_space))
+        self._noise = {member.path: half_width for member, half_width in noise.items()}
+        self._sim.make_rng = lambda: self.np_random
         self.model = self._sim.get_model(0)
         self.data = mujoco.MjData(self.model)
         self.nominal_model = task.model  # Without the episode's randomisation.
         self.dt = float(task.model.opt.timestep * task.frame_skip)
 
+    def mark_as_training(self) -> None:
+        """For the RLlib engine, whose runners do not know the trial's steps."""
+        self._sim.training = True
+        del self._sim.steps
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """`options` may give the `state` of an episode that diverged."""
         super().reset(seed=seed)
         self._steps = 0
+        if seed is not None:  # The episode then depends on its seed alone.
+            self._sim.clear_persistent()
         self._sim.start_episodes(np.zeros(1, int), self.np_random)
-        if options:
-            self._sim.restore({name: array[None] for name, array in options["state"].items()})
+        if options and not self._sim.restore({name: array[None] for name, array in options["state"].items()}):
+            raise InputError("The task has changed, and the episode's state no longer fits.")
         self._sim.get_model(0, self.model)
         return self._observe(), {}
 
@@ -55,10 +68,13 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         if self.held_command is not None:
             self._sim.memory["command"][0] = self.held_command
         mujoco.mj_forward(self.model, self._sim.get_data(0, self.data))
-        return _first(self._task.observe(self._sim))
+        return self._first(self._task.observe(self._sim))
 
-
-def _first(batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return {key: _first(part) for key, part in batch.items()}
-    return np.array(batch[0], np.float64)
+    def _first(self, batch: Any, path: tuple[str, ...] = ()) -> Any:
+        """The one simulation's observation, with the noise that the actor gets."""
+        if isinstance(batch, Mapping):
+            return {key: self._first(part, (*path, key)) for key, part in batch.items()}
+        array = np.array(batch[0], np.float64)
+        if path in self._noise:
+            array += self._noise[path] * self.np_random.uniform(-1, 1, array.shape)
+        return array

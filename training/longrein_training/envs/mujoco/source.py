@@ -6,12 +6,13 @@ from dataclasses import replace
 from longrein_training import process
 from longrein_training.envs.interface import EnvRequest, EnvSource
 from longrein_training.envs.loading import Env
+from longrein_training.envs.mujoco.noise import half_widths, noise_warnings
 from longrein_training.envs.mujoco.simulations import Simulations
 from longrein_training.envs.mujoco.single import TaskEnv
 from longrein_training.envs.mujoco.task import MujocoTask
 from longrein_training.envs.mujoco.vector import MujocoEnvs
 from longrein_training.envs.robot import robot_of
-from longrein_training.envs.spaces import spec_of
+from longrein_training.envs.spaces import arrays_of, spec_of
 from longrein_training.envs.user_code import user_code
 
 
@@ -26,12 +27,14 @@ def single(task: MujocoTask, name: str) -> Env:
 def batched(task: MujocoTask, request: EnvRequest) -> EnvSource:
     settings, generators = request.settings, process.global_generators_state()
     with user_code(f"Running {type(task).__name__}"):
-        checked = Simulations(task, 3, 1)  # One simulation alone would hide mistakes in broadcasting.
-        checked.dry_run()
+        checked = Simulations(task, 3, 1, training=True)  # One simulation alone would hide mistakes in broadcasting.
+        arrays = arrays_of(checked.dry_run())
     draws = process.global_generators_state() != generators
     count, skip_errors = settings.num_envs, settings.health.skip_errors
     threads = min(request.cpus, count)
     spec = spec_of(TaskEnv(task), f"the tuned MuJoCo path on {threads} thread{'s' * (threads > 1)}", settings)
-    spec = replace(spec, warnings=tuple(checked.warnings), uses_global_generators=draws)
     spec = replace(spec, robot=robot_of(lambda: TaskEnv(deepcopy(task))))  # A task may keep state of its own.
+    noisy = tuple(half_widths(task, spec.inputs)) if settings.engine == "jax" else ()  # A TaskEnv adds it in place.
+    warnings = (*checked.warnings, *noise_warnings(task, arrays))
+    spec = replace(spec, warnings=warnings, uses_global_generators=draws, noisy=noisy)
     return EnvSource(spec, lambda seed: MujocoEnvs(task, spec.inputs, count, seed, threads, skip_errors))

@@ -14,13 +14,18 @@ class MujocoTask(ABC):
     """A MuJoCo model, with reset, observation, reward and end written for many simulations at once.
 
     `sim` is a `mujoco.batch.Batch`: every MjData field has a leading axis of simulations, as in `sim.qpos[:, 2]`.
-    Keep whatever changes between steps in `sim`, not in `self`, and checkpoints will hold it.
+    Keep whatever changes between steps in `sim`, not in `self`, and checkpoints will hold it. `sim.steps` is the
+    trial's environment steps so far, and `sim.training` is false in evaluation. `control` and `after_step` may draw
+    from `sim.rng`.
     """
 
     model: Any  # A mujoco.MjModel, set in __init__.
     frame_skip: int = 1  # Physics steps for each action.
     max_steps: int = 1000  # An episode's time limit, in actions.
     memory: Mapping[str, tuple[int, ...]] = {}  # Names and shapes of the arrays in `sim.memory`; a reset zeroes them.
+    persistent: Mapping[str, tuple[int, ...]] = {}  # Likewise for `sim.persistent`, which a reset leaves alone.
+    reward_weights: Mapping[str, float] = {}  # For the terms that `reward` names; 1 where absent.
+    noise: Mapping[str, float | Array] = {}  # By group, the half-width of uniform noise that only the actor gets.
     contact_forces: bool = False  # Whether to compute `sim.cfrc_ext`, which slows the simulation.
 
     @property
@@ -41,13 +46,16 @@ class MujocoTask(ABC):
         """Apply the actions [simulations, ...] before the physics runs."""
         sim.ctrl[:] = action
 
+    def after_step(self, sim: Any) -> None:  # noqa: B027
+        """Runs once after the physics, before the reward and the observation: for commands, pushes and timers."""
+
     @abstractmethod
     def observe(self, sim: Any) -> Array | Mapping[str, Any]:
         """An array [simulations, ...], or a dict of them. It must not change `sim`."""
 
     @abstractmethod
-    def reward(self, sim: Any, action: Array) -> Array:
-        """[simulations], after the physics has run."""
+    def reward(self, sim: Any, action: Array) -> Array | Mapping[str, Array]:
+        """[simulations], or a dict of such terms, which are weighted, summed and logged as `reward/NAME`."""
 
     def terminated(self, sim: Any) -> Array:
         """[simulations] of bool: a true end, such as a fall. The time limit is not one."""

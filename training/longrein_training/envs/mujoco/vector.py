@@ -9,6 +9,7 @@ from longrein_policy.layers import Array
 from longrein_training import process
 from longrein_training.envs.health import DivergedEpisode, is_finite, may_skip, not_finite, raised
 from longrein_training.envs.interface import Step
+from longrein_training.envs.mujoco.noise import half_widths
 from longrein_training.envs.mujoco.simulations import Simulations
 from longrein_training.envs.mujoco.task import MujocoTask
 from longrein_training.rollout.metrics import MetricLog, Totals, success_in, totals_of
@@ -21,8 +22,13 @@ class MujocoEnvs:
     ) -> None:
         process.stop_mujoco_timers()
         self.task, self._inputs, self._seed, self._skip_errors = task, inputs, seed, skip_errors
-        self.sim = Simulations(task, count, threads)
+        self.sim = Simulations(task, count, threads, training=True)
         self.sim.dry_run()
+        self.sim.make_rng = lambda: stream(seed, Stream.TASK_STEPS, self.sim.steps)
+        noise = half_widths(task, inputs)
+        is_noisy = np.repeat([group in noise for group in inputs], [group.size for group in inputs])
+        self._noisy_columns = np.flatnonzero(is_noisy)
+        self._noise = np.concatenate([[], *map(np.ravel, noise.values())]).astype(np.float32)
         self._bad_starts: dict[int, str] = {}  # The cause. Their observations are zero, and their first steps diverge.
         # To tell how an episode diverged: this rollout's actions, and the state that each episode took them from.
         self._actions: list[Array] = []
@@ -34,7 +40,7 @@ class MujocoEnvs:
     def reset(self) -> Array:
         self._actions.clear()
         self._obs = self._start_episodes(np.arange(self.sim.nsim))
-        return self._obs
+        return self._with_noise(self._obs)[0]
 
     def step(self, actions: Array) -> Step:
         if not self._actions:
@@ -42,6 +48,7 @@ class MujocoEnvs:
         self._actions.append(actions)
         self._lengths += 1
         next_obs, reward, terminated, metrics, causes = self._advance(actions)
+        self.sim.steps += self.sim.nsim
         done, diverged = terminated | (self._lengths >= self.task.max_steps), {}
         if causes:
             diverged = {index: self._episode(index, cause) for index, cause in sorted(causes.items())}
@@ -55,20 +62,22 @@ class MujocoEnvs:
             if (reported := success_in(metrics)) is not None:
                 success = np.full(len(done), reported, np.float64)
             self._obs = np.where(done[:, None], self._start_episodes(np.flatnonzero(done)), next_obs)
-        return Step(next_obs, reward, terminated, done, success, self._obs, diverged)
+        next_obs, obs = self._with_noise(next_obs, self._obs)
+        return Step(next_obs, reward, terminated, done, success, obs, diverged)
 
     def take_metrics(self) -> Totals:
         self._actions.clear()  # A checkpoint may follow, so what a resume would not know is forgotten.
         return totals_of(self._metrics.take())
 
     def save(self) -> dict[str, Array]:
-        return {**self.sim.arrays(), "ages": self._lengths, "resets": np.array(self._resets)}
+        counts = {"ages": self._lengths, "resets": np.array(self._resets)}
+        return self.sim.arrays() | self.sim.model_defaults() | counts
 
-    def restore(self, saved: Mapping[str, Array]) -> dict[int, Array]:
-        if "state" not in saved:  # Another source saved them.
+    def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
+        self.sim.steps, self._resets = steps, int(saved.get("resets", 0))
+        if "state" not in saved or not self.sim.restore(saved):  # Another source saved them, or another task.
             return dict(enumerate(self.reset()))
-        self.sim.restore(saved)
-        self._lengths, self._resets = saved["ages"].copy(), int(saved["resets"])
+        self._lengths = saved["ages"].copy()
         self._actions.clear()
         self._bad_starts = {}
         self._obs = self._first_obs(np.arange(self.sim.nsim))
@@ -120,6 +129,14 @@ class MujocoEnvs:
             }
             obs[list(self._bad_starts)] = 0
         return obs
+
+    def _with_noise(self, *batches: Array) -> tuple[Array, ...]:
+        """Each is followed by a noisy copy of the groups that the task names."""
+        if not self._noise.size:
+            return batches
+        uniform = stream(self._seed, Stream.OBS_NOISE, self.sim.steps).random((self.sim.nsim, self._noise.size), "f4")
+        noise = (2 * uniform - 1) * self._noise
+        return tuple(np.hstack([obs, obs.take(self._noisy_columns, 1) + noise]) for obs in batches)
 
     def _observe(self) -> Array:
         observation, count = self.task.observe(self.sim), len(self._lengths)

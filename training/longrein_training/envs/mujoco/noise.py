@@ -1,0 +1,40 @@
+"""The observation noise that a MujocoTask declares."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from longrein_policy.inputs import Input
+from longrein_policy.layers import Array
+from longrein_policy.shared.errors import InputError, did_you_mean
+from longrein_training.envs.mujoco.task import MujocoTask
+
+
+def half_widths(task: MujocoTask, inputs: Sequence[Input]) -> dict[Input, Array]:
+    """For each noisy array of the observation, in its shape. A group may be a dict that holds several."""
+    found = {}
+    for group, half_width in _declared(task).items():
+        for member in _members(group, inputs):
+            try:
+                found[member] = np.broadcast_to(np.asarray(half_width, np.float64), member.shape)
+            except (ValueError, TypeError):
+                raise InputError(f"noise[{group!r}] must be a number, or an array of shape {member.shape}.") from None
+    return {member: found[member] for member in inputs if member in found}
+
+
+def noise_warnings(task: MujocoTask, inputs: Sequence[Input]) -> list[str]:
+    """Not errors, since a task from before `MujocoTask.noise` may use the name for something of its own."""
+    names = [member.name for member in inputs]
+    return [
+        f"the task's `noise` names {group!r}, which the observation lacks.{did_you_mean(str(group), names)}"
+        for group in _declared(task)
+        if not _members(group, inputs)
+    ]
+
+
+def _declared(task: MujocoTask) -> Mapping[str, float | Array]:
+    return task.noise if isinstance(task.noise, Mapping) else {}
+
+
+def _members(group: str, inputs: Sequence[Input]) -> list[Input]:
+    return [member for member in inputs if f"{member.name}.".startswith(f"{group}.")]
