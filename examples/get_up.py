@@ -53,6 +53,8 @@ class GetUp(longrein.MujocoTask):
     frame_skip = 4
     max_steps = 100
     memory = {"last_action": (12,)}  # noqa: RUF012
+    noise = {"gravity": 0.05, "spin": 0.2}  # noqa: RUF012
+    reward_weights = {"restless": -0.002}  # noqa: RUF012
     action_space = Box(-1, 1, (12,))
 
     def __init__(self, kp: float = 12, kd: float = 0.4) -> None:
@@ -83,12 +85,14 @@ class GetUp(longrein.MujocoTask):
             "privileged": np.column_stack([sim.qpos[:, 2], sim.qvel[:, :3], mass, friction]),
         }
 
-    def reward(self, sim: Batch, action: np.ndarray) -> np.ndarray:
+    def reward(self, sim: Batch, action: np.ndarray) -> dict[str, np.ndarray]:
         upright = sim.xmat[:, self.trunk, 8]  # 1 on its feet, -1 on its back.
-        height = np.minimum(sim.qpos[:, 2] / STANDING_HEIGHT, 1)
-        posture = np.exp(-np.square(sim.qpos[:, 7:] - STANDING).mean(1))
-        restless = 0.002 * np.square(sim.qvel[:, 6:]).mean(1)
-        return upright + (upright > 0.8) * (height + posture) - restless
+        return {
+            "upright": upright,
+            "height": (upright > 0.8) * np.minimum(sim.qpos[:, 2] / STANDING_HEIGHT, 1),
+            "posture": (upright > 0.8) * np.exp(-np.square(sim.qpos[:, 7:] - STANDING).mean(1)),
+            "restless": np.square(sim.qvel[:, 6:]).mean(1),
+        }
 
     def metrics(self, sim: Batch) -> dict[str, np.ndarray]:
         height = sim.qpos[:, 2]

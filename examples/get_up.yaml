@@ -4,5 +4,4 @@ env_kwargs: {kp: 12, kd: 0.4}
 steps: 1e6
 num_envs: 128
 gamma: 0.97
-network: {actor_obs: [joints, gravity, spin, last_action]}  # Only the critic sees `privileged`.
 ppo: {rollout: 32, minibatch: 512, epochs: 5}

@@ -46,6 +46,8 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> "Any":
+    if name == "robots":
+        return import_module("longrein.robots")
     if name not in _HOMES:
         raise AttributeError(f"module 'longrein' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -42,15 +42,22 @@ jax:
       # With less noise or a farther horizon, it often learns only to stand still.
       ppo: {rollout: 128, minibatch: 256, epochs: 8, initial_std: 1.0}
     Humanoid-v5:
+      steps: 6_000_000
       num_envs: 64
-      lr: 3.0e-4
-      gamma: 0.98
-      network: {hidden: [128, 128], activation: relu}
-      ppo: {rollout: 64, minibatch: 512, epochs: 5, gae_lambda: 0.92, initial_std: 0.3}
+      lr: 5.0e-4
+      network: {hidden: [256, 128], activation: elu, first_features: 45} # The other 303 follow from these, or are noisy.
+      ppo: {rollout: 64, minibatch: 512, epochs: 5, gae_lambda: 0.92, initial_std: 0.5}
     Swimmer-v5:
       num_envs: 16
       gamma: 0.9999
       ppo: {rollout: 256, minibatch: 512, epochs: 5, gae_lambda: 0.98}
+    "*:Go1Walk":
+      steps: 4_500_000
+      num_envs: 256
+      lr: 8.0e-4
+      gamma: 0.97
+      network: {hidden: [128, 128], activation: elu, history: 3}
+      ppo: {rollout: 16, minibatch: 1024, epochs: 4, gae_lambda: 0.9, entropy: 0.002, initial_std: 0.3}
     "playground:*":
       steps: 3_000_000
       num_envs: 256

@@ -1,0 +1,179 @@
+"""Unitree's Go1 follows a commanded velocity, with only the sensors that the real robot has."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import mujoco
+import numpy as np
+from gymnasium.spaces import Box
+
+from longrein.robots.legged import Feet, gravity_direction, to_local
+from longrein_policy.layers import Array
+from longrein_training.envs.mujoco.task import MujocoTask
+
+LEGS = ("FR", "FL", "RR", "RL")  # Each has a hip, a thigh and a calf joint, in that order.
+STANDING = np.tile([0, 0.85, -1.6], 4)  # Joint angles.
+STANDING_HEIGHT = 0.3
+PERIOD = 0.02  # Seconds between actions.
+KP, KD, ACTION_SCALE = 30.0, 0.7, 0.6
+MAX_COMMAND = np.array([1.0, 0.5, 1.0])  # Forward and sideways in m/s, and yaw in rad/s.
+MAX_DELAY = 0.05
+STRIDE_HZ, FOOT_LIFT, FOOT_RADIUS = 2.5, 0.08, 0.023
+TROT = np.array([1, -1, -1, 1])  # Diagonal legs swing together.
+
+
+class Go1Walk(MujocoTask):
+    """`command`, `friction`, `payload` (kg) and `delay` (s) are drawn for each episode unless they are given.
+
+    `push` is the largest kick in m/s; by default there are kicks only in training. `model` is an MJCF file of a Go1.
+    """
+
+    max_steps = 500
+    action_space = Box(-1, 1, (12,))
+    memory: Mapping[str, tuple[int, ...]] = {
+        "command": (3,),
+        "action": (12,),
+        "action_change": (),
+        "velocity": (3,),
+        "dynamics": (5,),
+    }
+    persistent: Mapping[str, tuple[int, ...]] = {"level": ()}  # 0 to 1: how hard commands and pushes are.
+    noise: Mapping[str, float | Array] = {"gyro": 0.2, "gravity": 0.05, "joint_angles": 0.01, "joint_speeds": 1.5}
+    reward_weights: Mapping[str, float] = {
+        "speed": 1.5,
+        "yaw": 1.0,
+        "gait": 0.5,
+        "foot_height": 0.5,
+        "slip": -0.1,
+        "bounce": -0.5,
+        "sway": -0.02,
+        "tilt": -5.0,
+        "height": -30.0,
+        "pose": -0.1,
+        "torque": -1e-4,
+        "action_change": -0.03,
+        "fidget": -0.04,
+        "fall": -20.0,
+    }
+
+    def __init__(
+        self,
+        command: Sequence[float] | None = None,
+        friction: float | None = None,
+        payload: float | None = None,
+        delay: float | None = None,
+        push: float | None = None,
+        model: str | None = None,
+        reward_weights: Mapping[str, float] | None = None,
+    ) -> None:
+        if command is not None and np.shape(command) != (3,):
+            raise ValueError(f"command must be [forward, sideways, yaw], not {command!r}.")
+        if not 0 <= (delay or 0) <= MAX_DELAY:
+            raise ValueError(f"delay must be from 0 to {MAX_DELAY} seconds, not {delay}.")
+        self.command, self.push, self.given = command, push, (friction, payload, delay)
+        self.reward_weights = {**self.reward_weights, **(reward_weights or {})}
+
+        spec = mujoco.MjSpec.from_file(str(model or Path(__file__).with_name("go1.xml")))
+        for joint in spec.joints:
+            joint.damping[:] = 0  # Some models hold the controller's damping there.
+        for motor in spec.actuators:
+            motor.set_to_position(kp=KP, kv=KD)
+            motor.nsample = int(MAX_DELAY / spec.option.timestep) + 2  # The length of its delay line.
+        self.feet = Feet(spec, LEGS)
+        self.model = spec.compile()
+        self.frame_skip = round(PERIOD / self.model.opt.timestep)
+        self.trunk, self.foot_geoms = self.model.body("trunk").id, [self.model.geom(leg).id for leg in LEGS]
+
+    def reset(self, sim: Any, ids: Array, rng: np.random.Generator) -> None:
+        count = len(ids)
+        sim.qpos[ids, 2] = STANDING_HEIGHT + 0.03
+        sim.qpos[ids, 7:] = STANDING + rng.uniform(-0.1, 0.1, (count, 12))
+        sim.memory["command"][ids] = self.draw_commands(sim, ids, rng)
+
+        dynamics = rng.uniform([0.4, -1, 0, 0.85, 0.7], [1.2, 2.5, 0.02, 1.15, 1.5], (count, 5))
+        for column, value in enumerate(self.given):
+            if value is not None:
+                dynamics[:, column] = value
+        sim.memory["dynamics"][ids] = dynamics
+        friction, payload, delay, stiffness, damping = dynamics.T[..., None]
+        sim.expand("geom_friction")[ids[:, None], self.foot_geoms, 0] = friction
+        sim.expand("body_mass")[ids, self.trunk] = self.model.body_mass[self.trunk] + payload[:, 0]
+        sim.expand("actuator_delay")[ids] = delay
+        sim.expand("actuator_gainprm")[ids, :, 0] = KP * stiffness
+        sim.expand("actuator_biasprm")[ids, :, 1] = -KP * stiffness
+        sim.expand("actuator_biasprm")[ids, :, 2] = -KD * damping
+
+    def draw_commands(self, sim: Any, ids: Array, rng: np.random.Generator) -> Array:
+        if self.command is not None:
+            return np.tile(self.command, (len(ids), 1))
+        reach = 0.5 + 0.7 * sim.persistent["level"][ids, None] if sim.training else 1
+        is_moving = rng.random((len(ids), 1)) > 0.1
+        return is_moving * reach * rng.uniform(-MAX_COMMAND, MAX_COMMAND, (len(ids), 3))
+
+    def control(self, sim: Any, action: Array) -> None:
+        sim.ctrl[:] = STANDING + ACTION_SCALE * action
+        sim.memory["action_change"][:] = np.square(action - sim.memory["action"]).sum(1)
+        sim.memory["action"][:] = action
+
+    def after_step(self, sim: Any) -> None:
+        level = sim.persistent["level"]
+        redrawn, pushed = map(np.flatnonzero, sim.rng.random((2, sim.nsim)) < PERIOD / 5)  # Each about every 5 s.
+        if self.command is None:
+            sim.memory["command"][redrawn] = self.draw_commands(sim, redrawn, sim.rng)
+        push = 0.5 * sim.training * level[pushed, None] if self.push is None else self.push
+        sim.qvel[pushed, :2] += push * sim.rng.uniform(-1, 1, (len(pushed), 2))
+        sim.memory["velocity"][:] = to_local(sim.qpos[:, 3:7], sim.qvel[:, :3])
+        level[:] = np.clip(level + 0.001 * np.sign(0.25 - self.errors(sim)[0]), 0, 1)
+
+    def observe(self, sim: Any) -> dict[str, Array]:
+        memory = sim.memory
+        true_state = [memory["velocity"], sim.qpos[:, 2], self.feet.contact(sim), self.feet.position(sim)[..., 2]]
+        return {
+            "gyro": sim.qvel[:, 3:6],
+            "gravity": gravity_direction(sim.qpos[:, 3:7]),
+            "command": memory["command"],
+            "clock": self.clock(sim),
+            "joint_angles": sim.qpos[:, 7:],
+            "joint_speeds": sim.qvel[:, 6:],
+            "last_action": memory["action"],
+            "privileged": np.column_stack([*true_state, memory["dynamics"]]),
+        }
+
+    def reward(self, sim: Any, action: Array) -> dict[str, Array]:
+        speed_error, yaw_error = self.errors(sim)
+        contact, swing = self.feet.contact(sim), self.clock(sim)[:, :1] * TROT  # A foot swings while this is above 0.
+        height_error = self.feet.position(sim)[..., 2] - FOOT_RADIUS - FOOT_LIFT * np.maximum(swing, 0)
+        return {
+            "speed": np.exp(-speed_error / 0.3),
+            "yaw": np.exp(-yaw_error / 0.4),
+            "gait": (contact == (swing <= 0.1)).mean(1),
+            "foot_height": np.exp(-np.square(height_error).sum(1) / 0.004),
+            "slip": (contact * np.square(self.feet.velocity(sim)[..., :2]).sum(2)).sum(1),
+            "bounce": np.square(sim.qvel[:, 2]),
+            "sway": np.square(sim.qvel[:, 3:5]).sum(1),
+            "tilt": np.square(gravity_direction(sim.qpos[:, 3:7])[:, :2]).sum(1),
+            "height": np.square(sim.qpos[:, 2] - STANDING_HEIGHT),
+            "pose": np.square(sim.qpos[:, 7:] - STANDING).sum(1),
+            "torque": np.square(sim.actuator_force).sum(1),
+            "action_change": sim.memory["action_change"],
+            "fidget": ~sim.memory["command"].any(1) * np.abs(sim.qvel[:, 6:]).sum(1),
+            "fall": self.terminated(sim),
+        }
+
+    def terminated(self, sim: Any) -> Array:
+        return (gravity_direction(sim.qpos[:, 3:7])[:, 2] > -0.7) | (sim.qpos[:, 2] < 0.17)
+
+    def metrics(self, sim: Any) -> dict[str, Array]:
+        speed_error, yaw_error = self.errors(sim)
+        return {"tracking_error": speed_error, "yaw_error": yaw_error, "level": sim.persistent["level"]}
+
+    def clock(self, sim: Any) -> Array:
+        """The sine and cosine of the stride's phase. Both are zero while the command is to stand."""
+        phase = 2 * np.pi * STRIDE_HZ * sim.time
+        return np.column_stack([np.sin(phase), np.cos(phase)]) * sim.memory["command"].any(1, keepdims=True)
+
+    def errors(self, sim: Any) -> tuple[Array, Array]:
+        """From the command, in m/s and rad/s."""
+        command = sim.memory["command"]
+        return np.hypot(*(sim.memory["velocity"][:, :2] - command[:, :2]).T), np.abs(sim.qvel[:, 5] - command[:, 2])
