@@ -21,8 +21,9 @@ FIRST_SEED = 200
 def learn_with_acting_statistics(ppo: Any) -> None:
     update = ppo.compiled_update
 
-    def with_old_statistics(carry: Any, rollout: Any, hidden_state: Any, _: Any, *rest: Any) -> Any:
-        return update(carry, rollout, hidden_state, ppo.obs_normalizer.stats(ppo.state.obs_rms), *rest)
+    def with_old_statistics(carry: Any, rollout: Any, hidden_state: Any, images: Any, *rest: Any) -> Any:
+        images = images._replace(obs_stats=ppo.obs_normalizer.stats(ppo.state.obs_rms))
+        return update(carry, rollout, hidden_state, images, *rest)
 
     ppo.compiled_update = with_old_statistics
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from longrein_cluster.runs.sources import Pathlike, load_source
-from longrein_cluster.runs.stored_settings import check_importable, checkpoint_at, stored_settings
+from longrein_cluster.runs.sources import Pathlike
+from longrein_cluster.runs.stored_settings import check_importable, checkpoint_at, load_sources, stored_settings
 from longrein_cluster.runtime.console import say
 from longrein_cluster.runtime.signals import ctrl_c_deferred
 from longrein_policy.policy import Policy
@@ -63,10 +63,9 @@ class Trainer:
             say(f"Warning: nothing reads {', '.join(unread)}, as a Trainer saves only when you call save().")
         if unread := [repr(key) for key in given if key.startswith(RUN_ONLY)]:
             say(f"Warning: nothing reads {', '.join(unread)}, which only longrein.train does.")
-        source = load_source(settings.init_from) if settings.init_from else None
-        self._open(settings, source.policy if source else None, env if callable(env) else None)
-        if source:
-            say("\n".join([*source.notes, describe_init_from(self._trainer.trial)]))
+        self._open(settings, load_sources(settings), env if callable(env) else None)
+        if settings.init_from:
+            say(describe_init_from(self._trainer.trial))
 
     @classmethod
     def load(
@@ -78,7 +77,7 @@ class Trainer:
         """
         checkpoint, given = checkpoint_at(Location.parse(source)), _without_env(changes or {})
         env = env or (changes or {}).get("env")
-        stored, init_policy, is_in_run = stored_settings(checkpoint, given)
+        stored, sources, is_in_run = stored_settings(checkpoint, given)
         if env is None:
             check_importable(stored.env, "env=", is_in_run)
         if isinstance(stored.domain_randomization, str) and "domain_randomization" not in given:
@@ -90,7 +89,7 @@ class Trainer:
         if isinstance(env, str) or (env is not None and stored.env.startswith(CALLABLE)):
             settings = settings.model_copy(update={"env": name_of(env)})
         self = cls.__new__(cls)
-        self._open(settings, init_policy, env if callable(env) else None)
+        self._open(settings, sources, env if callable(env) else None)
         try:
             self._trainer.restore(checkpoint)
         except BaseException:
@@ -153,7 +152,7 @@ class Trainer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self, settings: Settings, init_policy: Policy | None, maker: EnvMaker | None) -> None:
+    def _open(self, settings: Settings, sources: Mapping[str, Policy], maker: EnvMaker | None) -> None:
         if settings.engine == "rllib":
             settings = validate(flat_settings(settings) | _NO_RLLIB_ACTORS)
         cpus = settings.resources.cpus
@@ -166,7 +165,7 @@ class Trainer:
         self._columns: set[str] = set()
         self._maker = maker
         with process.paused_gc(), process.global_generators_kept():
-            self._trainer = trainer.Trainer(request, init_policy, say)
+            self._trainer = trainer.Trainer(request, sources, say)
         self._trainer.describe(0 if settings.resources.gpus == "auto" else settings.resources.gpus)
 
     def _check_open(self) -> None:

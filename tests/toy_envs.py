@@ -183,6 +183,10 @@ class Camera(Toy):
     observation_space = spaces.Box(0, 255, (64, 64, 3), np.uint8)
 
 
+class Stacked(Toy):
+    observation_space = spaces.Box(0, 255, (4, 64, 64, 3), np.uint8)
+
+
 class Wordy(Toy):
     observation_space = spaces.Dict(name=spaces.Text(4))
 

@@ -20,10 +20,11 @@ def source_of(env, kwargs, count, cpus):
     return env_source(EnvRequest(validate({"env": env, "env_kwargs": kwargs, "num_envs": count}), cpus))
 
 
-def trainer(text, cpus=1, init_policy=None):
+def trainer(text, cpus=1, init_policy=None, teacher=None):
     """Its `told` holds what the user would have been told."""
-    told = []
-    made = Trainer(EnvRequest(settings(text) if isinstance(text, str) else text, cpus), init_policy, told.append)
+    told, sources = [], {"init_from": init_policy, "distill.teacher": teacher}
+    sources = {key: policy for key, policy in sources.items() if policy}
+    made = Trainer(EnvRequest(settings(text) if isinstance(text, str) else text, cpus), sources, told.append)
     made.told = told
     return made
 

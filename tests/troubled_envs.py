@@ -76,7 +76,7 @@ class Global(Match):
 class Filmed(Match):
     """Its camera fails whoever reads it."""
 
-    observation_space = spaces.Dict(camera=spaces.Box(0, 255, (64, 64, 3), np.uint8), state=Match.observation_space)
+    observation_space = spaces.Dict(camera=spaces.Box(0, 255, (2, 64, 64, 3), np.uint8), state=Match.observation_space)
 
     def observe(self):
         return {"camera": object(), "state": super().observe()}

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from longrein_policy.heads import HEAD_KINDS
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import LAYER_KINDS, Array
+from longrein_policy.layers import LAYER_KINDS, Array, Conv
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import verify
 from longrein_policy.robot import Robot
@@ -104,7 +104,7 @@ def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
 
     description = {
         "format_version": 1,
-        "inputs": [asdict(spec) for spec in policy.inputs],
+        "inputs": [spec.as_json() for spec in policy.inputs],
         "normalizer": policy.normalizer and split(policy.normalizer, "normalizer"),
         "layers": [split(layer, f"layers.{index}") for index, layer in enumerate(policy.layers)],
         "head": split(policy.head, "head"),
@@ -114,7 +114,8 @@ def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
         "origin": dict(policy.origin),
     }
     # Any other policy stays in format 1, which keeps its version and its older readers.
-    if policy.history > 1 or policy.robot:
+    has_images = any(spec.image for spec in policy.inputs) or any(isinstance(layer, Conv) for layer in policy.layers)
+    if policy.history > 1 or policy.robot or has_images:
         robot = policy.robot and asdict(policy.robot)
         description |= {"format_version": FORMAT_VERSION, "history": policy.history, "robot": robot}
     if policy.probes:

@@ -7,8 +7,7 @@ from typing import ClassVar, Literal, get_args
 
 import numpy as np
 
-from longrein_policy.inputs import whole_numbers
-from longrein_policy.layers import Array
+from longrein_policy.layers import Array, whole_numbers
 from longrein_policy.shared.errors import InputError
 
 Squash = Literal["clip", "rescale", "tanh"]

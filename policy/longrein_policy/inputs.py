@@ -2,21 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from longrein_policy.layers import Array, freeze_arrays
+from longrein_policy.layers import Array, freeze_arrays, whole_numbers
 from longrein_policy.shared.errors import InputError, did_you_mean
-
-
-def whole_numbers(values: Sequence[int], least: float = -math.inf) -> tuple[int, ...]:
-    """The values as a tuple of Python integers, none below `least`."""
-    if not all(isinstance(value, int | np.integer) and least <= value < 2**62 for value in values):
-        raise InputError(f"Expected whole numbers of at least {least}, not {str(values)[:80]}.")
-    return tuple(int(value) for value in values)
 
 
 @dataclass(frozen=True)
@@ -27,6 +20,7 @@ class Input:
     path: tuple[str | int, ...] = ()  # Dict keys and tuple positions that lead to it; empty for a plain array.
     categories: tuple[int, ...] = ()  # How many values each element can take.
     start: tuple[int, ...] = ()  # Each element's lowest value; zeros if left out.
+    image: str | None = None  # For an image, the type of its pixels: uint8 or float32.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", whole_numbers(self.shape, 1))
@@ -37,6 +31,13 @@ class Input:
             raise InputError(f"Observation keys must be text or positions, not {self.path}.")
         if len(self.start) != len(self.categories) or len(self.categories) not in (0, self.size):
             raise InputError(f"Input {self.name!r} needs one count of categories and one start for each element.")
+        is_image_shaped = len(self.shape) in (2, 3) and not self.categories
+        if self.image is not None and not (self.image in ("uint8", "float32") and is_image_shaped):
+            raise InputError(f"Input {self.name!r} is no image of uint8 or float32, with two or three axes.")
+
+    def as_json(self) -> dict[str, Any]:
+        """Only an image has the key `image`, which format 1 lacks."""
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
     @cached_property
     def name(self) -> str:

@@ -1,11 +1,13 @@
 """The closed list of layers that a policy is made of, and their NumPy maths."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, assert_never
+from functools import cached_property
+from typing import Any, ClassVar, assert_never, get_args
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from longrein_policy.shared.errors import InputError, did_you_mean
@@ -14,6 +16,7 @@ Array = NDArray[Any]
 
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_MAX_CONV_VALUES = 2**26  # Of one observation's patches, and of its feature map.
 
 
 def _sigmoid(x: Array) -> Array:
@@ -60,6 +63,13 @@ def freeze_arrays(owner: object, **shapes: tuple[int, ...]) -> None:
         object.__setattr__(owner, name, array)
 
 
+def whole_numbers(values: Sequence[int], least: float = -math.inf) -> tuple[int, ...]:
+    """The values as a tuple of Python integers, none below `least`."""
+    if not all(isinstance(value, int | np.integer) and least <= value < 2**62 for value in values):
+        raise InputError(f"Expected whole numbers of at least {least}, not {str(values)[:80]}.")
+    return tuple(int(value) for value in values)
+
+
 def _rows(matrix: Array) -> int:
     return int(np.shape(matrix)[0]) if np.ndim(matrix) else 0
 
@@ -98,6 +108,86 @@ class Activation:
 
     def __call__(self, x: Array) -> Array:
         return ACTIVATIONS[self.function](x, self.parameter or 0.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Conv:
+    """A convolution without padding, then an activation, of an image that lies flattened among the features.
+
+    It gives the other features, then its feature map as [height, width, channels]. So vectors and further images pass
+    an encoder unchanged, and a network stays a list of layers. Several frames of an image are stacked as channels.
+    """
+
+    kind: ClassVar[str] = "conv"
+    weight: Array  # [kernel height, kernel width, frames * channels, out]
+    bias: Array  # [out]
+    stride: int
+    shape: tuple[int, ...]  # Of one frame: height, width, channels.
+    starts: tuple[int, ...]  # Where each frame begins in the features, in rising order.
+    channels_first: bool = False  # Whether a frame lies there as [channels, height, width].
+    function: str = "relu"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", whole_numbers(self.shape, 1))
+        object.__setattr__(self, "starts", whole_numbers(self.starts, 0))
+        object.__setattr__(self, "stride", whole_numbers([self.stride], 1)[0])
+        object.__setattr__(self, "channels_first", bool(self.channels_first))
+        if len(self.shape) != 3 or np.ndim(self.weight) != 4 or (np.diff(self.starts) < self.frame_size).any():
+            raise InputError("A convolution needs a weight of four axes, and frames of three that do not overlap.")
+        channels, outputs = len(self.starts) * self.shape[2], np.size(self.bias)
+        freeze_arrays(self, weight=(*np.shape(self.weight)[:2], channels, outputs), bias=(outputs,))
+        height, width, _ = self.output_shape
+        if min(height, width) < 1:
+            raise InputError(f"A kernel of {self.weight.shape[:2]} does not fit an image of {self.shape[:2]}.")
+        if height * width * max(self.weight.size // outputs, outputs) > _MAX_CONV_VALUES:
+            raise InputError(f"A convolution of {self.shape} would pass the limit of {_MAX_CONV_VALUES:,} values.")
+        self.activation  # noqa: B018  It refuses an unknown function.
+
+    @cached_property
+    def activation(self) -> Activation:
+        return Activation(self.function)
+
+    @property
+    def frame_size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (self.shape[2], *self.shape[:2]) if self.channels_first else self.shape
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        sides = zip(self.shape[:2], self.weight.shape[:2], strict=True)
+        return (*((side - kernel) // self.stride + 1 for side, kernel in sides), len(self.bias))
+
+    @property
+    def added_width(self) -> int:
+        """How many more features it gives than it takes. Usually negative."""
+        return math.prod(self.output_shape) - len(self.starts) * self.frame_size
+
+    def passed(self, width: int) -> list[slice]:
+        """The stretches of `width` features that are no part of the image."""
+        ends = [start + self.frame_size for start in self.starts]
+        return [slice(*pair) for pair in zip([0, *ends], [*self.starts, width], strict=True) if pair[0] < pair[1]]
+
+    def image(self, x: Any) -> Any:
+        """[batch, height, width, frames * channels], from features of NumPy or JAX."""
+        frames = [x[..., start : start + self.frame_size].reshape(-1, *self.stored_shape) for start in self.starts]
+        frames = [frame.transpose(0, 2, 3, 1) for frame in frames] if self.channels_first else frames
+        return x.__array_namespace__().concat(frames, axis=-1) if len(frames) > 1 else frames[0]
+
+    def __call__(self, x: Array) -> Array:
+        image = np.ascontiguousarray(self.image(x))
+        (batch, height, width, channels), (rows, columns, _, outputs) = image.shape, self.weight.shape
+        # A row of a patch is one run of memory, which copies far faster than its pixels one by one.
+        windows = sliding_window_view(
+            image.reshape(batch, height, width * channels), (rows, columns * channels), (1, 2)
+        )
+        patches = windows[:, :: self.stride, :: self.stride * channels].reshape(-1, self.weight.size // outputs)
+        y = patches.dot(self.weight.reshape(-1, outputs))
+        y += self.bias
+        feature_map = self.activation(y).reshape(*x.shape[:-1], math.prod(self.output_shape))
+        return np.concatenate([*(x[..., part] for part in self.passed(x.shape[-1])), feature_map], -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,9 +273,9 @@ class LSTM:
         return hidden, np.concatenate([hidden, cell], -1)
 
 
-Layer = Dense | Activation | LayerNorm | GRU | LSTM
+Layer = Dense | Activation | Conv | LayerNorm | GRU | LSTM
 Recurrent = (GRU, LSTM)
-LAYER_KINDS: dict[str, type[Layer]] = {layer.kind: layer for layer in (Dense, Activation, LayerNorm, GRU, LSTM)}
+LAYER_KINDS: dict[str, type[Layer]] = {layer.kind: layer for layer in get_args(Layer)}
 
 
 def output_width(layers: tuple[Layer, ...], width: int) -> int:
@@ -195,6 +285,8 @@ def output_width(layers: tuple[Layer, ...], width: int) -> int:
             continue
         if isinstance(layer, Dense):
             takes, gives = layer.weight.shape
+        elif isinstance(layer, Conv):
+            takes, gives = max(width, layer.starts[-1] + layer.frame_size), width + layer.added_width
         elif isinstance(layer, LayerNorm):
             takes = gives = len(layer.scale)
         elif isinstance(layer, Recurrent):

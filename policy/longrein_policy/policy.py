@@ -90,7 +90,10 @@ class Policy:
 
     def step(self, observation: Any, state: Any = None) -> tuple[Array, Array | None]:
         """The action and the state to pass next. None starts an episode, and is all a stateless policy has."""
-        features = encode(self.inputs, observation)
+        return self.step_features(encode(self.inputs, observation), state)
+
+    def step_features(self, features: Array, state: Any = None) -> tuple[Array, Array | None]:
+        """`step`, for an observation that is already flat float32, with its discrete inputs one-hot."""
         if not self.state_size:
             return self._forward(features, _NO_STATE)[0], None
         state = self._checked_state(state, (*features.shape[:-1], self.state_size))

@@ -1,36 +1,39 @@
 """Longrein's own protocol: an `act` request, and the frames of an episode on a socket."""
 
+import base64
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from longrein_policy.inputs import Input
 from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
 from longrein_serving.served import Served
-from longrein_serving.wire import check_batch, parse_object, to_array
+from longrein_serving.wire import check_batch, from_base64, parse_object, to_array
 
 
 def act(served: Served, body: bytes) -> dict[str, Any]:
     request, policy = parse_object(body, ("observation", "observations", "state")), served.policy
     if ("observation" in request) == ("observations" in request):
         raise InputError("The request needs either the key 'observation' or, for a batch, 'observations'.")
-    state = request.get("state")
-    if state is not None:
-        if not policy.state_size:
-            raise InputError("This policy has no hidden state, so 'state' must be null or left out.")
+    is_batch, state = "observations" in request, request.get("state")
+    arrays = _batch(policy, request["observations"]) if is_batch else _one(policy, request["observation"])
+    if state is not None and not policy.state_size:
+        raise InputError("This policy has no hidden state, so 'state' must be null or left out.")
+    has_images = any(spec.image for spec in policy.inputs)  # Then the state may hold earlier frames.
+    if has_images and isinstance(state, str):
+        batch = next(iter(arrays.values())).shape[:is_batch]
+        state = from_base64(state, "state", (*batch, policy.state_size))
+    elif state is not None:
         state = to_array(state, "state")
-    if "observation" in request:
-        action, state = policy.step(_one(policy, request["observation"]), state)
-        return {
-            "action": action.tolist(),
-            "state": None if state is None else state.tolist(),
-            "version": served.version,
-        }
-    actions, state = policy.step(_batch(policy, request["observations"]), state)
-    hidden_state = {} if state is None else {"state": state.tolist()}
-    return {"actions": actions.tolist(), **hidden_state, "version": served.version}
+    action, state = policy.step(arrays, state)
+    if state is not None:
+        state = base64.b64encode(state.astype("<f4").tobytes()).decode() if has_images else state.tolist()
+    if not is_batch:
+        return {"action": action.tolist(), "state": state, "version": served.version}
+    return {"actions": action.tolist(), **({} if state is None else {"state": state}), "version": served.version}
 
 
 class Episode:
@@ -42,13 +45,15 @@ class Episode:
 
     def answer_binary(self, frame: bytes) -> bytes:
         policy = self.served.policy
-        size = sum(spec.size for spec in policy.inputs)
-        if len(frame) != 4 * size:
-            raise InputError(f"The frame has {len(frame)} bytes; expected {4 * size}: {size} little-endian float32.")
-        values, start, observation = np.frombuffer(frame, "<f4"), 0, {}
-        for spec in policy.inputs:
-            observation[spec.name] = values[start : start + spec.size].reshape(spec.shape)
-            start += spec.size
+        types = [np.dtype("u1" if spec.image == "uint8" else "<f4") for spec in policy.inputs]
+        size = sum(spec.size * dtype.itemsize for spec, dtype in zip(policy.inputs, types, strict=True))
+        if len(frame) != size:
+            runs = (f"{spec.size} {spec.image or 'little-endian float32'}" for spec in policy.inputs)
+            raise InputError(f"The frame has {len(frame)} bytes; expected {size}: {', then '.join(runs)}.")
+        start, observation = 0, {}
+        for spec, dtype in zip(policy.inputs, types, strict=True):
+            observation[spec.name] = np.frombuffer(frame, dtype, spec.size, start).reshape(spec.shape)
+            start += spec.size * dtype.itemsize
         action, self._state = policy.step(observation, self._state)
         return action.astype("<f4", copy=False).tobytes()
 
@@ -69,7 +74,8 @@ class Episode:
 def _one(policy: Policy, observation: Any) -> dict[str, Array]:
     arrays = {}
     for spec in policy.inputs:
-        array = arrays[spec.name] = to_array(spec.pick(observation, len(policy.inputs) == 1), spec.name)
+        value = _pick(policy, spec, observation)
+        array = arrays[spec.name] = _image(spec, value) if _is_encoded(spec, value) else to_array(value, spec.name)
         if array.shape != spec.shape:
             hint = " A batch goes under 'observations' in an act request." * (array.shape[1:] == spec.shape)
             raise InputError(f"Input {spec.name!r} has shape {array.shape}; expected {spec.shape}.{hint}")
@@ -82,12 +88,27 @@ def _batch(policy: Policy, observations: Any) -> dict[str, Array]:
         raise InputError("'observations' must be a list of observations.")
     arrays = {}
     for spec in policy.inputs:
-        pick = partial(spec.pick, is_sole=len(policy.inputs) == 1)
+        pick = partial(_pick, policy, spec)
         rows = list(map(pick, observations)) if isinstance(observations, list) else pick(observations)
         if not isinstance(rows, list):
             raise InputError(f"Input {spec.name!r} must be a list with one row for each observation.")
         check_batch(len(rows))
-        array = arrays[spec.name] = to_array(rows, spec.name)
+        is_encoded = all(_is_encoded(spec, row) for row in rows)
+        array = np.array([_image(spec, row) for row in rows]) if is_encoded else to_array(rows, spec.name)
+        arrays[spec.name] = array
         if array.shape[1:] != spec.shape:
             raise InputError(f"Each row of input {spec.name!r} has shape {array.shape[1:]}; expected {spec.shape}.")
     return arrays
+
+
+def _pick(policy: Policy, spec: Input, observation: Any) -> Any:
+    is_sole = len(policy.inputs) == 1
+    return observation if is_sole and _is_encoded(spec, observation) else spec.pick(observation, is_sole)
+
+
+def _is_encoded(spec: Input, value: Any) -> bool:
+    return spec.image is not None and isinstance(value, str)
+
+
+def _image(spec: Input, text: str) -> Array:
+    return from_base64(text, spec.name, spec.shape, spec.image or "float32")

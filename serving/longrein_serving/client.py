@@ -1,5 +1,6 @@
 """A policy on a server, called like a local one. Loads no Ray."""
 
+import base64
 import json
 import math
 import threading
@@ -56,7 +57,7 @@ class Client:
             self.close()
             raise
         self._path = f"{root}/{description['name']}/act"
-        self._inputs = [Input(spec["shape"], spec["path"]) for spec in description["inputs"]]
+        self._inputs = [Input(spec["shape"], spec["path"], image=spec.get("image")) for spec in description["inputs"]]
         self._dtype = np.dtype(description["action"]["dtype"])
         self.version, self.state_size = description["version"], description["state_size"]
         self.control_period = description["control_period"]
@@ -73,12 +74,17 @@ class Client:
         arrays = {spec.name: _numbers(spec.pick(observation, is_sole), spec.name) for spec in self._inputs}
         first = self._inputs[0]
         plural = "s" * (arrays[first.name].ndim > len(first.shape))
-        request: dict[str, Any] = {f"observation{plural}": {name: array.tolist() for name, array in arrays.items()}}
+        values = {spec.name: _as_json(spec, arrays[spec.name]) for spec in self._inputs}
+        request: dict[str, Any] = {f"observation{plural}": values}
         if self.state_size and state is not None:
-            request["state"] = _numbers(state, "state").tolist()
+            state, has_images = _numbers(state, "state"), any(spec.image for spec in self._inputs)
+            request["state"] = _base64(state, "<f4") if has_images else state.tolist()
         answer = self._call("POST", self._path, json.dumps(request).encode())
-        self.version, state = answer["version"], answer.get("state")
-        return np.array(answer[f"action{plural}"], self._dtype)[()], state and np.array(state, np.float32)
+        action, state = np.array(answer[f"action{plural}"], self._dtype), answer.get("state")
+        self.version = answer["version"]
+        if isinstance(state, str):
+            state = np.frombuffer(base64.b64decode(state), "<f4").reshape(*action.shape[: len(plural)], -1)
+        return action[()], None if state is None else np.array(state, np.float32)
 
     def close(self) -> None:
         self._connection.close()
@@ -138,3 +144,17 @@ def _numbers(value: Any, name: str) -> Array:
     except (ValueError, TypeError):
         pass
     raise InputError(f"Input {name!r} must be an array of numbers, with rows of equal length.")
+
+
+def _as_json(spec: Input, array: Array) -> Any:
+    """An image goes as bytes, unless they would lose something. The server then names what is wrong with it."""
+    dtype = "u1" if spec.image == "uint8" else "<f4"
+    if not spec.image or (spec.image == "uint8" and array.dtype != np.uint8):
+        return array.tolist()
+    if array.shape[1:] == spec.shape:
+        return [_base64(image, dtype) for image in array]
+    return _base64(array, dtype) if array.shape == spec.shape else array.tolist()
+
+
+def _base64(array: Array, dtype: str) -> str:
+    return base64.b64encode(array.astype(dtype).tobytes()).decode()

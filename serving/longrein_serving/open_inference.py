@@ -41,7 +41,10 @@ def server_metadata() -> dict[str, Any]:
 
 def model_metadata(served: Served) -> dict[str, Any]:
     policy = served.policy
-    inputs = [_spec(spec.name, "int64" if spec.categories else "float32", (-1, *spec.shape)) for spec in policy.inputs]
+    inputs = [
+        _spec(spec.name, "int64" if spec.categories else spec.image or "float32", (-1, *spec.shape))
+        for spec in policy.inputs
+    ]
     hidden_state = [_spec(STATE, "float32", (-1, policy.state_size))] if policy.state_size else []
     return {
         "name": served.name,

@@ -110,11 +110,11 @@ components:
       type: [number, boolean, array]
       items: &numbers {$ref: "#/components/schemas/Numbers"}
     Observation:
-      description: Numbers, or lists and objects of them, nested as in the environment or keyed by input name.
-      type: [number, boolean, array, object]
+      description: Numbers, or lists and objects of them, nested as in the environment or keyed by input name. An image may be base64 of its pixels.
+      type: [number, boolean, array, object, string]
     State:
-      description: The hidden state from the last answer. Null starts an episode, and is the state of a policy that is not recurrent.
-      type: [array, "null"]
+      description: The hidden state from the last answer. Null starts an episode, and is the state of a policy that is not recurrent. For a policy with images it is base64 of little-endian float32.
+      type: [array, string, "null"]
       items: *numbers
     ActRequest:
       type: object
@@ -171,6 +171,7 @@ components:
               path: {description: The keys and positions that lead to it., type: array, items: {type: [string, integer]}}
               categories: &categories {<<: *integers, description: How many values each discrete element can take.}
               start: &start {<<: *integers, description: Each discrete element's lowest value.}
+              image: {description: Only for an image. The type of its pixels when they are sent as bytes., enum: [uint8, float32]}
         action:
           type: object
           required: [shape, dtype]

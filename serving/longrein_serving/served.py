@@ -1,6 +1,6 @@
 """One version of a policy, and what callers are told about it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 from longrein_policy.exporters.summary import summarize_robot
@@ -45,7 +45,7 @@ def _interface(policy: Policy) -> dict[str, Any]:
     else:
         action |= {"categories": head.categories, "start": head.start}
     return {
-        "inputs": [{"name": spec.name, **asdict(spec)} for spec in policy.inputs],
+        "inputs": [{"name": spec.name, **spec.as_json()} for spec in policy.inputs],
         "action": action,
         "history": policy.history,
         "state_size": policy.state_size,

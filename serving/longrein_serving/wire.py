@@ -1,6 +1,8 @@
 """From untrusted bytes to JSON objects and arrays, within stated limits, and from answers back to bytes."""
 
+import base64
 import json
+import math
 import re
 from array import array
 from collections.abc import Collection
@@ -107,6 +109,18 @@ def to_array(value: Any, name: str) -> Array:
         raise InputError(f"Input {name!r} must hold only numbers, not {json.dumps(found)[:40]}.") from None
     except OverflowError:
         raise InputError(f"Input {name!r} holds a number too large for float32.") from None
+
+
+def from_base64(text: str, name: str, shape: tuple[int, ...], dtype: str = "float32") -> Array:
+    """An array of that shape, from its little-endian bytes."""
+    try:
+        data = base64.b64decode(text, validate=True)
+    except ValueError:
+        raise InputError(f"Input {name!r} must hold only numbers, or be base64, not {quoted(text)}.") from None
+    kind = np.dtype(dtype).newbyteorder("<")
+    if len(data) != (size := math.prod(shape) * kind.itemsize):
+        raise InputError(f"Input {name!r} has {len(data)} bytes; expected {size}: {dtype} of shape {shape}.")
+    return np.frombuffer(data, kind).reshape(shape)
 
 
 def check_batch(size: int) -> None:

@@ -10,7 +10,7 @@ from c_programs import build, play_c
 from longrein_policy.file import to_bytes
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import ACTIVATIONS, GRU, LAYER_KINDS, LSTM, Activation, Dense, LayerNorm
+from longrein_policy.layers import ACTIVATIONS, GRU, LAYER_KINDS, LSTM, Activation, Conv, Dense, LayerNorm
 from longrein_policy.policy import Policy
 from longrein_policy.probes import play, with_own_probes
 
@@ -32,6 +32,8 @@ def random_layer(rng, kind, width):
     def weights(*shape):
         return rng.normal(size=shape) / np.sqrt(shape[0])
 
+    if kind == "conv":
+        return random_conv(rng, width, weights)
     return {
         "dense": (Dense(weights(width, n), weights(n)), n),
         "activation": (Activation(rng.choice(list(ACTIVATIONS)).item(), rng.uniform(0.1, 2)), width),
@@ -41,11 +43,26 @@ def random_layer(rng, kind, width):
     }[kind]
 
 
+def random_conv(rng, width, weights):
+    """Of an image that lies anywhere among the features."""
+    sizes = rng.integers(1, [7, 7, 4, 4])
+    while sizes.prod() > width:
+        sizes[rng.choice(np.flatnonzero(sizes > 1))] -= 1
+    *shape, frames = sizes.tolist()
+    starts = np.sort(rng.integers(width - sizes.prod() + 1, size=frames)) + np.prod(shape) * np.arange(frames)
+    kernel, outputs = (*rng.integers(1, sizes[:2] + 1), frames * shape[2]), rng.integers(1, 11)
+    weight = weights(np.prod(kernel), outputs).reshape(*kernel, outputs)
+    function = rng.choice(["relu", "elu", "tanh"]).item()
+    layer = Conv(weight, weights(outputs), rng.integers(1, 3), shape, starts, rng.integers(2), function)
+    return layer, width + layer.added_width
+
+
 def any_policy(rng):
     """Each kind of layer is in half of them."""
     shape = rng.integers(1, 4, rng.integers(3)).tolist()
     nested = (Input(shape, ("arm", 0)), Input((2,), ("mode",), (2, 3), (-1, 4)))
-    inputs, history = nested if rng.integers(2) else (Input(shape),), int(rng.choice([1, 1, 2, 4]))
+    inputs = [nested, (Input(shape),), (Input((6, 5, 2), image="float32"),)][rng.integers(3)]
+    history = int(rng.choice([1, 1, 2, 4]))
     width, head, layers = history * sum(spec.width for spec in inputs), HEADS[rng.integers(len(HEADS))], []
     normalizer = Normalizer(rng.normal(size=width), rng.uniform(0.5, 2, width), rng.choice([None, 2]))
     for kind in rng.permutation([kind for kind in LAYER_KINDS if rng.integers(2)]):

@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import longrein
 from longrein import InputError
+from toy_envs import Camera
 
 torch = pytest.importorskip("torch")
 sb3 = pytest.importorskip("stable_baselines3")
@@ -43,13 +45,14 @@ def make(algo, observations=BOX, actions=BOUNDED, normalize=None, use_sde=False,
         env = vec_env.VecNormalize(env, **normalize)
         for _ in range(5):
             env.reset()
-    policy = "MultiInput" if isinstance(observations, spaces.Dict) else "Mlp"
+    is_camera = observations.shape and max(observations.shape) >= 36
+    policy = "MultiInput" if isinstance(observations, spaces.Dict) else "Cnn" if is_camera else "Mlp"
     policy += "LstmPolicy" if algo is contrib.RecurrentPPO else "Policy"
     extra = {"buffer_size": 10} if algo in (sb3.SAC, sb3.TD3, sb3.DQN, contrib.TQC) else {"n_steps": 64}
     extra |= {"use_sde": True} if use_sde else {}
     model = algo(policy, env, policy_kwargs={"net_arch": [12, 7], **policy_kwargs}, seed=0, **extra)
     for parameter in model.policy.parameters():
-        nn.init.normal_(parameter, std=0.4)
+        nn.init.normal_(parameter, std=min(0.4, 1.5 / parameter[0].numel() ** 0.5) if parameter.numel() > 999 else 0.4)
     return model
 
 
@@ -156,6 +159,35 @@ def test_a_custom_activation_must_be_named(tmp_path, load, observations, assert_
     with pytest.raises(InputError, match="--activation"):
         load(tmp_path)
     assert_plays(load(tmp_path, activation="leaky_relu:0.3")[0], observations(5), predictions(model, observations(5)))
+
+
+CAMERA = spaces.Box(0, 255, (3, 44, 52), np.uint8)
+CAMERAS = spaces.Dict(a=CAMERA, b=BOX, c=spaces.Box(0, 255, (1, 36, 36), np.uint8), d=spaces.Discrete(3))
+
+
+@pytest.mark.parametrize(
+    ("algo", "space", "options"),
+    [
+        (sb3.PPO, CAMERA, {}),
+        (sb3.PPO, CAMERAS, {"share_features_extractor": False}),
+        (sb3.SAC, CAMERAS, {}),
+        (sb3.TD3, CAMERA, {}),
+        (contrib.RecurrentPPO, CAMERAS, {"lstm_hidden_size": 8}),
+        (sb3.PPO, spaces.Box(0, 4, (1, 36, 36)), {"normalize_images": False}),
+    ],
+)
+def test_policies_of_images(algo, space, options, tmp_path, load, assert_plays):
+    model = make(algo, space, spaces.Box(-99, 99, (2,)), **options)
+    model.save(tmp_path / "model.zip")
+    rows = [space.sample() for _ in range(6)]
+    assert_plays(load(tmp_path / "model.zip")[0], rows, predictions(model, rows))
+
+
+def test_an_image_is_taken_as_the_environment_gives_it(tmp_path, assert_plays):
+    model = make(sb3.PPO, Camera.observation_space, Camera.action_space)
+    model.save(tmp_path / "model.zip")
+    rows = [Camera.observation_space.sample() for _ in range(6)]
+    assert_plays(longrein.load_policy(tmp_path / "model.zip", env="toy_envs:Camera"), rows, predictions(model, rows))
 
 
 def test_what_cannot_be_expressed_is_refused(tmp_path, load):

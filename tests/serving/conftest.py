@@ -21,6 +21,10 @@ POLICIES = {
     "plain": random_policy(env="HalfCheetah-v5", control_period=0.05),
     "memory": random_policy(hidden=(16,), memory="lstm"),
     "keyed": random_policy((Input((3,), ("z",)), Input((3,), ("a",)))),
+    "camera": random_policy(
+        (Input((5, 3), ("eye",), image="uint8"), Input((2,), ("arm",)), Input((2, 2), ("depth",), image="float32")),
+        history=2,
+    ),
     "one-key": random_policy((Input((17,), ("state",)),)),
     "choice": random_policy((Input((), categories=(5,)),), head=ChoiceHead((3,), start=(-1,))),
     "nested": random_policy(

@@ -86,7 +86,7 @@ def test_making_a_trainer_leaves_the_users_own_generators_alone():
 
 
 def test_a_group_that_neither_network_sees_is_never_read():
-    with pytest.raises(InputError, match=r"'camera' is an image.*leave it out of both"):
+    with pytest.raises(InputError, match=r"'camera' is a stack of images.*leave it out of both"):
         trainer(f"env=troubled_envs:Filmed network.actor_obs=state {PPO}")
     running = advance(trainer(f"env=troubled_envs:Filmed network.actor_obs=state network.critic_obs=state {PPO}"))
     assert running.engine.envs.obs.shape == (4, 1)

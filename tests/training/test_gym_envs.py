@@ -104,7 +104,7 @@ def test_an_exception_in_a_subprocess_shows_the_users_own_traceback():
         ("toy_envs:Faulty", {"fault": "raises", "at": 2}, "health.skip_errors=true"),
         ("toy_envs:Faulty", {"fault": "exits"}, "failed: sys.exit(0) was called in"),
         ("toy_envs:Counter", {"max_episode_steps": 0.5}, "expected a number of steps"),
-        ("toy_envs:Camera", {}, "is an image"),
+        ("toy_envs:Stacked", {}, "is a stack of images"),
         ("toy_envs:Wordy", {}, "'name' has the unsupported space Text"),
         ("toy_envs:DictActions", {}, "action space Dict"),
     ],

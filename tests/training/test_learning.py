@@ -8,6 +8,7 @@ import pytest
 
 from longrein_policy.file import from_bytes, to_bytes
 from longrein_policy.shared.errors import DivergedError, InputError
+from longrein_training.algorithms.sac.algorithm import Features
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source
 from longrein_training.trial_spec import make_trial_spec
@@ -39,7 +40,9 @@ def test_sacs_critics_learn_the_known_values_from_several_steps(critic, truncate
     sac = advance(trainer(f"{env} {SMALL_SAC} {given} gamma=0.5 lr_schedule=linear steps=2000")).engine.algorithm
     norm_obs = sac.obs_normalizer.for_policy(sac.state.obs_rms)(np.array([[0], [0 if truncates else 1]], np.float32))
     action, _ = sac.act(sac.state.carry.actor.params, norm_obs, np.zeros((2, 1)))
-    q_values = sac.critic_kind.q_values(sac.critic_outputs(sac.state.carry.critics.params, norm_obs, action))
+    q_values = sac.critic_kind.q_values(
+        sac.critic_outputs(sac.state.carry.critics.params, Features(norm_obs, norm_obs), action)
+    )
     scale = sac.state.reward_scale.divisor if critic == "distributional" else 1
     np.testing.assert_allclose(scale * np.hstack(q_values).T, [values, values], atol=0.05)
 

@@ -8,6 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 from longrein_training.algorithms.ppo.algorithm import Batch
 from longrein_training.algorithms.ppo.losses import gae, policy_loss, value_loss
+from longrein_training.nn.images import Images
 from longrein_training.nn.normalizers import RewardScaler, RunningMeanStd, scale_rewards
 from longrein_training.nn.optimizer import TrainState
 from trainers import trainer
@@ -64,7 +65,7 @@ def test_the_actors_loss_subtracts_the_entropy_bonus_and_the_critic_learns_the_r
     obs, raw_action = np.ones((2, 1), np.float32), np.array([[1.0], [2.0]], np.float32)
     old_log_prob = np.array([-0.5, -2.0]) - np.log([1.5, 1.1])
     batch = Batch(obs, obs, None, raw_action, old_log_prob, np.array([1.0, -1.0]), np.array([2.0, 4.0]))
-    loss, metrics = ppo.actor_loss(actor, batch, None)
+    loss, metrics = ppo.actor_loss(actor, batch, None, Images({}, None))
     entropy = 0.5 * np.log(2 * np.pi * np.e)
     assert (metrics["actor_loss"], metrics["entropy"]) == pytest.approx((-0.05, entropy), 1e-5)
     assert loss == pytest.approx(-0.05 - 0.5 * entropy)

@@ -53,7 +53,7 @@ def assert_pinned(arrays, checkpoint):
 @pytest.mark.parametrize("folder", cases("ppo*", "sac*"))
 def test_training_gives_the_pinned_weights_from_the_start_and_from_mid_episode(folder):
     run, trial, half, last = parts_of(folder)
-    init_policy = read_policy(run.initial_policy) if run.settings.init_from else None
+    init_policy = read_policy(run.source_copies["init_from"]) if run.settings.init_from else None
     running = trainer(run.settings_of(trial), init_policy=init_policy)
     assert_pinned(advance(running).snapshot().arrays, last)
     assert half.arrays()["episodes/lengths"].any()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,19 @@ from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location, MissingFileError
 from longrein_training.migrations import FORMAT_VERSION, Flat, upgrade_arrays, upgrade_settings
 
-MANIFEST, POLICY, INIT_POLICY = "checkpoint.json", "policy.safetensors", "init.safetensors"
-_OUR_FILES = re.compile(r"checkpoint\.json|(policy|init|state-\d+)\.safetensors|\.[0-9a-f]{32}\.partial")
+MANIFEST, POLICY = "checkpoint.json", "policy.safetensors"
+_OUR_FILES = re.compile(r"checkpoint\.json|(policy|init|teacher|state-\d+)\.safetensors|\.[0-9a-f]{32}\.partial")
 _FILE_BYTES = 2**24  # Arrays are spread over files of about this size, so only one file is in memory at a time.
 _QUICK_BYTES = 2**22
 
 
 class DamagedCheckpointError(InputError):
     pass
+
+
+def source_file(key: str) -> str:
+    """The name of the copy, in a run or a checkpoint, of the policy that this setting names."""
+    return f"{key.rpartition('.')[2].removesuffix('_from')}.safetensors"
 
 
 def _checksum(data: bytes) -> str:
@@ -44,7 +49,7 @@ class Snapshot:
     arrays: Mapping[str, Array]
     policy: Policy
     details: Mapping[str, Any]  # JSON for the manifest, with at least `steps`.
-    init_policy: Policy | None = None
+    sources: Mapping[str, Policy] = field(default_factory=dict)  # The policies that settings name, by key.
 
     def write(self, folder: Path) -> None:
         """Into an empty folder that nothing reads yet."""
@@ -78,8 +83,8 @@ class Snapshot:
             data = safetensors.numpy.save({name: np.asarray(self.arrays[name], order="C") for name in group})
             yield listed(next(free_names), data, group)
         yield listed(POLICY, to_bytes(self.policy), [])
-        if self.init_policy:
-            yield listed(INIT_POLICY, to_bytes(self.init_policy), [])
+        for key, policy in self.sources.items():
+            yield listed(source_file(key), to_bytes(policy), [])
         manifest = {"format_version": FORMAT_VERSION, **self.details, "files": entries}
         yield MANIFEST, json.dumps({**manifest, "sha256": _checksum(_canonical(manifest))}, indent=1).encode()
 
@@ -151,11 +156,11 @@ class Checkpoint:
             problem = "is missing"
         raise DamagedCheckpointError(f"The checkpoint {self.location} is damaged: {name} {problem}.")
 
-    def init_policy(self) -> Policy | None:
-        """That of `init_from`."""
-        if INIT_POLICY not in self.manifest["files"]:
-            return None
-        return from_bytes(self.read(INIT_POLICY), str(self.location / INIT_POLICY))
+    def source(self, key: str) -> Policy:
+        """The policy that this setting named."""
+        if (name := source_file(key)) not in self.manifest["files"]:
+            raise DamagedCheckpointError(f"The checkpoint {self.location} is damaged: it lists no {name}.")
+        return from_bytes(self.read(name), str(self.location / name))
 
     def arrays(self) -> Mapping[str, Array]:
         """By the names that they have now, whichever version saved them."""

@@ -57,6 +57,7 @@ MIGRATIONS = [
             "legacy.actor_sees_privileged": True,
             "legacy.stores_unread_obs": True,
             "legacy.auto_physics_is_jax": True,
+            "legacy.flattens_images": True,
         },
         renamed_arrays={
             r"^episodes/features$": "episodes/obs",

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -11,7 +11,7 @@ import numpy as np
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import DivergedError
 from longrein_training import process
-from longrein_training.checkpoint import INIT_POLICY, Checkpoint, Snapshot
+from longrein_training.checkpoint import Checkpoint, Snapshot, source_file
 from longrein_training.engines import open_engine
 from longrein_training.envs.health import OVERFLOW_METRIC
 from longrein_training.envs.interface import EnvRequest
@@ -37,15 +37,18 @@ _LONG_EPISODE = 5000  # Steps.
 
 
 class Trainer:
-    def __init__(self, request: EnvRequest, init_policy: Policy | None, tell: Callable[[str], None]) -> None:
-        """The settings are the request's, with one seed. `tell` shows the user a note or a warning."""
+    def __init__(self, request: EnvRequest, sources: Mapping[str, Policy], tell: Callable[[str], None]) -> None:
+        """The settings are the request's, with one seed, and `sources` the policies that they name, by key.
+
+        `tell` shows the user a note or a warning.
+        """
         self.settings, self._tell = request.settings, tell
         (self.seed,) = self.settings.seeds
         if self.settings.engine == "jax":  # Making an MJX environment starts JAX.
             process.prepare_jax(self.settings.resources.learner_threads)
         seed_global_generators(self.seed)
         source = env_source(request)
-        self.trial = make_trial_spec(self.settings, source.spec, init_policy)
+        self.trial = make_trial_spec(self.settings, source.spec, sources)
         self.trial.check_memory()
         seed_global_generators(self.seed)  # Again, as the first check runs for as many steps as fit its time.
         self.engine = open_engine(self.trial, source, request)
@@ -108,13 +111,14 @@ class Trainer:
         for name, array in Subtree(arrays, "learner").items():
             if not name.startswith("replay/") and not np.isfinite(array).all():
                 raise DivergedError(f"{name} is not finite.")
-        init_policy, settings = self.trial.init_policy, flat_settings(self.settings)
+        sources = self.trial.sources
+        settings = flat_settings(self.settings) | {key: source_file(key) for key in sources}
         details = {key: policy.origin[key] for key in ("algo", "seed", "steps", "return_mean")}
         details["diverged"] = self.engine.divergences.count
         if self.trial.env.source_hash:
             details["env_source_hash"] = self.trial.env.source_hash
-        details |= {"seconds": self.seconds, "settings": settings | {"init_from": INIT_POLICY if init_policy else None}}
-        return Snapshot(self.history.save() | self._lr.save() | arrays, policy, details, init_policy)
+        details |= {"seconds": self.seconds, "settings": settings}
+        return Snapshot(self.history.save() | self._lr.save() | arrays, policy, details, sources)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.arrays()

@@ -1,6 +1,7 @@
 """What a trial will train, worked out and checked without JAX, so that mistakes show before Ray starts."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -12,8 +13,9 @@ import psutil
 from longrein_policy.file import MAX_BYTES
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.history import stack_episode
+from longrein_policy.images import Encoder, conv_layers, image_layout
 from longrein_policy.inputs import Input, Normalizer, encode
-from longrein_policy.layers import Array, Layer
+from longrein_policy.layers import Array, Conv, Layer
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import probe_observations
 from longrein_policy.shared.errors import InputError, missing_extra
@@ -34,13 +36,18 @@ class TrialSpec:
     actor_inputs: tuple[Input, ...]  # What the policy asks for.
     critic_inputs: tuple[Input, ...]
     head: Head
-    init_policy: Policy | None  # That of `init_from`, which gives the actor's layers and normaliser.
+    sources: Mapping[str, Policy]  # The policies that settings name, by key.
+
+    @property
+    def init_policy(self) -> Policy | None:
+        """It gives the actor's layers and normaliser."""
+        return self.sources.get("init_from")
 
     @cached_property
     def layout(self) -> ObsLayout:
         kept = self._actor_frame if self._is_critic_privileged else np.append(self._actor_frame, self._critic_frame)
         history = self.init_policy.history if self.init_policy else self.settings.network.history
-        return ObsLayout(self.env.width, history, np.unique(kept))
+        return ObsLayout(self.env.width, history, np.unique(kept), self.env.images)
 
     @cached_property
     def policy_columns(self) -> Array:
@@ -76,8 +83,40 @@ class TrialSpec:
         return 2 * self.layout.width + self.head.width + 2
 
     @property
+    def kept_frames(self) -> int:
+        """Of each image, between iterations. A step that ends an episode adds two."""
+        algorithm = self.settings.algorithm
+        return algorithm.buffer_size + 2 * self.settings.num_envs * (self.layout.history + algorithm.delay + 1)
+
+    @property
+    def frame_capacity(self) -> int:
+        return self.kept_frames + 2 * self.settings.iteration_steps
+
+    @property
     def actor_weights(self) -> int:
-        return self._weights([len(self.actor_columns), *self.settings.network.hidden, self.head.width])
+        return self._weights(self.actor_columns, [*self.settings.network.hidden, self.head.width])
+
+    def columns_for(self, key: str) -> Array:
+        """The columns of a frame that the policy of that setting reads, without noise."""
+        policy = self.sources[key]
+        same_width = tuple(group for group in self.env.inputs if group.width == policy.frame_width)
+        return self.env.columns(_inputs_for(policy, key, self.env, same_width))
+
+    def encoder(self, columns: Array) -> tuple[list[Conv], int]:
+        """The convolutions for the images among these columns, with weights of zero, and the width that they give."""
+        layout, encoders = self.layout, []
+        for column, image in layout.images.items():
+            if starts := layout.starts(columns)[layout.frame_columns[columns] == column].tolist():
+                shape, channels_first = image_layout(image.shape)
+                filters, sides, channels = [], np.array(shape[:2]), len(starts) * shape[2]
+                for outputs, kernel_side, stride in self.settings.network.conv:
+                    kernel = np.minimum(kernel_side, sides)
+                    filters.append((np.zeros((*kernel, channels, outputs), np.float32), np.zeros(outputs), stride))
+                    sides, channels = (sides - kernel) // stride + 1, outputs
+                encoders.append(Encoder(shape, channels_first, starts, filters))
+        width = int(layout.features[columns].sum())
+        layers = conv_layers(width, [encoder for encoder in encoders if encoder.filters])
+        return layers, width + sum(layer.added_width for layer in layers)
 
     def notes(self) -> list[str]:
         """For the user: the environment's warnings, and what the networks do not see, unless they chose the groups."""
@@ -121,16 +160,20 @@ class TrialSpec:
     def check_memory(self, available: float | None = None) -> None:
         """Refuse a rollout, a replay buffer or networks that the memory cannot hold."""
         settings, available = self.settings, available or psutil.virtual_memory().total
-        critic_widths = [len(self.critic_columns), *settings.network.critic_widths, 1]
+        critic_widths = [*settings.network.critic_widths, 1]
+        frame_bytes = sum(image.size * np.dtype(image.image).itemsize for image in self.layout.images.values())
+        encoders = [*self.encoder(self.actor_columns)[0], *self.encoder(self.critic_columns)[0]]
+        # A gradient step holds each convolution's patches and their gradients.
+        patches = sum(math.prod(layer.output_shape[:2]) * layer.weight[..., 0].size for layer in encoders)
         needs = {
             # A rollout is held several times over, and the critic runs on all of it at once.
-            f"'num_envs' or '{settings.algo}.rollout'": (
-                4 * settings.iteration_steps * (4 * self.transition_width + max(critic_widths))
-            ),
-            f"'{settings.algo}.buffer'": 4 * settings.algorithm.buffer_size * self.transition_width,
+            f"'num_envs' or '{settings.algo}.rollout'": settings.iteration_steps
+            * (16 * self.transition_width + 4 * max(len(self.critic_columns), *critic_widths) + 4 * frame_bytes),
+            f"'{settings.algo}.buffer'": settings.algorithm.buffer_size * (4 * self.transition_width + frame_bytes),
             "'network.hidden' or 'network.critic_hidden'": (
-                _BYTES_PER_WEIGHT * (self.actor_weights + self._weights(critic_widths))
+                _BYTES_PER_WEIGHT * (self.actor_weights + self._weights(self.critic_columns, critic_widths))
             ),
+            "the size of a batch, or 'network.conv'": 12 * patches * settings.algorithm.batch_size,
         }
         if (needed := sum(needs.values())) > 0.9 * available:
             raise InputError(
@@ -138,19 +181,24 @@ class TrialSpec:
                 f"Lower {max(needs, key=needs.__getitem__)}."
             )
 
-    def _weights(self, widths: list[int]) -> int:
-        gates = {"none": 0, "gru": 3, "lstm": 4}[self.settings.network.memory]
-        return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths)) + 2 * gates * widths[-2] ** 2
+    def _weights(self, columns: Array, later_widths: list[int]) -> int:
+        encoder, width = self.encoder(columns)
+        gates, widths = {"none": 0, "gru": 3, "lstm": 4}[self.settings.network.memory], [width, *later_widths]
+        dense = sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+        return sum(layer.weight.size + layer.bias.size for layer in encoder) + dense + 2 * gates * widths[-2] ** 2
 
 
-def make_trial_spec(settings: Settings, env: EnvSpec, init_policy: Policy | None = None) -> TrialSpec:
+def make_trial_spec(settings: Settings, env: EnvSpec, sources: Mapping[str, Policy] | None = None) -> TrialSpec:
+    sources = sources or {}
+    init_policy = sources.get("init_from")
+    env = _with_chosen_images(settings, env, init_policy)
     if settings.engine == "rllib" and not (find_spec("torch") and find_spec("tree")):  # RLlib needs dm-tree.
         raise missing_extra("engine=rllib", "rllib")
     actor = _chosen(env, settings.network.actor_obs or _unprivileged(settings, env), "network.actor_obs")
     critic = _chosen(env, settings.network.critic_obs, "network.critic_obs")
     head, algorithm = env.head, ALGORITHMS[settings.algo]
     if init_policy:
-        chosen, actor = actor, _inputs_for(init_policy, env, actor)
+        chosen, actor = actor, _inputs_for(init_policy, "init_from", env, actor)
         if settings.network.actor_obs and set(chosen) != set(actor):
             names = ", ".join(group.name for group in actor)
             raise InputError(f"The policy of 'init_from' reads {names}, and 'network.actor_obs' cannot change that.")
@@ -163,7 +211,7 @@ def make_trial_spec(settings: Settings, env: EnvSpec, init_policy: Policy | None
             head = replace(head, squash=init_policy.head.squash)
     if algorithm.squash and isinstance(head, BoxHead):
         head = replace(head, squash=algorithm.squash)
-    trial = TrialSpec(settings, env, actor, critic, head, init_policy)
+    trial = TrialSpec(settings, env, actor, critic, head, sources)
     _check_algorithm(trial)
     if not init_policy and 4 * trial.actor_weights > MAX_BYTES:
         raise InputError(
@@ -171,6 +219,24 @@ def make_trial_spec(settings: Settings, env: EnvSpec, init_policy: Policy | None
             "Lower 'network.hidden'."
         )
     return trial
+
+
+def _with_chosen_images(settings: Settings, env: EnvSpec, init_policy: Policy | None) -> EnvSpec:
+    """What has an image's shape is a vector like any other, where the networks cannot take it as an image."""
+    network, flat = settings.network, set(env.inputs)
+    if network.conv and not settings.legacy.flattens_images:
+        if settings.engine != "jax" or network.first_features:
+            cause = "network.first_features" if settings.engine == "jax" else "engine=rllib"
+            warnings = [f"with {cause}, the image {group.name} is flattened." for group in env.inputs if group.image]
+            env = replace(env, warnings=(*env.warnings, *warnings))
+        else:  # An inherited actor may have statistics for each pixel.
+            names = [group.name for group in init_policy.inputs if not group.image] if init_policy else []
+            flat = {group for group in env.inputs if group.name in names}
+    inputs, noisy = (
+        tuple(replace(group, image=None) if group in flat else group for group in groups)
+        for groups in (env.inputs, env.noisy)
+    )
+    return replace(env, inputs=inputs, noisy=noisy)
 
 
 def _unprivileged(settings: Settings, env: EnvSpec) -> list[str]:
@@ -193,6 +259,9 @@ def _check_algorithm(trial: TrialSpec) -> None:
     if not algorithm.recurrent and trial.init_policy and trial.init_policy.is_recurrent:
         others = algorithms_that(lambda other: other.recurrent)
         raise InputError(f"The policy of 'init_from' is recurrent, which {name} cannot train. Use {others}.")
+    if not algorithm.images and trial.env.images:
+        others = algorithms_that(lambda other: other.images)
+        raise InputError(f"{name} cannot learn from the images of {env}. Use {others}, or set network.conv=[].")
     if algorithm.check:
         algorithm.check(trial)
 
@@ -202,17 +271,21 @@ def _chosen(env: EnvSpec, groups: list[str] | None, key: str) -> tuple[Input, ..
     return tuple(by_name[name] for name in members(list(by_name), groups or list(by_name), key))
 
 
-def _inputs_for(init_policy: Policy, env: EnvSpec, chosen: tuple[Input, ...]) -> tuple[Input, ...]:
-    """The environment's inputs that the given actor reads: by name, or else by width for an unnamed one."""
+def _inputs_for(policy: Policy, key: str, env: EnvSpec, chosen: tuple[Input, ...]) -> tuple[Input, ...]:
+    """The environment's inputs that the policy of that setting reads: by name, or else by width for an unnamed one."""
     by_name = {member.name: member for member in env.inputs}
-    if all(wanted.name in by_name and by_name[wanted.name].width == wanted.width for wanted in init_policy.inputs):
-        return tuple(by_name[wanted.name] for wanted in init_policy.inputs)
-    if len(init_policy.inputs) == len(chosen) == 1 and init_policy.inputs[0].width == chosen[0].width:
+    if all(wanted.name in by_name and _fits(wanted, by_name[wanted.name]) for wanted in policy.inputs):
+        return tuple(by_name[wanted.name] for wanted in policy.inputs)
+    if len(policy.inputs) == len(chosen) == 1 and _fits(policy.inputs[0], chosen[0]):
         return chosen
     takes, gives = (
-        ", ".join(f"{one.name}{list(one.shape)}" for one in inputs) for inputs in (init_policy.inputs, chosen)
+        ", ".join(f"{one.name}{list(one.shape)}" for one in inputs) for inputs in (policy.inputs, chosen or env.inputs)
     )
-    raise InputError(f"The policy of 'init_from' takes {takes}, and the environment gives {gives}.")
+    raise InputError(f"The policy of {key!r} takes {takes}, and the environment gives {gives}.")
+
+
+def _fits(wanted: Input, given: Input) -> bool:
+    return wanted.shape == given.shape if wanted.image else wanted.width == given.width
 
 
 def describe_init_from(trial: TrialSpec) -> str:

@@ -13,13 +13,13 @@ from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import Checkpoint
 from longrein_training.migrations import Flat, added_settings
-from longrein_training.settings.keys import dotted, flat_settings, is_fixed
+from longrein_training.settings.keys import SOURCES, dotted, flat_settings, is_fixed
 from longrein_training.settings.resolve import resolve, validate
 from longrein_training.settings.sweep import axes, configurations
 from longrein_training.settings.text import read_experiment
 
 # A checkpoint has these as one trial had them in one launch, not as the run asks for them.
-_NOT_FROM_CHECKPOINTS = ("init_from", "seeds", "steps", "resources.", "rllib.num_", "sweep.")
+_NOT_FROM_CHECKPOINTS = (*SOURCES, "seeds", "steps", "resources.", "rllib.num_", "sweep.")
 
 
 def rebuild_run(location: Location) -> Run:

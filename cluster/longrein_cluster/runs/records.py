@@ -14,7 +14,7 @@ from longrein_cluster.runs.evaluations import Evaluations
 from longrein_cluster.runs.objective import DEFAULT, Objective
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location, MissingFileError, concurrently
-from longrein_training.checkpoint import Checkpoint
+from longrein_training.checkpoint import Checkpoint, source_file
 from longrein_training.migrations import FORMAT_VERSION, Flat, upgrade_settings, with_current_keys
 
 if TYPE_CHECKING:
@@ -146,9 +146,11 @@ class Run:
         return Evaluations(self.folder(trial) / "eval")
 
     @property
-    def initial_policy(self) -> Location:
-        """A copy of `init_from`, so that a resume needs only the folder."""
-        return self.location / "init.safetensors"
+    def source_copies(self) -> dict[str, Location]:
+        """Of the policies that settings name, by key, so that a resume needs only the folder."""
+        from longrein_training.settings.keys import sources  # As in `_validate`.
+
+        return {key: self.location / source_file(key) for key in sources(self.settings)}
 
     def attempts(self) -> defaultdict[str, list[Location]]:
         """Tune's folders by trial name, oldest first. Each start of a trial has its own, so none is overwritten."""

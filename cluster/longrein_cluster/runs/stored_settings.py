@@ -1,5 +1,7 @@
 """What a checkpoint needs in order to go on outside a launch: its settings, and leave to make its environment."""
 
+from collections.abc import Mapping
+
 from longrein_cluster.runs.sources import find_checkpoint, load_source, owner_of
 from longrein_cluster.runtime.console import say
 from longrein_policy.file import read_policy
@@ -9,9 +11,21 @@ from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import MANIFEST, Checkpoint
 from longrein_training.envs.loading import CALLABLE, is_imported
 from longrein_training.migrations import Flat, upgrade_settings
-from longrein_training.settings.keys import dotted, flat_settings
+from longrein_training.settings.keys import dotted, flat_settings, sources
 from longrein_training.settings.resolve import resolve, validate
 from longrein_training.settings.schema import Settings
+
+
+def load_sources(settings: Settings) -> dict[str, Policy]:
+    """The policies that the settings name, by key. It tells the user what was chosen or assumed."""
+    loaded = {key: load_source(source) for key, source in sources(settings).items()}
+    for note in (note for source in loaded.values() for note in source.notes):
+        say(note)
+    return {key: source.policy for key, source in loaded.items()}
+
+
+def read_policies(files: Mapping[str, Location]) -> dict[str, Policy]:
+    return {key: read_policy(file) for key, file in files.items()}
 
 
 def checkpoint_at(location: Location) -> Checkpoint:
@@ -26,15 +40,15 @@ def checkpoint_at(location: Location) -> Checkpoint:
     return checkpoint
 
 
-def stored_settings(checkpoint: Checkpoint, given: Flat) -> tuple[Settings, Policy | None, bool]:
-    """Also gives the policy of `init_from`, and whether the checkpoint lies in a run."""
+def stored_settings(checkpoint: Checkpoint, given: Flat) -> tuple[Settings, dict[str, Policy], bool]:
+    """Also gives the policies that they name, and whether the checkpoint lies in a run."""
     owner = owner_of(checkpoint)
     if checkpoint.settings:
-        return validate(checkpoint.settings), checkpoint.init_policy(), owner is not None
+        settings = validate(checkpoint.settings)
+        return settings, {key: checkpoint.source(key) for key in sources(settings)}, owner is not None
     if owner:
         run, trial = owner
-        settings = run.settings_of(trial)
-        return settings, read_policy(run.initial_policy) if settings.init_from else None, True
+        return run.settings_of(trial), read_policies(run.source_copies), True
     if not given:
         raise InputError(
             f"{checkpoint.location} is of a version that holds no settings, and lies in no run. "
@@ -44,7 +58,7 @@ def stored_settings(checkpoint: Checkpoint, given: Flat) -> tuple[Settings, Poli
     known = dotted({"env": policy.env, "env_kwargs": policy.env_kwargs, "algo": manifest["algo"]})
     resolved = resolve(known | {"seeds": [manifest["seed"]]} | given)
     settings = validate(upgrade_settings(flat_settings(resolved), checkpoint.version))
-    return settings, load_source(settings.init_from).policy if settings.init_from else None, False
+    return settings, load_sources(settings), False
 
 
 def check_importable(name: str, argument: str, is_in_run: bool) -> None:

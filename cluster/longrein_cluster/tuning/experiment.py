@@ -19,8 +19,9 @@ from longrein_cluster.runs.lock import LOCK_FILE, Hold, holding
 from longrein_cluster.runs.metrics import mend_metrics, read_rows
 from longrein_cluster.runs.ranking import scores_of
 from longrein_cluster.runs.records import RUN_FILE, SETTINGS_FILE, Run, Trial
-from longrein_cluster.runs.sources import Pathlike, load_source
+from longrein_cluster.runs.sources import Pathlike
 from longrein_cluster.runs.status import RunStatus, status
+from longrein_cluster.runs.stored_settings import load_sources, read_policies
 from longrein_cluster.runtime.connect import check_lasting, starts_own_ray
 from longrein_cluster.runtime.console import say
 from longrein_cluster.tracking.ledger import FOLDER as TRACKING
@@ -30,7 +31,7 @@ from longrein_cluster.tuning.objective_check import why_missing
 from longrein_cluster.tuning.placement import will_have_gpu
 from longrein_cluster.tuning.preflight import check_same_request, check_same_spaces, check_trials, checked_changes
 from longrein_cluster.tuning.search import missing_trials
-from longrein_policy.file import read_policy, save_policy
+from longrein_policy.file import save_policy
 from longrein_policy.shared.errors import InputError, Interrupted, LongreinError
 from longrein_policy.shared.storage import Location, concurrently
 from longrein_training.checkpoint import POLICY
@@ -69,26 +70,28 @@ def train(
     run = Run(location, given, flat_settings(resolve(given, partial(will_have_gpu, run=location, address=address))))
     for warning in unread_warnings(run.settings, given):
         say(warning)
-    source = load_source(run.settings.init_from) if run.settings.init_from else None
-    specs = check_trials(run, source.policy if source else None)
+    sources = load_sources(run.settings)
+    specs = check_trials(run, sources)
     if starts_own_ray(address):  # Otherwise the launch does this, once it knows the cluster's nodes.
         for spec in specs:
             spec.check_memory()
-    ours = (LOCK_FILE, run.initial_policy.name)  # From a launch that was killed before it had a record.
+    copies = [file.name for file in run.source_copies.values()]
+    ours = (LOCK_FILE, *copies)  # From a launch that was killed before it had a record.
     others = [entry for entry in location.children() if entry.name not in ours and not entry.name.endswith(".partial")]
     if others or location.is_file():
         raise InputError(f"{location} exists and is not a run. Give --out a new or empty folder.")
     with holding(location) as hold:
         if (location / RUN_FILE).is_file():
             raise InputError(f"Another process has just made a run in {location}.")
-        if source:
-            say("\n".join([*source.notes, describe_init_from(specs[0])]))
-            save_policy(source.policy, run.initial_policy)
+        if run.settings.init_from:
+            say(describe_init_from(specs[0]))
+        for key, file in run.source_copies.items():
+            save_policy(sources[key], file)
         try:
             _continue(run, {}, specs, address, hold)
         except InputError:  # The cluster refused the request. Leave nothing that would refuse the corrected one.
             if not run.attempts():
-                for made in (RUN_FILE, SETTINGS_FILE, "trials", "logs", TRACKING, run.initial_policy.name):
+                for made in (RUN_FILE, SETTINGS_FILE, "trials", "logs", TRACKING, *copies):
                     (location / made).remove()
             raise
     return _outcome(run)
@@ -106,10 +109,10 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
         for key, value in changed.items():
             say(f"Changing {key} from {earlier.flat_settings.get(key, 'unset')} to {value}.")
         current = earlier.with_changes(changed)
-        init_policy = read_policy(current.initial_policy) if current.settings.init_from else None
-        specs = check_trials(current, init_policy)
+        sources = read_policies(current.source_copies)
+        specs = check_trials(current, sources)
         if any(key.startswith("env_kwargs.") for key in changed):
-            check_same_spaces(check_trials(earlier, init_policy), specs)
+            check_same_spaces(check_trials(earlier, sources), specs)
         try:
             _continue(current, changed, specs, address, hold)
         except InputError:  # The cluster refused the request, so its changes must not stay.

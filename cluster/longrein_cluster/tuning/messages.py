@@ -13,7 +13,7 @@ class Assignment:
     name: str
     folder: str  # The name of this attempt's folder of checkpoints.
     settings: Settings
-    init_policy: Location | None
+    sources: dict[str, Location]  # The run's copies of the policies that settings name, by key.
     checkpoint: Location | None  # To go on from.
     pauses: tuple[int, ...]  # Steps at which a report is wanted.
     remote: bool  # Whether the run is in object storage.

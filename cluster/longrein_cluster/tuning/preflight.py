@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 
 from longrein_cluster.runs.records import PRESET_KEYS, Run, Trial
 from longrein_cluster.tracking.processes import check_installed
@@ -23,7 +24,7 @@ from longrein_training.trial_spec import TrialSpec, make_trial_spec
 from longrein_training.watchdog import shown_if_slow
 
 
-def check_trials(run: Run, init_policy: Policy | None) -> list[TrialSpec]:
+def check_trials(run: Run, sources: Mapping[str, Policy]) -> list[TrialSpec]:
     """Check each configuration against its environment, and each end and choice of the search space."""
     check_installed(run.settings)
     env_specs: dict[str, EnvSpec] = {}
@@ -39,7 +40,7 @@ def check_trials(run: Run, init_policy: Policy | None) -> list[TrialSpec]:
             check_importable_env(settings.env)
             with shown_if_slow("The first check of the environment", seconds(settings.health.hang_timeout)):
                 env_specs[key] = env_source(EnvRequest(settings)).spec
-        specs.append(make_trial_spec(settings, env_specs[key], init_policy))
+        specs.append(make_trial_spec(settings, env_specs[key], sources))
         if (evaluation := key + json.dumps(settings.evaluate.env_kwargs)) not in evaluated:
             evaluated.add(evaluation)
             _check_evaluation(settings)
@@ -59,7 +60,10 @@ def check_same_spaces(before: list[TrialSpec], after: list[TrialSpec]) -> None:
 
     def spaces(spec: TrialSpec) -> str:
         env, head = spec.env, spec.head
-        groups = [f"{one.name}[{one.width}]{' with noise' if one in env.noisy else ''}" for one in env.inputs]
+        groups = [
+            f"{one.name}{list(one.shape) if one.image else [one.width]}{' with noise' if one in env.noisy else ''}"
+            for one in env.inputs
+        ]
         actions = f"{head.low.tolist()} to {head.high.tolist()}" if isinstance(head, BoxHead) else head.categories
         return f"observations {', '.join(groups)}; actions {actions}"
 

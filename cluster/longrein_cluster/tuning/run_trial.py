@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from longrein_cluster.runs.objective import Objective
+from longrein_cluster.runs.stored_settings import read_policies
 from longrein_cluster.tuning.crashes import announcement
 from longrein_cluster.tuning.messages import Assignment, Failure, Report
 from longrein_cluster.tuning.trainable import Trainable
-from longrein_policy.file import read_policy, to_bytes
+from longrein_policy.file import to_bytes
 from longrein_policy.shared.errors import LongreinError, ProcessLostError
 from longrein_policy.shared.storage import StorageError, is_disk_full
 from longrein_training import watchdog
@@ -101,8 +102,7 @@ class RunTrial(Trainable):
         print(announcement(assignment.name), file=sys.stderr, flush=True)
         # A simulator that is merely slow must get through on some try.
         watchdog.start(seconds(assignment.settings.health.hang_timeout) * 2 ** min(assignment.retries, 3))
-        init_policy = read_policy(assignment.init_policy) if assignment.init_policy else None
-        trainer = self._open(assignment.settings, init_policy, self._notes.append)
+        trainer = self._open(assignment.settings, read_policies(assignment.sources), self._notes.append)
         if assignment.checkpoint:
             trainer.restore(Checkpoint.open(assignment.checkpoint))
         self._saved_steps, self._seconds = trainer.steps, trainer.seconds

@@ -308,7 +308,7 @@ class Supervisor:
             name=trial.name,
             folder=attempt.folder.name,
             settings=settings,
-            init_policy=self.run.initial_policy.absolute() if settings.init_from else None,
+            sources={key: file.absolute() for key, file in self.run.source_copies.items()},
             checkpoint=checkpoint.location.absolute() if checkpoint else None,
             pauses=tuple(self._rungs(settings)),
             remote=not self.run.location.is_local,

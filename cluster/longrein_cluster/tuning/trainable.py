@@ -1,14 +1,14 @@
 """A Trainer as a Tune Trainable."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import tune
 
-from longrein_cluster.runs.sources import load_source
+from longrein_cluster.runs.stored_settings import load_sources
 from longrein_cluster.runtime.console import say
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
@@ -47,7 +47,7 @@ class Trainable(tune.Trainable):
             say(warning)
         if unread := [repr(key) for key in given if key.startswith(RUN_ONLY)]:
             say(f"Warning: nothing reads {', '.join(unread)} in a Tuner of your own.")
-        self._open(settings, load_source(settings.init_from).policy if settings.init_from else None, say)
+        self._open(settings, load_sources(settings), say)
 
     def step(self) -> dict[str, Any]:
         trainer = self.trainer
@@ -74,9 +74,9 @@ class Trainable(tune.Trainable):
         stored = checkpoint.settings or upgrade_settings(flat_settings(settings), checkpoint.version)
         legacy = validate(stored).legacy
         if legacy != settings.legacy:  # Tune's config says nothing of the rules that an older checkpoint keeps.
-            init_policy = self.trainer.trial.init_policy
+            sources = self.trainer.trial.sources
             self.cleanup()
-            self._open(settings.model_copy(update={"legacy": legacy}), init_policy, say)
+            self._open(settings.model_copy(update={"legacy": legacy}), sources, say)
         self.trainer.restore(checkpoint)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -90,7 +90,7 @@ class Trainable(tune.Trainable):
             trainer.close()
             process.release_compiled_code()
 
-    def _open(self, settings: Settings, init_policy: Policy | None, tell: Callable[[str], None]) -> "Trainer":
+    def _open(self, settings: Settings, sources: Mapping[str, Policy], tell: Callable[[str], None]) -> "Trainer":
         process.share_gpu()
         if not ray.get_gpu_ids():
             process.hide_gpus()
@@ -100,7 +100,7 @@ class Trainable(tune.Trainable):
 
         resources = self.trial_resources
         cpus, gpus = (resources.head_cpus, resources.required_resources.get("GPU", 0)) if resources else (1, 0)
-        self.trainer = Trainer(EnvRequest(settings, max(1, int(cpus))), init_policy, tell)
+        self.trainer = Trainer(EnvRequest(settings, max(1, int(cpus))), sources, tell)
         self.trainer.describe(gpus)
         self._saved_at = time.monotonic()
         return self.trainer

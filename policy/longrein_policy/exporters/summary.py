@@ -9,7 +9,8 @@ import numpy as np
 
 from longrein_policy.file import describe, version_of
 from longrein_policy.heads import BoxHead, ChoiceHead, Head
-from longrein_policy.layers import Activation, Array, Dense, Layer, Recurrent
+from longrein_policy.inputs import Input
+from longrein_policy.layers import Activation, Array, Conv, Dense, Layer, Recurrent
 from longrein_policy.policy import Policy
 from longrein_policy.robot import Actuator, Part, observation_parts
 
@@ -45,7 +46,7 @@ def summary_text(policy: Policy) -> str:
     lists = {label: origin.pop(key, []) for label, key in (("Assumed", "assumptions"), ("Warning", "warnings"))}
     clip = f", clipped to ±{normalizer.clip:g}" if normalizer and normalizer.clip else ""
     rows = [
-        *(("Input", f"{spec.name} {list(spec.shape)}{', one-hot' * bool(spec.categories)}") for spec in policy.inputs),
+        *(("Input", _input_text(spec)) for spec in policy.inputs),
         *([("History", f"the last {policy.history} observations, kept in the state")] if policy.history > 1 else []),
         ("Normaliser", f"mean and deviation{clip}" if normalizer else "none"),
         ("Layers", ", ".join(map(_layer_text, policy.layers))),
@@ -108,7 +109,15 @@ def count_parameters(policy: Policy) -> int:
     return sum(value.size for layer in policy.layers for value in vars(layer).values() if isinstance(value, np.ndarray))
 
 
+def _input_text(spec: Input) -> str:
+    kind = f", an image of {spec.image}" if spec.image else ", one-hot" * bool(spec.categories)
+    return f"{spec.name} {list(spec.shape)}{kind}"
+
+
 def _layer_text(layer: Layer) -> str:
+    if isinstance(layer, Conv):
+        rows, columns, _, outputs = layer.weight.shape
+        return f"conv {outputs} ({rows}x{columns}, stride {layer.stride}), {layer.function}"
     if isinstance(layer, Activation):
         return layer.function if layer.parameter is None else f"{layer.function} {layer.parameter:g}"
     if isinstance(layer, Dense):

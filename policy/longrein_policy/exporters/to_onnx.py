@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from longrein_policy.exporters.signature import check_graph, example, metadata, names, one_hot_table
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input
-from longrein_policy.layers import GRU, LSTM, Activation, Dense, LayerNorm
+from longrein_policy.layers import GRU, LSTM, Activation, Conv, Dense, LayerNorm, output_width
 from longrein_policy.policy import Policy
 
 _OPSET, _IR_VERSION = 17, 8  # The first with LayerNormalization.
@@ -80,11 +80,13 @@ def to_bytes(policy: Policy) -> bytes:
         x = g("Div", g("Sub", x, normalizer.mean), normalizer.std)
         x = g("Clip", x, -normalizer.clip, normalizer.clip) if normalizer.clip else x
     states, start = [], 0
-    for layer in policy.layers:
+    for index, layer in enumerate(policy.layers):
         if isinstance(layer, Dense):
             x = g("Gemm", x, layer.weight, layer.bias)
         elif isinstance(layer, Activation):
             x = _ACTIVATIONS[layer.function](g, x, layer.parameter or 0.0)
+        elif isinstance(layer, Conv):
+            x = _conv(g, layer, x, output_width(policy.layers[:index], policy.history * policy.frame_width))
         elif isinstance(layer, LayerNorm):
             x = g("LayerNormalization", x, layer.scale, layer.bias, epsilon=layer.epsilon)
         elif isinstance(layer, GRU | LSTM):
@@ -133,6 +135,17 @@ def _stack_frame(g: _Graph, policy: Policy, frame: str, state: str) -> tuple[str
     repeated = g("Tile", frame, [1, policy.history - 1])
     stacked = g("Concat", g("Where", has_begun, g.columns(state, policy.hidden_size, size), repeated), frame, axis=1)
     return stacked, g.columns(stacked, policy.frame_width, size), g.cast(g("Or", has_begun, True), np.float32)
+
+
+def _conv(g: _Graph, layer: Conv, x: str, width: int) -> str:
+    frames = [g("Reshape", g.columns(x, start, layer.frame_size), [-1, *layer.stored_shape]) for start in layer.starts]
+    frames = frames if layer.channels_first else [g("Transpose", frame, perm=[0, 3, 1, 2]) for frame in frames]
+    weight = layer.weight.transpose(3, 2, 0, 1)
+    y = g("Conv", g("Concat", *frames, axis=1), weight, layer.bias, strides=[layer.stride] * 2)
+    y = _ACTIVATIONS[layer.function](g, y, layer.activation.parameter or 0.0)
+    feature_map = g("Flatten", g("Transpose", y, perm=[0, 2, 3, 1]))
+    passed = (g.columns(x, part.start, part.stop - part.start) for part in layer.passed(width))
+    return g("Concat", *passed, feature_map, axis=1)
 
 
 def _gru(g: _Graph, layer: GRU, x: str, state: str) -> tuple[str, str]:

@@ -14,7 +14,7 @@ from torch.nn import functional
 from longrein_policy.exporters.signature import check_graph, example, metadata, names, one_hot_table
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
-from longrein_policy.layers import GRU, LSTM, Activation, Array, Dense, LayerNorm
+from longrein_policy.layers import GRU, LSTM, Activation, Array, Conv, Dense, LayerNorm
 from longrein_policy.policy import Policy
 
 Tensor = Any
@@ -86,6 +86,8 @@ def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
             x = x @ arrays[0] + arrays[1]
         elif isinstance(layer, Activation):
             x = _ACTIVATIONS[layer.function](x, layer.parameter or 0.0)
+        elif isinstance(layer, Conv):
+            x = _conv(layer, x, arrays[0], arrays[1])
         elif isinstance(layer, LayerNorm):
             x = functional.layer_norm(x, layer.scale.shape, arrays[0], arrays[1], layer.epsilon)
         elif isinstance(layer, GRU | LSTM):
@@ -113,6 +115,14 @@ def _features(spec: Input, value: Tensor) -> Tensor:
         return flat
     elements, values = map(torch.tensor, one_hot_table(spec))
     return (flat[:, elements] == values).float()
+
+
+def _conv(layer: Conv, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    frames = [x[:, start : start + layer.frame_size].reshape(-1, *layer.stored_shape) for start in layer.starts]
+    image = torch.cat([frame if layer.channels_first else frame.permute(0, 3, 1, 2) for frame in frames], 1)
+    y = functional.conv2d(image, weight.permute(3, 2, 0, 1), bias, layer.stride)
+    y = _ACTIVATIONS[layer.function](y, layer.activation.parameter or 0.0)
+    return torch.cat([*(x[:, part] for part in layer.passed(x.shape[1])), y.permute(0, 2, 3, 1).flatten(1)], 1)
 
 
 def _gru(

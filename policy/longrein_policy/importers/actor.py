@@ -14,7 +14,7 @@ from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.normalizers import read_normalizer
 from longrein_policy.importers.options import DescribeEnv
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import Dense, Layer, Recurrent, output_width
+from longrein_policy.layers import Conv, Dense, Layer, Recurrent, output_width
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.robot import Robot
 from longrein_policy.shared.errors import LongreinError
@@ -60,7 +60,7 @@ def input_width(layers: Sequence[Layer]) -> int:
     sizes = (
         len(x.weight if isinstance(x, Dense) else x.input_weight) for x in layers if isinstance(x, (Dense, *Recurrent))
     )
-    return next(sizes, 0)
+    return next(sizes, 0) - sum(layer.added_width for layer in layers if isinstance(layer, Conv))
 
 
 def network_sizes(layers: Sequence[Layer]) -> tuple[int, int]:
@@ -81,6 +81,7 @@ def complete(actor: Actor, job: Conversion, describe_env: DescribeEnv | None) ->
         raise job.refuse("it holds no layer with weights where the tool keeps its actor.")
     takes, gives = actor.sizes
     env = _environment(actor, job, describe_env, takes, gives)
+    actor = _with_images_of(env, actor, job)
     inputs = _inputs(actor, job, env, takes)
     normalizer = actor.normalizer
     if given := job.take("normalizer"):
@@ -135,6 +136,25 @@ def _environment(actor: Actor, job: Conversion, describe_env: DescribeEnv | None
                 job.warnings.append(f"{misfit} It was probably trained with wrappers, which you must apply yourself.")
                 return _Env()
     return _Env(actor.env)
+
+
+def _with_images_of(env: _Env, actor: Actor, job: Conversion) -> Actor:
+    """Stable-Baselines3 turns an image's channels to the front, and stores only the result."""
+    given = {spec.name: spec.shape for spec in env.inputs or ()}
+    for spec in actor.inputs or ():
+        turned = (*spec.shape[1:], *spec.shape[:1])
+        if spec.image and spec.name not in given:
+            job.assumptions.append(f"{spec.name} has its channels first. If the environment's are last, give --env.")
+        elif spec.image and given[spec.name] == turned != spec.shape:
+            actor = replace(
+                actor,
+                inputs=tuple(replace(one, shape=turned) if one == spec else one for one in actor.inputs or ()),
+                layers=[
+                    replace(one, channels_first=False) if isinstance(one, Conv) and one.shape == turned else one
+                    for one in actor.layers
+                ],
+            )
+    return actor
 
 
 def _inputs(actor: Actor, job: Conversion, env: _Env, takes: int) -> tuple[Input, ...]:

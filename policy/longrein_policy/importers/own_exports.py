@@ -9,7 +9,7 @@ import numpy as np
 from longrein_policy.file import FORMAT_VERSION
 from longrein_policy.heads import BoxHead, ChoiceHead, Head
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import GRU, LSTM, Activation, Array, Dense, Layer, LayerNorm
+from longrein_policy.layers import GRU, LSTM, Activation, Array, Conv, Dense, Layer, LayerNorm
 from longrein_policy.policy import Policy
 from longrein_policy.robot import Robot
 from longrein_policy.shared.errors import InputError
@@ -30,9 +30,11 @@ def rebuild(metadata: str, operators: Sequence[tuple[str, list[Array]]]) -> Poli
     normalizer = None
     if about["normalizer"]:
         normalizer = Normalizer(next(constants("Sub"))[0], next(constants("Div"))[0], about["normalizer"]["clip"])
-    weights = constants("Gemm", "MatMul", "LayerNormalization")
+    weights = constants("Gemm", "MatMul", "Conv", "LayerNormalization")
     return Policy(
-        inputs=tuple(Input(x["shape"], x["path"], x["categories"], x["start"]) for x in about["inputs"]),
+        inputs=tuple(
+            Input(x["shape"], x["path"], x["categories"], x["start"], x.get("image")) for x in about["inputs"]
+        ),
         normalizer=normalizer,
         layers=tuple(_layer(entry, weights) for entry in about["layers"]),
         head=_head(about["head"]),
@@ -51,6 +53,9 @@ def _layer(entry: dict[str, Any], weights: Iterator[list[Array]]) -> Layer:
     first = next(weights)
     if entry["kind"] == Dense.kind:
         return Dense(*first)
+    if entry["kind"] == Conv.kind:
+        details = (entry[key] for key in ("stride", "shape", "starts", "channels_first", "function"))
+        return Conv(first[0].transpose(2, 3, 1, 0), first[1], *details)
     if entry["kind"] == LayerNorm.kind:
         return LayerNorm(first[0], first[1], entry["epsilon"])
     second = next(weights)

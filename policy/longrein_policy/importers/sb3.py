@@ -13,6 +13,7 @@ from longrein_policy.importers.normalizers import read_normalizer
 from longrein_policy.importers.readers.files import START_BYTES
 from longrein_policy.importers.readers.pickles import read_pickle
 from longrein_policy.importers.readers.trees import Instance, fields_of, kind_of
+from longrein_policy.importers.sb3_images import with_encoders
 from longrein_policy.importers.spaces import head_of, inputs_of, space_kind
 from longrein_policy.importers.state_dicts import StateDict
 from longrein_policy.inputs import Input, Normalizer
@@ -37,7 +38,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
         stored_value(data, key) for key in ("policy_kwargs", "observation_space", "action_space")
     )
     options, inputs, space = options or {}, inputs_of(observations, sort_keys=False), head_of(actions)
-    _check_standard(data, options, observations, job)
+    _check_standard(data, options, job)
     is_on_policy = "action_net" in weights
     function = options.get("activation_fn") or Instance(f"torch.nn.{'Tanh' if is_on_policy else 'ReLU'}")
     activation = job.activation(kind_of(function) if function.name.startswith("torch.nn.") else function.name)
@@ -60,7 +61,12 @@ def convert(tree: Any, job: Conversion) -> Actor:
     else:  # TD3, DDPG and DQN.
         algo, head = None, "tanh"
         layers = weights.sequential("actor.mu", activation) or weights.sequential("q_net.q_net", activation)
-    weights.check_rest(_UNNEEDED)
+    extractor = "pi_features_extractor" if is_on_policy else "q_net.features_extractor"
+    for other in ("features_extractor", "actor.features_extractor"):  # In older versions; in SAC and TD3.
+        extractor = extractor if weights.has_below(extractor) else other
+    scales = options.get("normalize_images", True)
+    layers, inputs = with_encoders(layers, inputs, observations, scales, weights, extractor)
+    weights.check_rest(_UNNEEDED + r"|features_extractor" * (extractor == "pi_features_extractor"))
 
     normalizer = None if job.options.normalizer else vec_normalizer(data, is_on_policy, inputs, job)
     head = "argmax" if isinstance(space, ChoiceHead) else head
@@ -72,14 +78,10 @@ def stored_value(data: dict[str, Any], key: str) -> Any:
     return read_pickle(base64.b64decode(value[":serialized:"])) if ":serialized:" in fields_of(value) else value
 
 
-def _check_standard(data: dict[str, Any], options: dict[str, Any], observations: Any, job: Conversion) -> None:
+def _check_standard(data: dict[str, Any], options: dict[str, Any], job: Conversion) -> None:
     extractor = kind_of(options.get("features_extractor_class"))
-    if extractor not in ("", "FlattenExtractor", "CombinedExtractor"):
+    if extractor not in ("", "FlattenExtractor", "CombinedExtractor", "NatureCNN"):
         raise job.refuse(f"Longrein cannot express its features extractor, {extractor}.")
-    for space in fields_of(fields_of(observations).get("spaces")).values() or [observations]:
-        low = fields_of(space).get("low")
-        if isinstance(low, np.ndarray) and low.ndim == 3 and low.dtype == np.uint8:
-            raise job.refuse("its observations are images, which Longrein cannot express.")
     policy_class = getattr(stored_value(data, "policy_class"), "name", "")
     if policy_class and not policy_class.startswith(("stable_baselines3.", "sb3_contrib.")):
         job.warnings.append(f"The policy class {policy_class} is custom. Only its standard layers are converted.")

@@ -10,8 +10,8 @@ import numpy as np
 from longrein_policy.heads import BoxHead, ChoiceHead, Head
 from longrein_policy.importers.readers.files import read_npy
 from longrein_policy.importers.readers.trees import Unreadable, fields_of, kind_of
-from longrein_policy.inputs import Input, whole_numbers
-from longrein_policy.layers import Array
+from longrein_policy.inputs import Input
+from longrein_policy.layers import Array, whole_numbers
 from longrein_policy.shared.errors import InputError
 
 _MAX_WIDTH = 2**20

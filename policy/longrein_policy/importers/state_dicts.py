@@ -35,6 +35,9 @@ class StateDict:
     def __contains__(self, name: str) -> bool:
         return name in self._rest or f"{name}.weight" in self._rest
 
+    def has_below(self, module: str) -> bool:
+        return any(name.startswith(f"{module}.") for name in self._rest)
+
     def modules(self) -> list[str]:
         """The top-level modules that have weights left, in the order of their saving."""
         return list(dict.fromkeys(name.partition(".")[0] for name in self._rest if ".weight" in name))

@@ -5,7 +5,7 @@ from importlib import import_module
 
 from longrein_training.algorithms.protocol import AlgorithmSpec
 
-_FOLDERS = ("ppo", "sac")
+_FOLDERS = ("ppo", "sac", "distill")
 ALGORITHMS: dict[str, AlgorithmSpec] = {name: import_module(f"{__name__}.{name}").SPEC for name in _FOLDERS}
 
 

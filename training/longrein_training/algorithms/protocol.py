@@ -41,6 +41,7 @@ class AlgorithmSpec:
     discrete_actions: bool = False
     unbounded_actions: bool = False
     recurrent: bool = False  # Whether it trains networks with a hidden state.
+    images: bool = False  # Whether it looks up the frames that observations hold the numbers of.
     several_devices: bool = False
     squash: Squash | None = None  # How its actor's output must be brought within the action bounds, if it minds.
     check: Callable[["TrialSpec"], None] | None = None  # Refuses whatever else it cannot train.

@@ -15,9 +15,10 @@ from longrein_training.devices import Devices
 from longrein_training.envs.interface import EnvRequest, EnvSource
 from longrein_training.envs.user_code import user_code
 from longrein_training.rollout.divergence import Divergences
+from longrein_training.rollout.frames import FrameStore
 from longrein_training.rollout.metrics import Totals
 from longrein_training.rollout.monitor import Monitor
-from longrein_training.state import flatten, unflatten
+from longrein_training.state import Subtree, flatten, unflatten
 from longrein_training.streams import Stream, stream
 from longrein_training.trial_spec import TrialSpec
 
@@ -26,7 +27,8 @@ class JaxEngine:
     def __init__(self, trial: TrialSpec, source: EnvSource, request: EnvRequest) -> None:
         self._trial, self._seed = trial, trial.settings.seeds[0]
         self._devices, self._blas = Devices(trial.settings), ThreadpoolController().select(user_api="blas")
-        self.envs = Monitor(source.open(self._seed), source.spec, trial.layout.past_width)
+        images = FrameStore(trial) if trial.layout.images else None
+        self.envs = Monitor(source.open(self._seed), source.spec, trial.layout.past_width, images)
         with self._one_blas_thread():
             algorithm = ALGORITHMS[trial.settings.algo].load()
             self.algorithm = algorithm(trial, self.envs, stream(self._seed, Stream.WEIGHTS))
@@ -76,9 +78,13 @@ class JaxEngine:
 
     def save(self) -> dict[str, Array]:
         """It does not call the environments after an error, as they may stay broken."""
-        return (self._unfinished or self.envs.save()) | flatten(self.algorithm.state, "learner")
+        envs, images = self._unfinished or self.envs.save(), self.envs.images
+        frames = images.save(int(envs["frames_added"])) if images else {}
+        return envs | flatten({"learner": self.algorithm.state, "frames": frames})
 
     def restore(self, saved: Mapping[str, Array]) -> list[str]:
+        if self.envs.images:
+            self.envs.images.restore(Subtree(saved, "frames"))
         restarted, self._unfinished = self.envs.restore(saved), None
         self._place(unflatten(self.algorithm.state, saved, "learner"))
         if not restarted:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -38,14 +39,27 @@ class EnvSpec:
 
     @property
     def width(self) -> int:
-        return sum(group.width for group in self.inputs + self.noisy)
+        """Of an observation as training keeps it."""
+        return sum(map(_kept_width, self.inputs + self.noisy))
+
+    @property
+    def images(self) -> dict[int, Input]:
+        """By their column, which holds a frame's number."""
+        groups = self.inputs + self.noisy
+        ends = accumulate(map(_kept_width, groups))
+        return {end - 1: group for group, end in zip(groups, ends, strict=True) if group.image}
 
     def columns(self, chosen: Sequence[Input], with_noise: bool = False) -> Array:
         """Where the chosen groups lie in an observation."""
         starts, start = {}, 0
         for group in self.inputs + (self.noisy if with_noise else ()):
-            starts[group.name], start = start, start + group.width
-        return np.concatenate([starts[group.name] + np.arange(group.width) for group in chosen])
+            starts[group.name], start = start, start + _kept_width(group)
+        return np.concatenate([starts[group.name] + np.arange(_kept_width(group)) for group in chosen])
+
+
+def _kept_width(group: Input) -> int:
+    """A source gives an image's pixels. From the Monitor on, a number stands for them: see rollout/frames.py."""
+    return 1 if group.image else group.width
 
 
 class Step(NamedTuple):

@@ -1,6 +1,7 @@
 """A Gymnasium environment's spaces and time step, as the policy's inputs, head and control period."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -8,12 +9,13 @@ import numpy as np
 from gymnasium import spaces
 
 from longrein_policy.heads import BoxHead, ChoiceHead, Head, Squash
+from longrein_policy.images import image_layout
 from longrein_policy.inputs import Input
 from longrein_policy.shared.errors import InputError, did_you_mean
 from longrein_training.envs.interface import EnvSpec
 from longrein_training.settings.schema import Settings
 
-_IMAGE_SIDE = 32
+_IMAGE_SIDE = 16
 # Action bounds that stand for none: a float type's largest number, and MuJoCo's on both sides, which dm_control gives.
 _TYPE_LIMIT, _MUJOCO_LIMIT = 1e30, 1e10
 KeyPath = tuple[str | int, ...]
@@ -25,7 +27,9 @@ def spec_of(env: gymnasium.Env[Any, Any], route: str, settings: Settings) -> Env
     if network.actor_obs and network.critic_obs and not settings.legacy.stores_unread_obs:
         read = members(names_in(space), network.actor_obs, "network.actor_obs")
         read += members(names_in(space), network.critic_obs, "network.critic_obs")
-    return EnvSpec(inputs_of(space, read), head_of(env.action_space, "rescale"), control_period(env), route)
+    leaves = dict(_leaves(space))
+    inputs = tuple(replace(group, image=_pixel_type(leaves[group.path])) for group in inputs_of(space, read))
+    return EnvSpec(inputs, head_of(env.action_space, "rescale"), control_period(env), route)
 
 
 def members(names: Sequence[str], groups: Sequence[str], key: str) -> list[str]:
@@ -76,10 +80,9 @@ def _input(space: spaces.Space[Any], path: KeyPath) -> Input:
     where = f"The observation {_name(path)!r}" if path else "The observation"
     advice = " Or leave it out of both 'network.actor_obs' and 'network.critic_obs'." if path else ""
     match space:
-        case spaces.Box() if _is_image(space):
+        case spaces.Box() if len(space.shape) > 3 and sum(side >= 2 * _IMAGE_SIDE for side in space.shape) >= 2:
             raise InputError(
-                f"{where} is an image {space.shape}. Longrein's networks have no convolutions: "
-                f"observe the state, or encode the image in a wrapper.{advice}"
+                f"{where} is a stack of images {space.shape}. Give one frame, and set 'network.history'.{advice}"
             )
         case spaces.Box() | spaces.MultiBinary():
             return Input(space.shape, path)
@@ -114,6 +117,11 @@ def _categories(space: "spaces.Discrete[Any] | spaces.MultiDiscrete") -> tuple[t
     return tuple(np.ravel(counts)), tuple(np.ravel(space.start))
 
 
-def _is_image(space: spaces.Box) -> bool:
-    has_sides = sum(side >= _IMAGE_SIDE for side in space.shape) >= 2
-    return has_sides and (space.dtype == np.uint8 or len(space.shape) > 2)
+def _pixel_type(space: spaces.Space[Any]) -> str | None:
+    """None for what is no image."""
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3):
+        return None
+    (height, width, _), _ = image_layout(space.shape)
+    if min(height, width) < _IMAGE_SIDE:
+        return None
+    return "uint8" if space.dtype == np.uint8 else "float32"

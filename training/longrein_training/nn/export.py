@@ -20,7 +20,7 @@ def export_policy(
     params = jax.device_get(params)
     layers, outputs = list(to_policy_layers(actor, params)), trial.head.width
     normalizer = obs_normalizer.for_policy(obs_rms, trial.policy_columns)
-    is_used = np.isin(trial.policy_columns, trial.actor_columns)
+    is_used = np.repeat(np.isin(trial.policy_columns, trial.actor_columns), trial.layout.features[trial.policy_columns])
     if isinstance(last := layers[-1], Dense):
         layers[-1] = Dense(last.weight[:, :outputs], last.bias[:outputs])
     if isinstance(first := layers[0], Dense):  # With `network.first_features`, the policy takes the rest with weight 0.

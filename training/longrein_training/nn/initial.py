@@ -1,5 +1,6 @@
 """The layers that a trial's networks start with. NumPy draws them, so they are the same on every device."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -13,20 +14,31 @@ def actor_layers(rng: np.random.Generator, trial: TrialSpec, *, orthogonal: bool
     """Those of `init_from`, if it is set."""
     if trial.init_policy:
         return trial.init_policy.layers
-    network = trial.settings.network
-    widths = [len(trial.actor_columns), *network.hidden]
+    network, (encoder, width) = trial.settings.network, _encoder(rng, trial, trial.actor_columns)
+    widths = [width, *network.hidden]
     trunk = _trunk(rng, network, widths, orthogonal, layer_norm=False)
-    return (*trunk, _dense(rng, widths[-1], trial.head.width, 0.01, orthogonal))
+    return (*encoder, *trunk, _dense(rng, widths[-1], trial.head.width, 0.01, orthogonal))
 
 
 def critic_layers(
     rng: np.random.Generator, trial: TrialSpec, action_size: int = 0, outputs: int = 1, *, orthogonal: bool
 ) -> tuple[Layer, ...]:
     """A value function, or with `action_size` a Q-function, which takes the action after the observation."""
-    network = trial.settings.network
-    widths = [len(trial.critic_columns) + action_size, *network.critic_widths]
+    network, (encoder, width) = trial.settings.network, _encoder(rng, trial, trial.critic_columns)
+    widths = [width + action_size, *network.critic_widths]
     trunk = _trunk(rng, network, widths, orthogonal, network.layer_norm)
-    return (*trunk, _dense(rng, widths[-1], outputs, 1, orthogonal))
+    return (*encoder, *trunk, _dense(rng, widths[-1], outputs, 1, orthogonal))
+
+
+def _encoder(rng: np.random.Generator, trial: TrialSpec, columns: Array) -> tuple[list[Layer], int]:
+    """The convolutions of the images among these columns, and the width that they give."""
+    layers: list[Layer] = []
+    convolutions, width = trial.encoder(columns)
+    for layer in convolutions:
+        outputs = len(layer.bias)
+        weight = _matrix(rng, layer.weight.size // outputs, outputs, np.sqrt(2), orthogonal=True)
+        layers.append(replace(layer, weight=weight.reshape(layer.weight.shape)))
+    return layers, width
 
 
 def _trunk(

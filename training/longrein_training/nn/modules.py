@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from longrein_policy import layers as file
 from longrein_policy.layers import Array
 
 Params = dict[str, Any]  # A tree of arrays, as Flax keeps them: {"layers_0": {"kernel": ..., "bias": ...}, ...}
 
+_CACHED_VALUES = 2**19
 _ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
     "tanh": jnp.tanh,
     "relu": nn.relu,
@@ -37,6 +39,38 @@ class Activation(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         function = _ACTIVATIONS[self.function]
         return function(x) if self.parameter is None else function(x, self.parameter)
+
+
+class Conv(nn.Module):
+    kernel_shape: tuple[int, ...]
+    stride: int
+    shape: tuple[int, ...]
+    starts: tuple[int, ...]
+    channels_first: bool
+    function: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        details = self.stride, self.shape, self.starts, self.channels_first, self.function
+        layer = file.Conv(np.zeros(self.kernel_shape), np.zeros(self.kernel_shape[-1]), *details)  # For its geometry.
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), layer.weight.shape)
+        bias = self.param("bias", nn.initializers.zeros, layer.bias.shape)
+        image, (rows, columns, channels, outputs) = layer.image(x), kernel.shape
+        corners = layer.stride * np.moveaxis(np.indices(layer.output_shape[:2]), 0, -1) * [1, channels]
+
+        # On a CPU, XLA's own convolution takes 12 to 45 times as long in a loop of gradient steps as this does.
+        @jax.checkpoint
+        def convolve(one: jax.Array) -> jax.Array:
+            axes = jax.lax.GatherDimensionNumbers(offset_dims=(2, 3), collapsed_slice_dims=(), start_index_map=(0, 1))
+            patches = jax.lax.gather(one, corners, axes, (rows, columns * channels), mode="promise_in_bounds")
+            return patches.reshape(-1, rows * columns * channels) @ kernel.reshape(-1, outputs)
+
+        # The patches of a few images stay in a CPU's cache, and the gradient gathers them again.
+        cached = max(1, _CACHED_VALUES // (corners[..., 0].size * rows * columns * channels))
+        at_once = 2 ** (cached.bit_length() - 1) if jax.default_backend() == "cpu" else len(image)
+        y = jax.lax.map(convolve, image.reshape(*image.shape[:2], -1), batch_size=at_once) + bias
+        feature_map = Activation(layer.function, layer.activation.parameter)(y).reshape(*x.shape[:-1], -1)
+        return jnp.concatenate([*(x[..., part] for part in layer.passed(x.shape[-1])), feature_map], -1)
 
 
 class Recurrent(nn.Module):
@@ -121,12 +155,17 @@ class Network(nn.Module):
         return np.zeros((envs, self.state_size), np.float32)
 
     def __call__(
-        self, x: jax.Array, hidden_state: jax.Array | None = None, episode_start: jax.Array | None = None
+        self,
+        x: jax.Array,
+        hidden_state: jax.Array | None = None,
+        episode_start: jax.Array | None = None,
+        action: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """The outputs, and the hidden state after each step.
 
         With recurrent layers, `x` is [time, ..., inputs]. `hidden_state` [..., size] precedes the first step, and
-        `episode_start` [time, ...] clears it. Both are zero if they are left out.
+        `episode_start` [time, ...] clears it. Both are zero if they are left out. A Q-function's `action` joins the
+        features after any convolutions, so that its gradient does not pass through them.
         """
         if hidden_state is None:
             hidden_state = jnp.zeros((*x.shape[1:-1], self.state_size))
@@ -134,6 +173,8 @@ class Network(nn.Module):
             episode_start = jnp.zeros(x.shape[:-1], bool)
         hidden_states, offset = [jnp.zeros((*x.shape[:-1], 0))], 0
         for layer in self.layers:
+            if action is not None and not isinstance(layer, Conv):
+                x, action = jnp.concatenate([x, action], -1), None
             if isinstance(layer, Recurrent):
                 states = layer(x, hidden_state[..., offset : offset + layer.state_size], episode_start)
                 hidden_states.append(states)

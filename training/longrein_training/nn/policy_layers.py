@@ -28,6 +28,12 @@ _FORMS: dict[type[file.Layer], _FlaxForm] = {
         nn.Dense, {"kernel": "weight", "bias": "bias"}, arguments=lambda layer: {"features": len(layer.bias)}
     ),
     file.Activation: _FlaxForm(modules.Activation, {}, ("function", "parameter")),
+    file.Conv: _FlaxForm(
+        modules.Conv,
+        {"kernel": "weight", "bias": "bias"},
+        ("stride", "shape", "starts", "channels_first", "function"),
+        lambda layer: {"kernel_shape": layer.weight.shape},
+    ),
     file.LayerNorm: _FlaxForm(
         nn.LayerNorm, {"scale": "scale", "bias": "bias"}, ("epsilon",), lambda layer: {"use_fast_variance": False}
     ),

@@ -48,7 +48,7 @@ class Collector:
         layers = self._layers = self._layers or to_policy_layers(self._actor, params)
         refresh_policy_layers(layers, params)
         normalize = self._obs_normalizer.for_policy(obs_rms, self._columns)
-        rows, diverged = [], np.zeros(noise.shape[:2], bool)
+        rows, images, diverged = [], self._envs.images, np.zeros(noise.shape[:2], bool)
         for time, step_noise in enumerate(noise):
             obs, episode_start = self._envs.obs.copy(), self._envs.episode_start
             if self._layout.history > 1:
@@ -56,7 +56,10 @@ class Collector:
                 self._envs.past_frames = self._layout.next_past(obs)
             if hidden_state.size:
                 hidden_state = hidden_state * ~episode_start[:, None]
-            dist_params, hidden_state = run_layers(layers, normalize(obs.take(self._columns, 1)), hidden_state)
+            features = obs.take(self._columns, 1)
+            if images:
+                features = self._layout.with_pixels(features, self._columns, images.pixels)
+            dist_params, hidden_state = run_layers(layers, normalize(features), hidden_state)
             raw_action = self._sample(dist_params, step_noise)
             step = self._envs.step(self._head(raw_action))
             rows.append(

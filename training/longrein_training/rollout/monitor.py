@@ -11,6 +11,7 @@ from longrein_training.envs.interface import Act, DeviceEnvs, Envs, EnvSpec, Hos
 from longrein_training.envs.user_code import user_code
 from longrein_training.rollout.divergence import Divergences
 from longrein_training.rollout.episodes import RecentEpisodes
+from longrein_training.rollout.frames import FrameStore
 from longrein_training.rollout.metrics import Totals
 from longrein_training.rollout.reward_limit import RewardLimit
 from longrein_training.state import Subtree, flatten, unflatten
@@ -25,11 +26,11 @@ class Episodes(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, envs: Envs, spec: EnvSpec, past_width: int = 0) -> None:
-        self.envs, self.spec, self.on_device = envs, spec, spec.on_device
+    def __init__(self, envs: Envs, spec: EnvSpec, past_width: int = 0, images: FrameStore | None = None) -> None:
+        self.envs, self.spec, self.on_device, self.images = envs, spec, spec.on_device, images
         with user_code("The environment"):
             obs = envs.reset()
-        self.count = len(obs)
+        self.count, obs = len(obs), images.add(obs) if images else obs
         self.steps = 0  # Of all environments together.
         self.recent = RecentEpisodes.create(self.count)
         self._episodes = Episodes(obs.copy(), np.zeros(self.count), np.zeros(self.count))
@@ -48,6 +49,7 @@ class Monitor:
     def step(self, actions: Array) -> Step:
         with user_code(STEPPING):
             step = cast(HostEnvs, self.envs).step(actions)
+        step = self.images.add_step(step) if self.images else step
         self._record(step.reward, step.done, step.success, step.diverged)
         self._episodes.obs[:] = step.obs
         return step
@@ -69,7 +71,8 @@ class Monitor:
         episodes = {"steps": self.steps, "episodes": self._episodes, "recent": self.recent}
         health = {"diverged": self.divergences, "reward_limit": self.reward_limit}
         past = {"past_frames": self.past_frames} if self.past_frames.size else {}
-        return flatten(episodes | health | past | {"envs": self.envs.save()})
+        images = {"frames_added": self.images.added} if self.images else {}  # The engine saves the frames.
+        return flatten(episodes | health | past | images | {"envs": self.envs.save()})
 
     def restore(self, saved: Mapping[str, Array]) -> int:
         """Gives the number of environments that had to start a new episode."""
@@ -78,13 +81,16 @@ class Monitor:
         self.recent = unflatten(self.recent, saved, "recent")
         if self.past_frames.size:
             self.past_frames = unflatten(self.past_frames, saved, "past_frames")
+        if self.images:
+            self.images.added = unflatten(0, saved, "frames_added")
         self.divergences.restore(Subtree(saved, "diverged"))
         self.reward_limit.restore(Subtree(saved, "reward_limit"))
         with user_code("The environment"):
             restarted = self.envs.restore(Subtree(saved, "envs"), self.steps)
         obs, returns, lengths = self._episodes
         for slot, first_obs in restarted.items():
-            obs[slot], returns[slot], lengths[slot] = first_obs, 0, 0
+            obs[slot] = self.images.add(first_obs[None])[0] if self.images else first_obs
+            returns[slot] = lengths[slot] = 0
         return len(restarted)
 
     def _record(self, reward: Array, done: Array, success: Array, diverged: Mapping[int, DivergedEpisode]) -> None:

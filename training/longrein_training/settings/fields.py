@@ -71,6 +71,14 @@ def _seed_list(value: Any) -> Any:
     return seeds
 
 
+def _triples(value: Any) -> Any:
+    if not (
+        isinstance(value, list | tuple) and all(isinstance(item, list | tuple) and len(item) == 3 for item in value)
+    ):
+        raise ValueError("expected [channels, kernel, stride] for each convolution, as in [[16, 8, 4], [32, 3, 2]]")
+    return value
+
+
 def _distinct(values: list[int]) -> list[int]:
     if len(set(values)) < len(values):
         raise ValueError("each may be given only once")
@@ -114,10 +122,17 @@ Positive = Annotated[Number, Field(gt=0)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 Sizes = Annotated[list[Size], Field(max_length=32), BeforeValidator(_number_list)]
 Seeds = Annotated[list[Whole], Field(min_length=1), BeforeValidator(_seed_list), AfterValidator(_distinct)]
+Convolutions = Annotated[
+    list[tuple[Annotated[Size, Field(le=1024)], Annotated[Size, Field(le=16)], Annotated[Size, Field(le=16)]]],
+    Field(max_length=8),
+    BeforeValidator(_triples),
+]
 Groups = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)]
 Interval = Annotated[int | str, BeforeValidator(_interval)]
 Duration = Annotated[str, BeforeValidator(_duration)]
 Word = BeforeValidator(_word)
+SOURCE = "source"  # Marks a setting that names a policy. A run and its checkpoints keep a copy of it.
+Source = Annotated[str | None, SOURCE]
 
 
 def setting(default: Any, help: str, fixed: bool = False) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import numpy as np
@@ -11,7 +12,7 @@ from pydantic.fields import FieldInfo
 from longrein_policy.shared.errors import InputError, did_you_mean
 from longrein_training.algorithms import ALGORITHMS
 from longrein_training.migrations import Flat, current_key
-from longrein_training.settings.fields import Section, Word, setting
+from longrein_training.settings.fields import SOURCE, Section, Word, setting
 from longrein_training.settings.schema import Settings
 
 MAX_DEPTH = 20
@@ -38,6 +39,7 @@ def _fields(section: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
 
 FIELDS = _fields(AllSettings)  # Those that users can give. docs/settings.md is checked against them.
 FIXED = {key for key, field in FIELDS.items() if field.json_schema_extra == {"fixed": True}}
+SOURCES = [key for key, field in FIELDS.items() if SOURCE in field.metadata]
 SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
 
 
@@ -77,6 +79,11 @@ def flat_settings(settings: Settings) -> Flat:
     """As they are stored."""
     legacy = settings.legacy.model_dump(exclude_defaults=True)
     return dotted(settings.model_dump(exclude={"legacy"})) | {f"legacy.{name}": value for name, value in legacy.items()}
+
+
+def sources(settings: Settings) -> dict[str, str]:
+    """The policies that the settings name, by key."""
+    return {key: source for key in SOURCES if (source := attrgetter(key)(settings))}
 
 
 def is_fixed(key: str) -> bool:

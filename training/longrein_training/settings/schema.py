@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field
 
 from longrein_policy.history import MAX_HISTORY
 from longrein_training.settings.fields import (
+    Convolutions,
     Count,
     Duration,
     Fraction,
@@ -16,6 +17,7 @@ from longrein_training.settings.fields import (
     Seeds,
     Size,
     Sizes,
+    Source,
     Word,
     setting,
 )
@@ -42,6 +44,16 @@ class AlgorithmSettings(Section):
         return 0
 
     @property
+    def batch_size(self) -> int:
+        """Samples in a gradient step, for the check of memory."""
+        return 0
+
+    @property
+    def delay(self) -> int:
+        """Steps that a transition waits for before it enters that buffer."""
+        return 0
+
+    @property
     def kl_target(self) -> float | None:
         """What the metric `kl` should stay near, by the section's setting `target_kl`."""
         return None
@@ -50,12 +62,17 @@ class AlgorithmSettings(Section):
 class NetworkSettings(Section):
     hidden: Sizes = setting([64, 64], "Widths of the hidden layers.", fixed=True)
     critic_hidden: Sizes | None = setting(None, "The critic's widths, where they differ from `hidden`.", fixed=True)
+    conv: Convolutions = setting(
+        [[16, 8, 4], [32, 3, 2]],
+        "The encoder of each image: [channels, kernel, stride] for each convolution. [] flattens images.",
+        fixed=True,
+    )
     activation: Annotated[Literal["tanh", "relu", "elu", "swish", "gelu", "leaky_relu"], Word] = setting(
         "tanh", "After each hidden layer: tanh, relu, elu, swish, gelu or leaky_relu.", fixed=True
     )
     layer_norm: bool = setting(False, "Normalise the critic's first hidden layer.", fixed=True)
     memory: Annotated[Literal["none", "gru", "lstm"], Word] = setting(
-        "none", "A recurrent layer after the hidden ones, as wide as the last: none, gru or lstm. PPO only.", fixed=True
+        "none", "A recurrent layer after the hidden ones, as wide as the last: none, gru or lstm. Not SAC.", fixed=True
     )
     history: Annotated[Size, Field(le=MAX_HISTORY)] = setting(
         1, "The policy sees this many of the last observations, and keeps them in its own state.", fixed=True
@@ -113,6 +130,7 @@ class LegacySettings(Section):
     actor_sees_privileged: bool = False  # Unless the environment is on the device.
     stores_unread_obs: bool = False  # The groups that neither network sees.
     auto_physics_is_jax: bool = False
+    flattens_images: bool = False
 
 
 class Settings(Section):
@@ -147,7 +165,7 @@ class Settings(Section):
     )
     gamma: Fraction = setting(0.99, "The discount.")
     normalize_observations: bool = setting(True, "Standardise observations by running statistics.", fixed=True)
-    init_from: str | None = setting(None, "Any SOURCE, whose actor and normaliser the run starts from.", fixed=True)
+    init_from: Source = setting(None, "Any SOURCE, whose actor and normaliser the run starts from.", fixed=True)
     network: NetworkSettings = NetworkSettings()
     rllib: dict[str, Any] = setting({}, "RLlib's own options, such as num_env_runners, for engine=rllib.")
     health: HealthSettings = HealthSettings()

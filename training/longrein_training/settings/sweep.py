@@ -11,7 +11,7 @@ from longrein_policy.shared.errors import InputError, did_you_mean
 from longrein_training.engines.rllib.options import PLACEMENT
 from longrein_training.migrations import Flat
 from longrein_training.settings.checks import why_unread
-from longrein_training.settings.keys import RANGES
+from longrein_training.settings.keys import RANGES, SOURCES
 from longrein_training.settings.schema import Settings
 
 MAX_TRIALS = 10_000
@@ -71,7 +71,8 @@ def configurations(settings: Settings) -> list[Flat]:
 def _axis(key: str, form: Any) -> Axis:
     name = f"'sweep.params.{key}'"
     if (
-        key.partition(".")[0] in ("seeds", "sweep", "resources", "init_from", "engine", "objective", "track")
+        key.partition(".")[0] in ("seeds", "sweep", "resources", "engine", "objective", "track")
+        or key in SOURCES
         or key.removeprefix("rllib.") in PLACEMENT
     ):
         raise InputError(f"{name}: {key!r} cannot be swept; it holds for the whole run.")

@@ -10,7 +10,7 @@ import yaml
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 from longrein_training.settings.fields import COMMA_OR_THOUSANDS, POINT_OR_THOUSANDS
-from longrein_training.settings.keys import FIELDS, MAX_DEPTH, AmbiguousFloat, takes
+from longrein_training.settings.keys import FIELDS, MAX_DEPTH, SOURCES, AmbiguousFloat, takes
 
 MAX_BYTES = 100_000
 MAX_VALUES = 20_000  # Counted with aliases written out.
@@ -113,7 +113,7 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def _read_value(key: str, text: str, where: str) -> Any:
-    if key in ("env", "init_from") and text not in ("null", "None"):  # A path is never YAML.
+    if key in ("env", *SOURCES) and text not in ("null", "None"):  # A path is never YAML.
         return text
     if re.fullmatch(r"\(.*\)", text):
         return parse_yaml(f"[{text[1:-1]}]", where)

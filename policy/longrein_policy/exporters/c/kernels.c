@@ -82,6 +82,15 @@ static void dense(float *restrict y, int lanes, const float *x, int inputs, cons
     }
 }
 
+/* One frame's channels of a patch [rows][columns][depth]. In the image, the last three are the steps along each axis. */
+static void read_patch(float *patch, int depth, const float *image, int rows, int columns, int channels,
+                       int down, int right, int inward) {
+    for (int i = 0; i < rows; i++)
+        for (int j = 0; j < columns; j++)
+            for (int k = 0; k < channels; k++)
+                patch[(i * columns + j) * depth + k] = image[i * down + j * right + k * inward];
+}
+
 static void layer_norm(float *x, int width, const float *scale, const float *bias, float epsilon) {
     float mean = 0.0f, variance = 0.0f;
     for (int i = 0; i < width; i++) mean += x[i];

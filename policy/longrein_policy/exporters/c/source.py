@@ -12,7 +12,7 @@ from longrein_policy.exporters.c.literals import array, block, number
 from longrein_policy.exporters.summary import count_parameters
 from longrein_policy.file import version_of
 from longrein_policy.heads import BoxHead, ChoiceHead
-from longrein_policy.layers import GRU, LSTM, Activation, Array, Dense, Layer, LayerNorm
+from longrein_policy.layers import GRU, LSTM, Activation, Array, Conv, Dense, Layer, LayerNorm
 from longrein_policy.policy import Policy
 from longrein_policy.probes import allowed_error
 from longrein_policy.shared.errors import InputError
@@ -171,13 +171,42 @@ class _Step:
         lanes = _whole_lanes(outputs) // _LANE
         self._lines.append(f"dense({self._buffer(y, outputs)}, {lanes}, {x}, {inputs}, {weights}, {bias});")
 
+    def _conv(self, layer: Conv, name: str) -> None:
+        """Each place of the feature map is a dense layer of its patch."""
+        x, y, written = self._x, self._spare, 0
+        for part in layer.passed(self._width):
+            self._lines.append(f"copy({y} + {written}, {x} + {part.start}, {part.stop - part.start});")
+            written += part.stop - part.start
+        (height, width, channels), (rows, columns, depth, outputs) = layer.shape, layer.weight.shape
+        down, right, inward = (width, 1, height * width) if layer.channels_first else (width * channels, channels, 1)
+        map_height, map_width, _ = layer.output_shape
+        patch, place = self._buffer("patch", rows * columns * depth), f"row * {map_width} + column"
+        self._lines.append(
+            f"for (int row = 0; row < {map_height}; row++) for (int column = 0; column < {map_width}; column++) {{"
+        )
+        first = len(self._lines)
+        self._lines.append(f"const float *corner = {x} + {layer.stride} * (row * {down} + column * {right});")
+        for frame, start in enumerate(layer.starts):
+            sizes = f"{depth}, corner + {start}, {rows}, {columns}, {channels}, {down}, {right}, {inward}"
+            self._lines.append(f"read_patch({patch} + {frame * channels}, {sizes});")
+        self._dense("pixel", patch, name, layer.weight.reshape(-1, outputs), layer.bias)
+        self._lines.append(
+            f"for (int i = 0; i < {outputs}; i++) {y}[{written} + ({place}) * {outputs} + i] = "
+            f"{_activated(layer.activation, 'pixel')};"
+        )
+        self._lines[first:] = [block(self._lines[first:]), "}"]
+        self._width += layer.added_width
+        self._x, self._spare = self._buffer(y, self._width), x
+
     def _layer(self, layer: Layer, name: str) -> None:
         x, spare = self._x, self._spare
         if isinstance(layer, Dense):
             self._dense(spare, x, name, layer.weight, layer.bias)
             self._x, self._spare, self._width = spare, x, len(layer.bias)
         elif isinstance(layer, Activation):
-            self._map(_ACTIVATIONS[layer.function].format(x=f"{x}[i]", parameter=number(layer.parameter or 0)))
+            self._map(_activated(layer, x))
+        elif isinstance(layer, Conv):
+            self._conv(layer, name)
         elif isinstance(layer, LayerNorm):
             scale, bias = self._constant(f"{name}_scale", layer.scale), self._constant(f"{name}_bias", layer.bias)
             self._lines.append(f"layer_norm({x}, {self._width}, {scale}, {bias}, {number(layer.epsilon)});")
@@ -215,6 +244,10 @@ class _Step:
             self._lines.append(f"for (int i = 0; i < {self._macro}_ACTIONS; i++) action[i] = {value};")
         else:
             assert_never(head)
+
+
+def _activated(layer: Activation, buffer: str) -> str:
+    return _ACTIVATIONS[layer.function].format(x=f"{buffer}[i]", parameter=number(layer.parameter or 0))
 
 
 def _whole_lanes(size: int) -> int:

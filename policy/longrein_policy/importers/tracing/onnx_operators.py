@@ -109,6 +109,16 @@ def _recurrent(
     return [output, hidden, opaque("the cell state of an LSTM", hidden.shape)]
 
 
+def _conv(x: Any, weight: Any, bias: Any = None, *, strides: Any = (1, 1), **others: Any) -> Signal:
+    """Only its shape, for Longrein's own exports, whose metadata tells the layer."""
+    if others or len(x.shape) != 4:
+        raise InputError("its action depends on the operator Conv, which Longrein reads only in its own exports.")
+    outputs, _, *kernel = constant(weight, "Conv").shape
+    sides = [(side - size) // max(step, 1) + 1 for side, size, step in zip(x.shape[2:], kernel, strides, strict=True)]
+    bounded([*sides, weight.size], 2**32)
+    return opaque("the operator Conv", [x.shape[0], outputs, *sides])
+
+
 def _reduce(name: str, x: Tensor, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
     return x if axes is None and noop_with_empty_axes else signals.reduced(name, x, axes, keepdims)
 
@@ -139,6 +149,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ArgMax": lambda x, axis=0, keepdims=1, select_last_index=0: signals.reduced("argmax", x, axis, keepdims),
     "ReduceMean": partial(_reduce, "mean"),
     "ReduceLogSumExp": partial(_reduce, "logsumexp"),
+    "Conv": _conv,
     "Gemm": _gemm,
     "MatMul": signals.matmul,
     "LayerNormalization": _layer_norm,

@@ -10,6 +10,7 @@ SPEC = AlgorithmSpec(
     discrete_actions=True,
     unbounded_actions=True,
     recurrent=True,
+    images=True,
     several_devices=True,
     gpu_preset=gpu_preset,
 )

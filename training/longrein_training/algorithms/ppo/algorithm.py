@@ -15,6 +15,7 @@ from longrein_training.devices import compile_side_by_side
 from longrein_training.envs.interface import Rollout
 from longrein_training.nn.distributions import distribution_for
 from longrein_training.nn.export import export_policy
+from longrein_training.nn.images import Images, for_update
 from longrein_training.nn.initial import actor_layers, critic_layers
 from longrein_training.nn.modules import Params
 from longrein_training.nn.normalizers import ObsNormalizer, RewardScaler, RunningMeanStd
@@ -26,7 +27,7 @@ from longrein_training.rollout.monitor import Monitor
 from longrein_training.trial_spec import TrialSpec
 
 Metrics = dict[str, jax.Array]
-Loss = Callable[[Params, "Batch", HiddenState], tuple[jax.Array, Metrics]]
+Loss = Callable[[Params, "Batch", HiddenState, Images], tuple[jax.Array, Metrics]]
 ADAM_EPSILON = 1e-5
 
 
@@ -88,8 +89,8 @@ class PPO:
         noise = self.distribution.noise(rng, carry.actor.params, (self.settings.rollout, self.envs.count))
         rollout, next_hidden_state = self.collector.collect(carry.actor.params, obs_rms, hidden_state, noise)
 
-        obs_rms = self.obs_normalizer.update(obs_rms, rollout.obs, rollout.diverged)
-        obs_stats = self.obs_normalizer.stats(obs_rms)
+        obs_rms = self.obs_normalizer.update(obs_rms, rollout.obs, rollout.diverged, self.envs.images)
+        rollout, images = for_update(rollout, self.envs.images, self.obs_normalizer.stats(obs_rms))
         if self.settings.normalize_rewards:
             reward_scaler = reward_scaler.update(rollout.reward, rollout.episode_start, self.gamma)
             rollout = rollout._replace(reward=reward_scaler.scale(rollout.reward))
@@ -97,7 +98,7 @@ class PPO:
         indices = self.minibatches.shuffle(rng)
         diverged = rollout.diverged if rollout.diverged.any() else None
         (actor, actor_metrics), (critic, critic_hidden_state, critic_metrics) = self.compiled_update(
-            carry, rollout, hidden_state, obs_stats, indices, np.float32(lr), diverged
+            carry, rollout, hidden_state, images, indices, np.float32(lr), diverged
         )
         self.state = State(UpdateCarry(actor, critic, critic_hidden_state), next_hidden_state, obs_rms, reward_scaler)
         return actor_metrics | critic_metrics
@@ -107,17 +108,17 @@ class PPO:
         carry: UpdateCarry,
         rollout: Rollout[jax.Array],
         actor_hidden_state: jax.Array,
-        obs_stats: jax.Array,
+        images: Images,
         indices: jax.Array,
         lr: jax.Array,
         diverged: jax.Array | None = None,
     ) -> tuple[tuple[TrainState, Metrics], tuple[TrainState, jax.Array, Metrics]]:
         """All epochs, for the actor and for the critic. The hidden states are from before the rollout's first step."""
-        batch, next_hidden_state = self.make_batch(carry, rollout, obs_stats, diverged)
+        batch, next_hidden_state = self.make_batch(carry, rollout, images, diverged)
 
         def train(state: TrainState, loss: Loss, hidden_state: jax.Array) -> tuple[TrainState, Metrics]:
             def gradient_step(state: TrainState, minibatch: Batch, hidden: HiddenState) -> tuple[TrainState, Metrics]:
-                grads, metrics = jax.grad(loss, has_aux=True)(state.params, minibatch, hidden)
+                grads, metrics = jax.grad(loss, has_aux=True)(state.params, minibatch, hidden, images)
                 return state.apply_gradients(grads, lr, self.settings.max_grad_norm, ADAM_EPSILON), metrics
 
             state, metrics = self.minibatches.scan(gradient_step, state, batch, hidden_state, indices)
@@ -129,39 +130,53 @@ class PPO:
         return (actor, actor_metrics), (critic, next_hidden_state, critic_metrics)
 
     def make_batch(
-        self, carry: UpdateCarry, rollout: Rollout[jax.Array], obs_stats: jax.Array, diverged: jax.Array | None
+        self, carry: UpdateCarry, rollout: Rollout[jax.Array], images: Images, diverged: jax.Array | None
     ) -> tuple[Batch, jax.Array]:
         """The rollout with its advantages and returns. Also gives the critic's hidden state after the last step."""
-        norm_obs = self.obs_normalizer.normalize(rollout.obs, obs_stats)
-        norm_next_obs = self.obs_normalizer.normalize(rollout.next_obs, obs_stats)
+        norm_obs = self.obs_normalizer.normalize(rollout.obs, images.obs_stats)
+        norm_next_obs = self.obs_normalizer.normalize(rollout.next_obs, images.obs_stats)
         actor_obs = norm_obs[..., self.trial.actor_columns]
         critic_obs = norm_obs[..., self.trial.critic_columns]
         next_critic_obs = norm_next_obs[..., self.trial.critic_columns]
 
         params, episode_start = carry.critic.params, rollout.episode_start
-        value, hidden_states = self.critic.apply(
-            {"params": params}, critic_obs, carry.critic_hidden_state, episode_start
-        )
-        # One further step from each hidden state, since after a time limit the next row belongs to a new episode.
-        next_value, _ = self.critic.apply({"params": params}, next_critic_obs[None], hidden_states)
-        value, next_value = value[..., 0], next_value[0, ..., 0]
+
+        def values(hidden_state: jax.Array, steps: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+            obs, next_obs = (images.features(self.obs_normalizer, x, self.trial.critic_columns) for x in steps[:2])
+            value, hidden_states = self.critic.apply({"params": params}, obs, hidden_state, steps[2])
+            # One further step from each hidden state, since after a time limit the next row belongs to a new episode.
+            next_value, _ = self.critic.apply({"params": params}, next_obs[None], hidden_states)
+            return hidden_states[-1], (value[..., 0], next_value[0, ..., 0])
+
+        steps = critic_obs, next_critic_obs, episode_start
+        if self.trial.layout.is_image[self.trial.critic_columns].any():  # All steps' pixels at once would be large.
+            hidden_state, by_step = jax.lax.scan(values, carry.critic_hidden_state, tuple(x[:, None] for x in steps))
+            value, next_value = (x[:, 0] for x in by_step)
+        else:
+            hidden_state, (value, next_value) = values(carry.critic_hidden_state, steps)
 
         reward, terminated, done = rollout.reward, rollout.terminated, rollout.done
         advantage = gae(reward, value, next_value, terminated, done, self.gamma, self.settings.gae_lambda, diverged)
         log_prob = self.distribution.log_prob(carry.actor.params, rollout.dist_params, rollout.raw_action)
         returns = value + advantage
         batch = Batch(actor_obs, critic_obs, episode_start, rollout.raw_action, log_prob, advantage, returns, diverged)
-        return batch, hidden_states[-1]
+        return batch, hidden_state
 
-    def actor_loss(self, params: Params, batch: Batch, hidden_state: HiddenState) -> tuple[jax.Array, Metrics]:
-        dist_params, _ = self.actor.apply({"params": params}, batch.actor_obs, hidden_state, batch.episode_start)
+    def actor_loss(
+        self, params: Params, batch: Batch, hidden_state: HiddenState, images: Images
+    ) -> tuple[jax.Array, Metrics]:
+        obs = images.features(self.obs_normalizer, batch.actor_obs, self.trial.actor_columns)
+        dist_params, _ = self.actor.apply({"params": params}, obs, hidden_state, batch.episode_start)
         log_prob = self.distribution.log_prob(params, dist_params, batch.raw_action)
         loss, kl = policy_loss(log_prob, batch.log_prob, batch.advantage, self.settings.clip, batch.diverged)
         entropy = self.distribution.entropy(params, dist_params)
         return loss - self.settings.entropy * entropy, {"actor_loss": loss, "entropy": entropy, "kl": kl}
 
-    def critic_loss(self, params: Params, batch: Batch, hidden_state: HiddenState) -> tuple[jax.Array, Metrics]:
-        value, _ = self.critic.apply({"params": params}, batch.critic_obs, hidden_state, batch.episode_start)
+    def critic_loss(
+        self, params: Params, batch: Batch, hidden_state: HiddenState, images: Images
+    ) -> tuple[jax.Array, Metrics]:
+        obs = images.features(self.obs_normalizer, batch.critic_obs, self.trial.critic_columns)
+        value, _ = self.critic.apply({"params": params}, obs, hidden_state, batch.episode_start)
         loss = value_loss(value[..., 0], batch.returns, batch.diverged)
         return loss, {"critic_loss": loss}
 

@@ -17,5 +17,9 @@ class PPOSettings(AlgorithmSettings):
     normalize_rewards: bool = setting(True, "Scale rewards by the spread of the discounted returns.", fixed=True)
 
     @property
+    def batch_size(self) -> int:
+        return self.minibatch
+
+    @property
     def kl_target(self) -> float:
         return self.target_kl

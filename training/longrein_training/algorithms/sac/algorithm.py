@@ -15,11 +15,13 @@ from longrein_training.algorithms.sac.critics import CRITICS, Twins
 from longrein_training.algorithms.sac.device_replay import replay_buffer
 from longrein_training.algorithms.sac.n_step import Steps, n_step_transitions
 from longrein_training.algorithms.sac.replay import MAX_UPDATES_PER_CALL, ReplayBuffer, Transitions
+from longrein_training.algorithms.sac.replayed_images import gather_frames, most_batches
 from longrein_training.algorithms.sac.reward_scale import RewardScale
 from longrein_training.algorithms.sac.settings import SACSettings
 from longrein_training.devices import compile_update
 from longrein_training.nn.distributions import SquashedGaussian
 from longrein_training.nn.export import export_policy
+from longrein_training.nn.images import Images
 from longrein_training.nn.initial import actor_layers, critic_layers
 from longrein_training.nn.modules import Params
 from longrein_training.nn.normalizers import ObsNormalizer, RunningMeanStd
@@ -52,11 +54,28 @@ class State(NamedTuple):
     reward_scale: RewardScale | None  # For a distributional critic.
 
 
-class Scales(NamedTuple):
-    """The buffer holds raw values, and each batch gets the latest of these."""
+class Features(NamedTuple):
+    """An observation as each network takes it."""
 
-    obs_stats: Any
-    reward: Any
+    actor: jax.Array
+    critic: jax.Array
+
+
+class Batch(NamedTuple):
+    obs: Features
+    next_obs: Features
+    action: jax.Array
+    reward: jax.Array
+    terminated: jax.Array
+
+
+class Batches(NamedTuple):
+    """For one call of the compiled update. The buffer holds raw values, which get the latest scales."""
+
+    rows: Any  # [batches, batch, row width]
+    noise: Any  # [batches, (for the critics, for the actor), batch, action size]
+    reward_scale: Any
+    images: Images  # Its shift is [batches, (of obs, of next_obs), batch, 2].
 
 
 class SAC:
@@ -81,8 +100,8 @@ class SAC:
             critic_params,
             TrainState.create({"log": np.log(np.float32(self.settings.initial_temperature))}),
         )
-        replay = replay_buffer(self.settings.buffer, trial.transition_width, envs.on_device)
-        delay = self.settings.n_step - 1
+        replay = replay_buffer(self.settings.buffer, trial.transition_width, envs.on_device, bool(envs.images))
+        delay = self.settings.delay
         waiting = Steps.placeholders(delay, envs.count, trial.layout.width, self.action_size) if delay else None
         reward_scale = RewardScale.create(envs.count) if self.settings.critic == "distributional" else None
         self.state = State(carry, self.obs_normalizer.init_rms, 0.0, replay, waiting, reward_scale)
@@ -96,10 +115,9 @@ class SAC:
         steps = self.collect(rng)
         transitions, keep, waiting = n_step_transitions(waiting, steps, self.gamma)
         replay.add(transitions, keep)
-        obs_rms = self.obs_normalizer.update(obs_rms, steps.obs, steps.diverged)
+        obs_rms = self.obs_normalizer.update(obs_rms, steps.obs, steps.diverged, self.envs.images)
         if reward_scale:
             reward_scale = reward_scale.update(steps.reward, steps.terminated, self.gamma)
-        scales = Scales(self.obs_normalizer.stats(obs_rms), np.float32(reward_scale.divisor if reward_scale else 1))
 
         pending_updates += self.settings.updates_per_step * max(self.envs.steps - learning_from, 0)
         updates = int(pending_updates) if len(replay) else 0
@@ -107,15 +125,25 @@ class SAC:
 
         # Every call gets as many batches, so that it compiles once; `count` says how many to use.
         batches = math.ceil(self.settings.updates_per_step * self.trial.settings.iteration_steps)
-        batches = min(batches, MAX_UPDATES_PER_CALL)
+        most = most_batches(self.trial.layout, self.settings.batch) if self.envs.images else MAX_UPDATES_PER_CALL
+        batches = min(batches, most, MAX_UPDATES_PER_CALL)
         metrics: dict[str, jax.Array | float] = dict.fromkeys(_METRICS, math.nan)
         for first in range(0, updates, batches):
-            rows = replay.sample(rng, (batches, self.settings.batch))
-            noise = rng.standard_normal((batches, 2, self.settings.batch, self.action_size), np.float32)
             count = min(batches, updates - first)
-            carry, metrics = self.compiled_update(carry, rows, scales, noise, count, np.float32(lr))
+            carry, metrics = self.compiled_update(carry, self.sample(rng, batches), count, np.float32(lr))
             self.state = self.state._replace(carry=carry)
         return metrics
+
+    def sample(self, rng: np.random.Generator, batches: int) -> Batches:
+        state, size = self.state, self.settings.batch
+        rows = state.replay.sample(rng, (batches, size))
+        noise = rng.standard_normal((batches, 2, size, self.action_size), np.float32)
+        images = Images({}, self.obs_normalizer.stats(state.obs_rms))
+        if self.envs.images:
+            images = images._replace(frames=gather_frames(rng, rows, self.trial.layout, self.envs.images))
+            if most := self.settings.image_shift:
+                images = images._replace(shift=rng.uniform(-most, most, (batches, 2, size, 2)).astype(np.float32))
+        return Batches(rows, noise, np.float32(state.reward_scale.divisor if state.reward_scale else 1), images)
 
     def collect(self, rng: np.random.Generator) -> Steps:
         params, shape = self.state.carry.actor.params, (self.settings.rollout, self.envs.count, self.action_size)
@@ -131,19 +159,18 @@ class SAC:
         flags = rollout.terminated, rollout.episode_start, rollout.diverged
         return Steps(rollout.obs, rollout.next_obs, action, rollout.reward, *flags)
 
-    def update(
-        self, carry: UpdateCarry, rows: jax.Array, scales: Scales, noise: jax.Array, count: int, lr: jax.Array
-    ) -> tuple[UpdateCarry, Metrics]:
+    def update(self, carry: UpdateCarry, batches: Batches, count: int, lr: jax.Array) -> tuple[UpdateCarry, Metrics]:
         """A gradient step on each of the first `count` batches. The metrics are those of the last."""
 
         def gradient_step(index: jax.Array, previous: tuple[UpdateCarry, Metrics]) -> tuple[UpdateCarry, Metrics]:
             carry, metrics = previous
-            batch = Transitions.from_rows(rows[index], self.trial.layout.width)
-            batch = batch._replace(
-                obs=self.obs_normalizer.normalize(batch.obs, scales.obs_stats),
-                next_obs=self.obs_normalizer.normalize(batch.next_obs, scales.obs_stats),
-                reward=batch.reward / scales.reward,
+            rows, noise, reward_scale, images = batches
+            raw = Transitions.from_rows(rows[index], self.trial.layout.width)
+            shifts = (None, None) if images.shift is None else images.shift[index]
+            obs, next_obs = (
+                self.features(x, images._replace(shift=shift)) for x, shift in zip(raw[:2], shifts, strict=True)
             )
+            batch = Batch(obs, next_obs, raw.action, raw.reward / reward_scale, raw.terminated)
             critic_noise, actor_noise = noise[index]
 
             # Both updates read the networks as they were before this step, so XLA can run them side by side.
@@ -166,7 +193,7 @@ class SAC:
         return jax.lax.fori_loop(0, count, gradient_step, (carry, dict.fromkeys(_METRICS, np.float32(np.nan))))
 
     def update_critics(
-        self, carry: UpdateCarry, batch: Transitions[jax.Array], noise: jax.Array, lr: jax.Array
+        self, carry: UpdateCarry, batch: Batch, noise: jax.Array, lr: jax.Array
     ) -> tuple[TrainState, Params, Metrics]:
         """Also moves the target critics toward the new ones, by Polyak averaging."""
         temperature = jnp.exp(carry.temperature.params["log"])
@@ -184,7 +211,7 @@ class SAC:
         return critics, target_params, {"critic_loss": loss}
 
     def update_actor(
-        self, carry: UpdateCarry, batch: Transitions[jax.Array], noise: jax.Array, lr: jax.Array
+        self, carry: UpdateCarry, batch: Batch, noise: jax.Array, lr: jax.Array
     ) -> tuple[TrainState, TrainState, Metrics]:
         """Also tunes the temperature, toward the target entropy."""
         log_temperature = carry.temperature.params["log"]
@@ -201,15 +228,19 @@ class SAC:
         temperature = carry.temperature.apply_gradients({"log": temperature_grad}, lr)
         return actor, temperature, {"actor_loss": loss, "entropy": entropy}
 
-    def act(self, params: Params, norm_obs: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def features(self, obs: jax.Array, images: Images) -> Features:
+        norm_obs = self.obs_normalizer.normalize(obs, images.obs_stats)
+        columns = self.trial.actor_columns, self.trial.critic_columns
+        return Features(*(images.features(self.obs_normalizer, norm_obs[:, chosen], chosen) for chosen in columns))
+
+    def act(self, params: Params, obs: Features, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Actions in -1..1, and their log probabilities [batch, 1]."""
-        dist_params, _ = self.actor.apply({"params": params}, norm_obs[:, self.trial.actor_columns])
+        dist_params, _ = self.actor.apply({"params": params}, obs.actor)
         return self.distribution.action_and_log_prob(dist_params, noise)
 
-    def critic_outputs(self, params: Params, norm_obs: jax.Array, action: jax.Array) -> Twins:
-        inputs = jnp.concatenate([norm_obs[:, self.trial.critic_columns], action], -1)
-        q1, _ = self.critic.apply({"params": params["q1"]}, inputs)
-        q2, _ = self.critic.apply({"params": params["q2"]}, inputs)
+    def critic_outputs(self, params: Params, obs: Features, action: jax.Array) -> Twins:
+        q1, _ = self.critic.apply({"params": params["q1"]}, obs.critic, action=action)
+        q2, _ = self.critic.apply({"params": params["q2"]}, obs.critic, action=action)
         return q1, q2
 
     def policy(self) -> Policy:

@@ -21,8 +21,9 @@ class DeviceReplayBuffer(ReplayBuffer):
         self.rows = _scatter(self.rows, places, columns)
 
 
-def replay_buffer(capacity: int, row_width: int, envs_on_device: bool) -> ReplayBuffer:
-    on_device = envs_on_device or jax.default_backend() != "cpu"
+def replay_buffer(capacity: int, row_width: int, envs_on_device: bool, has_images: bool = False) -> ReplayBuffer:
+    """Frames are looked up on the host, so with images the buffer stays there."""
+    on_device = not has_images and (envs_on_device or jax.default_backend() != "cpu")
     return (DeviceReplayBuffer if on_device else ReplayBuffer)(capacity, row_width)
 
 

@@ -22,6 +22,17 @@ class SACSettings(AlgorithmSettings):
     tau: Fraction = setting(0.005, "How fast the target critics follow.")
     initial_temperature: Positive = setting(1.0, "First weight of the entropy, which then tunes itself.", fixed=True)
     target_entropy: Number = setting(-1.0, "The entropy that the temperature aims at, for each action dimension.")
+    image_shift: Annotated[Fraction, Field(le=0.5)] = setting(
+        0.05, "A replayed image is shifted at random by up to this share of its sides."
+    )
+
+    @property
+    def batch_size(self) -> int:
+        return self.batch
+
+    @property
+    def delay(self) -> int:
+        return self.n_step - 1
 
     @property
     def buffer_size(self) -> int:

@@ -1,5 +1,6 @@
 """Any deterministic Gymnasium environment, saved without pickle: its episode's seed and the actions since."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -26,7 +27,7 @@ class Replayable(Guarded):
         return {
             "counts": np.array([self._episode, self.length]),
             "actions": self.as_actions(bytes(self.actions)).ravel(),
-            "outcome": self._outcome(),
+            "outcome": self._outcome(hashed=any(group.image for group in self._inputs)),
         }
 
     def restore(self, by_slot: Mapping[int, Mapping[str, Array]]) -> Array | None:
@@ -39,7 +40,10 @@ class Replayable(Guarded):
         self.next_episode()
         is_whole = len(actions) == length and not any(done for _, _, _, done, _ in map(self.step, actions))
         self.skip_errors = skip_errors
-        return None if is_whole and np.array_equal(self._outcome(), saved["outcome"]) else self.next_episode()
+        outcome = self._outcome(hashed=saved["outcome"].dtype == np.uint8)
+        return None if is_whole and np.array_equal(outcome, saved["outcome"]) else self.next_episode()
 
-    def _outcome(self) -> Array:
-        return np.append(self.obs, self.total_reward)
+    def _outcome(self, hashed: bool) -> Array:
+        """An image would make it large."""
+        outcome = np.append(self.obs, self.total_reward)
+        return np.frombuffer(hashlib.sha256(outcome.data).digest(), np.uint8) if hashed else outcome

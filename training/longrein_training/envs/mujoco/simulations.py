@@ -270,4 +270,6 @@ class Simulations(Batch):
         shape = np.shape(observation)
         if shape[:1] != (self.nsim,):
             raise InputError(f"observe() gave shape {shape}, not one row a simulation: ({self.nsim}, ...).")
+        if len(shape) > 2 and np.asarray(observation).dtype == np.uint8:
+            return spaces.Box(0, 255, shape[1:], np.uint8)
         return spaces.Box(-np.inf, np.inf, shape[1:], np.float64)

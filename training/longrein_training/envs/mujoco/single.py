@@ -74,7 +74,8 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         """The one simulation's observation, with the noise that the actor gets."""
         if isinstance(batch, Mapping):
             return {key: self._first(part, (*path, key)) for key, part in batch.items()}
-        array = np.array(batch[0], np.float64)
+        array = np.array(batch[0])
+        array = array if array.dtype == np.uint8 and array.ndim > 1 else array.astype(np.float64)
         if path in self._noise:
-            array += self._noise[path] * self.np_random.uniform(-1, 1, array.shape)
+            array = array + self._noise[path] * self.np_random.uniform(-1, 1, array.shape)
         return array

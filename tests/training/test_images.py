@@ -1,0 +1,140 @@
+"""Learning from images, which are kept once and in their own type."""
+
+import jax
+import numpy as np
+import pytest
+
+from longrein_policy.file import from_bytes, to_bytes
+from longrein_policy.layers import Conv
+from longrein_policy.shared.errors import InputError
+from longrein_training.algorithms.sac.replay import Transitions
+from longrein_training.nn.images import for_update, shifted
+from longrein_training.rollout.play import play
+from toy_images import LAYOUTS, Spot, TwoCameras
+from trainers import advance, assert_same_state, restored, saved, settings, trainer
+
+SMALL = "network.conv=[[8,4,4]] network.hidden=[16] num_envs=4"
+PPO = f"{SMALL} ppo.rollout=32 ppo.minibatch=64 ppo.epochs=4"
+SAC = f"{SMALL} algo=sac sac.rollout=4 sac.warmup=16 sac.batch=16"
+
+
+def score(policy, env):
+    """3 is the most, and a blind policy gets 0."""
+    return np.mean([play(policy, env, seed, 99).total_reward for seed in range(20)])
+
+
+@pytest.mark.parametrize(
+    ("algo", "layout"),
+    [
+        (f"{PPO} steps=4000", "colour"),
+        (f"{PPO} steps=4000", "depth"),
+        (f"{SAC} steps=1200 sac.buffer=200", "channels first"),
+    ],
+)
+def test_a_policy_is_learnt_from_pixels_alone(algo, layout):
+    wanted = settings(f"env=toy_images:Spot gamma=0.5 lr=3e-3 {algo}")
+    running = advance(trainer(wanted.model_copy(update={"env_kwargs": {"layout": layout}})))
+    assert score(from_bytes(to_bytes(running.policy()), "policy"), Spot(layout)) > 2
+
+
+def test_the_learner_and_the_policy_file_see_what_the_actor_saw():
+    running = advance(trainer(f"env=toy_images:TwoCameras network.history=2 {PPO}"), 1)
+    ppo, images, trial = running.engine.algorithm, running.engine.envs.images, running.trial
+    _, hidden_state, obs_rms, _ = ppo.state
+    noise = np.zeros((7, 4, 1), np.float32)
+    rollout, _ = ppo.collector.collect(ppo.state.carry.actor.params, obs_rms, hidden_state, noise)
+
+    policy, state, newest = running.policy(), None, trial.env.columns(trial.actor_inputs)
+    assert [group.image for group in policy.inputs] == ["uint8", None, "float32"]
+    first = rollout.episode_start[:, 0].argmax()
+    for obs, output in zip(rollout.obs[first : first + 3, 0], rollout.dist_params[first:, 0], strict=False):
+        action, state = policy.step_features(trial.layout.with_pixels(obs[newest], newest, images.pixels), state)
+        np.testing.assert_allclose(action, output, rtol=1e-3, atol=1e-6)
+
+    placed, for_jax = for_update(rollout, images, ppo.obs_normalizer.stats(obs_rms))
+    norm_obs = ppo.obs_normalizer.normalize(placed.obs, for_jax.obs_stats)[..., trial.actor_columns]
+    features = jax.jit(
+        lambda images: images.features(ppo.obs_normalizer, jax.numpy.array(norm_obs), trial.actor_columns)
+    )
+    outputs, _ = ppo.actor.apply({"params": ppo.state.carry.actor.params}, features(for_jax))
+    np.testing.assert_allclose(outputs, rollout.dist_params, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("algo", [f"{PPO} ppo.rollout=5 network.memory=gru", f"{SAC} sac.buffer=20 sac.n_step=2"])
+def test_a_resume_is_exact_after_the_frames_have_come_round(algo, tmp_path):
+    run = f"env=toy_images:TwoCameras network.history=3 steps=240 {algo}".replace("ppo.rollout=32", "")
+    unbroken = advance(trainer(run), 160)
+    assert unbroken.engine.envs.images.added > unbroken.trial.frame_capacity
+    resumed = advance(restored(trainer(run), saved(unbroken, tmp_path / "middle")))
+    assert_same_state(saved(resumed, tmp_path / "resumed"), saved(advance(unbroken), tmp_path / "unbroken"))
+
+
+def test_a_checkpoint_holds_each_frame_once_as_bytes(tmp_path):
+    running = advance(
+        trainer(
+            f"env=toy_images:Spot env_kwargs.length=50 network.history=4 {SAC} sac.warmup=999".replace(
+                "sac.warmup=16", ""
+            )
+        ),
+        400,
+    )
+    arrays = saved(running, tmp_path / "end").arrays()
+    frames = [array for name, array in arrays.items() if name.startswith("frames/")]
+    assert {array.dtype for array in frames} == {np.dtype(np.uint8)}
+    assert sum(map(len, frames)) == 400 + 4 * 3  # One for each step, and one for each episode.
+    assert sum(array.nbytes for array in arrays.values()) < 2 * 412 * 16 * 20 * 3
+
+
+def test_sac_never_replays_a_transition_whose_frame_is_gone():
+    running = advance(trainer(f"env=toy_images:TwoCameras env_kwargs.length=1 {SAC} sac.buffer=100"), 320)
+    sac, store = running.engine.algorithm, running.engine.envs.images
+    assert store.has_lost(sac.state.replay.rows[:, 0]).any()
+    batches = sac.sample(np.random.default_rng(0), 20)
+    for obs in Transitions.from_rows(batches.rows.reshape(320, -1), running.trial.layout.width)[:2]:
+        pictures = batches.images.frames[0][obs[:, 0].astype(int)].reshape(-1, 16, 20, 3)
+        np.testing.assert_array_equal(np.where(pictures[:, 7, 4, 0] == 255, -1, 1), obs[:, -1])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_shift_moves_every_channel_and_repeats_the_edge(layout):
+    shape = LAYOUTS[layout].shape
+    image = np.random.default_rng(0).integers(256, size=shape)
+    rows = int(layout == "channels first")
+    padded = np.pad(image, [(2, 2) if axis in (rows, rows + 1) else (0, 0) for axis in range(len(shape))], "edge")
+    expected = padded.take(np.arange(16), rows).take(3 + np.arange(20), rows + 1)
+    moved = shifted(jax.numpy.array(image.reshape(1, -1)), shape, np.array([[2 / 16, -1 / 20]]))
+    np.testing.assert_array_equal(moved.reshape(shape), expected)
+
+
+def test_a_privileged_critic_need_not_see_the_image():
+    ppo = trainer(f"env=toy_images:TwoCameras network.critic_obs=privileged_side {PPO}").engine.algorithm
+    assert ppo.state.carry.critic.params["layers_0"]["kernel"].shape == (1, 16)
+    assert ppo.state.carry.actor.params["layers_0"]["kernel"].shape == (4, 4, 3, 8)
+
+
+@pytest.mark.parametrize("first", ["network.history=2", "network.conv=[]"])
+def test_init_from_goes_on_from_a_policy_of_images(first):
+    policy = advance(trainer(f"env=toy_images:TwoCameras num_envs=2 {first}"), 1).policy()
+    assert isinstance(policy.layers[0], Conv) == ("history" in first)
+    inherited = trainer("env=toy_images:TwoCameras algo=ppo num_envs=2", init_policy=policy)
+    assert score(inherited.policy(), TwoCameras()) == pytest.approx(score(policy, TwoCameras()), abs=1e-4)
+    assert np.isfinite(inherited.step()["kl"])
+
+
+def test_a_buffer_of_images_that_memory_cannot_hold_is_refused():
+    trial = trainer(f"env=toy_images:Spot {SAC} sac.buffer=1e6").trial
+    trial.check_memory(1.3e9)  # As float32, or with `next_obs` apart, it would not fit.
+    with pytest.raises(InputError, match=r"Lower 'sac\.buffer'"):
+        trial.check_memory(0.9e9)
+
+
+@pytest.mark.parametrize("conv", ["16", "[16,8,4]", "[[16,8]]", "[[16,0,4]]"])
+def test_a_malformed_encoder_is_refused(conv):
+    with pytest.raises(InputError, match=r"network\.conv"):
+        settings(f"env=toy_images:Spot network.conv={conv}")
+
+
+def test_the_user_is_told_when_an_image_is_flattened():
+    assert (
+        "the image observation is flattened" in trainer("env=toy_images:Spot network.first_features=9").trial.notes()[0]
+    )

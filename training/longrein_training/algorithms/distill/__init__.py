@@ -1,0 +1,33 @@
+"""Distillation: a student acts, and learns what a teacher would have done (DAgger; Ross et al., 2011)."""
+
+from typing import TYPE_CHECKING
+
+from longrein_policy.shared.errors import InputError
+from longrein_training.algorithms.distill.settings import TEACHER, DistillSettings
+from longrein_training.algorithms.protocol import AlgorithmSpec
+
+if TYPE_CHECKING:
+    from longrein_training.trial_spec import TrialSpec
+
+
+def _check(trial: "TrialSpec") -> None:
+    if TEACHER not in trial.sources:
+        raise InputError(f"algo=distill needs {TEACHER}=SOURCE: a run, a policy file or another tool's checkpoint.")
+    trial.columns_for(TEACHER)
+    theirs, ours = trial.sources[TEACHER].head, trial.head
+    if (theirs.kind, theirs.width) != (ours.kind, ours.width):
+        raise InputError(
+            f"The policy of {TEACHER!r} gives {theirs.kind} actions from {theirs.width} outputs, and "
+            f"{trial.settings.env} needs {ours.kind} actions from {ours.width}."
+        )
+
+
+SPEC = AlgorithmSpec(
+    f"{__name__}.algorithm:Distill",
+    DistillSettings,
+    discrete_actions=True,
+    unbounded_actions=True,
+    recurrent=True,
+    images=True,
+    check=_check,
+)

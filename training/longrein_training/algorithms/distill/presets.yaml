@@ -1,0 +1,8 @@
+# By engine and `preset`. Every entry whose pattern matches `env` applies, in order, and then the user's own settings.
+jax:
+  auto:
+    "*":
+      steps: 500_000
+      num_envs: 64
+      lr: 2.0e-3
+      network: {hidden: [128, 128], activation: elu}
