@@ -47,7 +47,8 @@ class ObsLayout:
 
     def with_pixels(self, values: AnyArray, columns: Array, pixels: Callable[[int, AnyArray], AnyArray]) -> AnyArray:
         """`values` are these columns of rows. `pixels` takes an image's column and its values, and replaces them."""
-        parts, start = [], 0
+        parts: list[AnyArray] = []
+        start = 0
         for place in np.flatnonzero(self.is_image[columns]).tolist():
             parts += [values[..., start:place], pixels(int(columns[place]), values[..., place])]
             start = place + 1

@@ -34,7 +34,7 @@ class Wandb:
             project=self._project,
             id=trial.id,
             name=trial.name,
-            group=self._group or (group and f"{group.name}-{group.id[:6]}"),
+            group=self._group or (f"{group.name}-{group.id[:6]}" if group else None),
             resume="allow",
             reinit="create_new",
             settings=quiet,

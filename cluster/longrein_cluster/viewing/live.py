@@ -36,6 +36,7 @@ class Live:
             raise InputError(f"{policy.env} has no MuJoCo model to show. `longrein evaluate` can film it.")
         self.policy, self.seed, self.dt = policy, seed, step_seconds(env)
         self.last_episode = ""
+        self._state: Array | None = None
         self._env, self._task = env, env.unwrapped if isinstance(env.unwrapped, SingleTask) else None
         self._start()
         self.model = self._simulation.model
@@ -54,7 +55,7 @@ class Live:
     def command(self) -> Array | None:
         """Forward, sideways and yaw, where the task has such a command."""
         command = self._task.command() if self._task else None
-        return command if np.shape(command) == (3,) else None
+        return command if command is not None and command.shape == (3,) else None
 
     def steer(self, command: Array | None) -> None:
         """The command holds through resets, and lifts the time limit. None hands it back to the task."""

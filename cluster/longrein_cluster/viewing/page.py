@@ -38,7 +38,7 @@ class Page:
         logging.getLogger("websockets.server").setLevel(logging.CRITICAL)
         with redirect_stdout(io.StringIO()):  # Its banner.
             self.server = _Server(host, port, label="Longrein", verbose=False)
-        gui = self.server.gui
+        gui: Any = self.server.gui  # viser declares that the values of its fields cannot be set.
         gui.configure_theme(control_layout="collapsible", show_logo=False, show_share_button=False)
         self._scene = ViserMujocoScene(self.server, live.model, num_envs=1)
         self._scene.camera_tracking_enabled = live.robot is not None
@@ -48,7 +48,7 @@ class Page:
         self._on_click(gui.add_button("Reset"), live.reset)
         # Text fields, not Markdown, so that a name stays text.
         self._fields = {name: gui.add_text(name, text, disabled=True) for name, text in self._status(1).items()}
-        self._sliders = []
+        self._sliders: list[Any] = []
         if live.command() is not None:
             with gui.add_folder("Command"):
                 self._steer = gui.add_checkbox("Steer", False, hint="Take the command over from the task.")

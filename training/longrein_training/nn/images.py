@@ -17,7 +17,7 @@ class Images(NamedTuple):
 
     frames: dict[int, Any]  # [place, pixels] by an image's column of a frame. Empty in a trial without any.
     obs_stats: Any
-    shift: jax.Array | None = None  # [batch, (down, right)], as a share of the image's sides.
+    shift: Any = None  # [batch, (down, right)], as a share of the image's sides.
 
     def features(self, normalizer: ObsNormalizer, norm_obs: jax.Array, columns: Array) -> jax.Array:
         """What a network takes, from `norm_obs` that has these columns."""

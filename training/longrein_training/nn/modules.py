@@ -58,7 +58,7 @@ class Conv(nn.Module):
         image, (rows, columns, channels, outputs) = layer.image(x), kernel.shape
         corners = layer.stride * np.moveaxis(np.indices(layer.output_shape[:2]), 0, -1) * [1, channels]
 
-        # On a CPU, XLA's own convolution takes 12 to 45 times as long in a loop of gradient steps as this does.
+        # On a CPU, XLA's own convolution is more than ten times slower than this within a loop of gradient steps.
         @jax.checkpoint
         def convolve(one: jax.Array) -> jax.Array:
             axes = jax.lax.GatherDimensionNumbers(offset_dims=(2, 3), collapsed_slice_dims=(), start_index_map=(0, 1))

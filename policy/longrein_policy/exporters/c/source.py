@@ -261,9 +261,9 @@ def _padded(values: Array, fill: float = 0) -> Array:
 
 
 def _float32_at_most(bound: Array) -> Array:
-    """Rounded down, so that an action at a float64 bound stays inside it."""
-    with np.errstate(over="ignore"):
-        rounded = bound.astype(np.float32)
+    """Rounded down, so that an action at a float64 bound stays inside it, and finite, as -ffast-math requires."""
+    largest = np.finfo(np.float32).max
+    rounded = bound.clip(-largest, largest).astype(np.float32)
     return np.where(rounded > bound, np.nextafter(rounded, np.float32(-np.inf)), rounded)
 
 

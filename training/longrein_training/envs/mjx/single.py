@@ -49,6 +49,7 @@ def _compiled(task: MjxTask) -> tuple[Any, Any]:
 class MjxSingleEnv(gymnasium.Env[Any, Any]):
     """`model` and `data` follow the simulation, for a renderer. Nothing is compiled before the first reset."""
 
+    state: Any  # The task's, from the first reset on.
     held_command: Array | None = None  # It replaces the task's own.
 
     def __init__(self, task: MjxTask) -> None:
