@@ -21,7 +21,9 @@ def load(path):
         about = json.loads(file.metadata()["longrein_policy"].partition(" ")[2])
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     head, layers, normalizer = about["head"], about["layers"], about["normalizer"]
-    is_plain = all(layer["kind"] == "dense" or layer.get("function") in ACTIVATIONS for layer in layers)
+    is_plain = all(layer["kind"] in ("dense", "activation") for layer in layers) and all(
+        layer["function"] in ACTIVATIONS for layer in layers if layer["kind"] == "activation"
+    )
     is_continuous = (
         head["kind"] == "box" and "float" in head["dtype"] and not any(i["categories"] for i in about["inputs"])
     )

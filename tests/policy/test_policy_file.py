@@ -116,6 +116,11 @@ def test_a_history_past_the_limit_is_refused(history):
         replace(random_policy(), history=history)
 
 
+def test_a_stored_convolution_still_gives_the_actions_of_its_trainer():
+    policy = from_bytes((FIXTURES / "policy-v2-images.safetensors").read_bytes(), "policy")  # It replays the probes.
+    assert ([layer.kind for layer in policy.layers[:2]], policy.inputs[0].image) == (["conv", "conv"], "uint8")
+
+
 def test_a_released_file_is_written_again_byte_for_byte():
     data = (FIXTURES / "policy-v1.safetensors").read_bytes()
     assert to_bytes(from_bytes(data, "policy")) == data

@@ -32,7 +32,7 @@ def score(policy, env):
 
 def test_a_student_with_a_camera_learns_from_a_teacher_who_is_told_the_state():
     teacher = linear(Input((1,), ("privileged_side",)), [[1]], BoxHead("clip", [-1], [1]))
-    run = f"env=toy_images:TwoCameras network.actor_obs=a_left steps=3000 {DISTILL}"
+    run = f"env=toy_images:TwoCameras network.actor_obs=a_left network.critic_obs=a_left steps=3000 {DISTILL}"
     student = advance(trainer(run, teacher=teacher)).policy()
     assert [group.name for group in student.inputs] == ["a_left"]
     assert score(student, TwoCameras()) > 2.7
@@ -73,6 +73,12 @@ def test_it_resumes_bit_for_bit_with_a_teacher_that_has_a_state(env, tmp_path):
 def test_a_teacher_that_does_not_fit_is_refused(teacher, message):
     with pytest.raises(InputError, match=message):
         trainer("env=Pendulum-v1 algo=distill", teacher=teacher)
+
+
+def test_a_group_of_the_right_width_does_not_stand_in_for_the_one_that_the_teacher_names():
+    teacher = linear(Input((320,), ("scan",)), np.ones((320, 1)), BoxHead("clip", [-1], [1]))
+    with pytest.raises(InputError, match=r"takes scan\[320\]"):
+        trainer(f"env=toy_images:TwoCameras {DISTILL}", teacher=teacher)
 
 
 def test_a_checkpoint_goes_on_without_the_teachers_file_and_ppo_goes_on_from_it(tmp_path):

@@ -1,15 +1,26 @@
 """Learning from images, which are kept once and in their own type."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
 from longrein_policy.file import from_bytes, to_bytes
+from longrein_policy.heads import BoxHead
+from longrein_policy.inputs import Input
 from longrein_policy.layers import Conv
 from longrein_policy.shared.errors import InputError
 from longrein_training.algorithms.sac.replay import Transitions
+from longrein_training.envs.interface import EnvRequest
+from longrein_training.envs.sources import env_source
+from longrein_training.migrations import upgrade_settings
 from longrein_training.nn.images import for_update, shifted
 from longrein_training.rollout.play import play
+from longrein_training.settings.keys import flat_settings
+from longrein_training.settings.resolve import validate
+from longrein_training.trial_spec import make_trial_spec
+from policies import random_policy
 from toy_images import LAYOUTS, Spot, TwoCameras
 from trainers import advance, assert_same_state, restored, saved, settings, trainer
 
@@ -119,6 +130,21 @@ def test_init_from_goes_on_from_a_policy_of_images(first):
     inherited = trainer("env=toy_images:TwoCameras algo=ppo num_envs=2", init_policy=policy)
     assert score(inherited.policy(), TwoCameras()) == pytest.approx(score(policy, TwoCameras()), abs=1e-4)
     assert np.isfinite(inherited.step()["kl"])
+
+
+@pytest.mark.parametrize("group", [Input((320,)), Input((16, 20), image="uint8")])
+def test_an_inherited_actor_keeps_its_statistics_for_each_pixel(group):
+    policy = random_policy((group,), head=BoxHead("rescale", [-1], [1]))
+    inherited = trainer("env=toy_images:Spot env_kwargs.layout=grey num_envs=2", init_policy=policy).policy()
+    np.testing.assert_allclose(inherited.normalizer.mean, policy.normalizer.mean)
+
+
+def test_what_a_released_run_or_an_mjx_task_took_as_a_vector_stays_one():
+    wanted = settings("env=toy_images:Spot env_kwargs.layout=grey")
+    env, released = env_source(EnvRequest(wanted)).spec, validate(upgrade_settings(flat_settings(wanted), 1))
+    assert make_trial_spec(wanted, env).layout.width == 1
+    assert make_trial_spec(released, env).layout.width == 320
+    assert make_trial_spec(wanted, replace(env, on_device=True)).layout.width == 320
 
 
 def test_a_buffer_of_images_that_memory_cannot_hold_is_refused():

@@ -21,11 +21,10 @@ from longrein_policy.probes import probe_observations
 from longrein_policy.shared.errors import InputError, missing_extra
 from longrein_training.algorithms import ALGORITHMS, algorithms_that
 from longrein_training.envs.interface import EnvSpec
-from longrein_training.envs.spaces import members
+from longrein_training.obs_groups import actor_groups, chosen_groups, groups_for, with_chosen_images
 from longrein_training.obs_layout import ObsLayout
 from longrein_training.settings.schema import Settings
 
-_PRIVILEGED = "privileged"
 _BYTES_PER_WEIGHT = 32  # Itself, Adam's moments, its gradient, and the copies that an update and a save make.
 
 
@@ -100,7 +99,9 @@ class TrialSpec:
         """The columns of a frame that the policy of that setting reads, without noise."""
         policy = self.sources[key]
         same_width = tuple(group for group in self.env.inputs if group.width == policy.frame_width)
-        return self.env.columns(_inputs_for(policy, key, self.env, same_width))
+        if policy.inputs[0].path:  # Another name is another quantity, whatever its width.
+            same_width = tuple(group for group in same_width if not group.path)
+        return self.env.columns(groups_for(policy, key, self.env, same_width))
 
     def encoder(self, columns: Array) -> tuple[list[Conv], int]:
         """The convolutions for the images among these columns, with weights of zero, and the width that they give."""
@@ -191,14 +192,14 @@ class TrialSpec:
 def make_trial_spec(settings: Settings, env: EnvSpec, sources: Mapping[str, Policy] | None = None) -> TrialSpec:
     sources = sources or {}
     init_policy = sources.get("init_from")
-    env = _with_chosen_images(settings, env, init_policy)
+    env = with_chosen_images(settings, env, init_policy)
     if settings.engine == "rllib" and not (find_spec("torch") and find_spec("tree")):  # RLlib needs dm-tree.
         raise missing_extra("engine=rllib", "rllib")
-    actor = _chosen(env, settings.network.actor_obs or _unprivileged(settings, env), "network.actor_obs")
-    critic = _chosen(env, settings.network.critic_obs, "network.critic_obs")
+    actor = actor_groups(settings, env)
+    critic = chosen_groups(env, settings.network.critic_obs, "network.critic_obs")
     head, algorithm = env.head, ALGORITHMS[settings.algo]
     if init_policy:
-        chosen, actor = actor, _inputs_for(init_policy, "init_from", env, actor)
+        chosen, actor = actor, groups_for(init_policy, "init_from", env, actor)
         if settings.network.actor_obs and set(chosen) != set(actor):
             names = ", ".join(group.name for group in actor)
             raise InputError(f"The policy of 'init_from' reads {names}, and 'network.actor_obs' cannot change that.")
@@ -221,31 +222,6 @@ def make_trial_spec(settings: Settings, env: EnvSpec, sources: Mapping[str, Poli
     return trial
 
 
-def _with_chosen_images(settings: Settings, env: EnvSpec, init_policy: Policy | None) -> EnvSpec:
-    """What has an image's shape is a vector like any other, where the networks cannot take it as an image."""
-    network, flat = settings.network, set(env.inputs)
-    if network.conv and not settings.legacy.flattens_images:
-        if settings.engine != "jax" or network.first_features:
-            cause = "network.first_features" if settings.engine == "jax" else "engine=rllib"
-            warnings = [f"with {cause}, the image {group.name} is flattened." for group in env.inputs if group.image]
-            env = replace(env, warnings=(*env.warnings, *warnings))
-        else:  # An inherited actor may have statistics for each pixel.
-            names = [group.name for group in init_policy.inputs if not group.image] if init_policy else []
-            flat = {group for group in env.inputs if group.name in names}
-    inputs, noisy = (
-        tuple(replace(group, image=None) if group in flat else group for group in groups)
-        for groups in (env.inputs, env.noisy)
-    )
-    return replace(env, inputs=inputs, noisy=noisy)
-
-
-def _unprivileged(settings: Settings, env: EnvSpec) -> list[str]:
-    """The groups that the actor sees by default. If all are privileged, this is empty, which stands for all."""
-    if settings.legacy.actor_sees_privileged and not env.on_device:
-        return []
-    return [group.name for group in env.inputs if not group.name.startswith(_PRIVILEGED)]
-
-
 def _check_algorithm(trial: TrialSpec) -> None:
     """Against what the algorithm declares."""
     algorithm, name = ALGORITHMS[trial.settings.algo], trial.settings.algo.upper()
@@ -264,28 +240,6 @@ def _check_algorithm(trial: TrialSpec) -> None:
         raise InputError(f"{name} cannot learn from the images of {env}. Use {others}, or set network.conv=[].")
     if algorithm.check:
         algorithm.check(trial)
-
-
-def _chosen(env: EnvSpec, groups: list[str] | None, key: str) -> tuple[Input, ...]:
-    by_name = {member.name: member for member in env.inputs}
-    return tuple(by_name[name] for name in members(list(by_name), groups or list(by_name), key))
-
-
-def _inputs_for(policy: Policy, key: str, env: EnvSpec, chosen: tuple[Input, ...]) -> tuple[Input, ...]:
-    """The environment's inputs that the policy of that setting reads: by name, or else by width for an unnamed one."""
-    by_name = {member.name: member for member in env.inputs}
-    if all(wanted.name in by_name and _fits(wanted, by_name[wanted.name]) for wanted in policy.inputs):
-        return tuple(by_name[wanted.name] for wanted in policy.inputs)
-    if len(policy.inputs) == len(chosen) == 1 and _fits(policy.inputs[0], chosen[0]):
-        return chosen
-    takes, gives = (
-        ", ".join(f"{one.name}{list(one.shape)}" for one in inputs) for inputs in (policy.inputs, chosen or env.inputs)
-    )
-    raise InputError(f"The policy of {key!r} takes {takes}, and the environment gives {gives}.")
-
-
-def _fits(wanted: Input, given: Input) -> bool:
-    return wanted.shape == given.shape if wanted.image else wanted.width == given.width
 
 
 def describe_init_from(trial: TrialSpec) -> str:

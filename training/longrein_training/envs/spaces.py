@@ -13,6 +13,7 @@ from longrein_policy.images import image_layout
 from longrein_policy.inputs import Input
 from longrein_policy.shared.errors import InputError, did_you_mean
 from longrein_training.envs.interface import EnvSpec
+from longrein_training.settings.keys import sources
 from longrein_training.settings.schema import Settings
 
 _IMAGE_SIDE = 16
@@ -24,7 +25,8 @@ KeyPath = tuple[str | int, ...]
 def spec_of(env: gymnasium.Env[Any, Any], route: str, settings: Settings) -> EnvSpec:
     """Observation groups that neither network sees are left out, so they may be of any kind."""
     network, space, read = settings.network, env.observation_space, None
-    if network.actor_obs and network.critic_obs and not settings.legacy.stores_unread_obs:
+    has_teacher = bool(sources(settings).keys() - {"init_from"})  # It reads groups of its own.
+    if network.actor_obs and network.critic_obs and not (has_teacher or settings.legacy.stores_unread_obs):
         read = members(names_in(space), network.actor_obs, "network.actor_obs")
         read += members(names_in(space), network.critic_obs, "network.critic_obs")
     leaves = dict(_leaves(space))

@@ -57,7 +57,7 @@ jax:
       lr: 8.0e-4
       gamma: 0.97
       network: {hidden: [128, 128], activation: elu, history: 3}
-      ppo: {rollout: 16, minibatch: 1024, epochs: 4, gae_lambda: 0.9, entropy: 0.002, initial_std: 0.3}
+      ppo: {rollout: 16, minibatch: 1024, epochs: 4, gae_lambda: 0.9, entropy: 0.002, initial_std: 0.3, target_kl: 0.05}
     "playground:*":
       steps: 3_000_000
       num_envs: 256
