@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, assert_never, get_args
 
 import numpy as np
@@ -141,9 +140,9 @@ class Conv:
             raise InputError(f"A kernel of {self.weight.shape[:2]} does not fit an image of {self.shape[:2]}.")
         if height * width * max(self.weight.size // outputs, outputs) > _MAX_CONV_VALUES:
             raise InputError(f"A convolution of {self.shape} would pass the limit of {_MAX_CONV_VALUES:,} values.")
-        self.activation  # noqa: B018  It refuses an unknown function.
+        Activation(self.function)  # It refuses an unknown one.
 
-    @cached_property
+    @property
     def activation(self) -> Activation:
         return Activation(self.function)
 

@@ -116,4 +116,4 @@ def test_a_reward_weight_is_changed_in_mid_run_and_a_change_of_spaces_is_refused
     longrein("resume", "run", "env_kwargs.weights.effort=-1", "steps=512", **shared)
     assert pq.read_table(status(tmp_path / "run").trials[0].metrics)["reward/effort"].to_pylist() == [-2, -4]
     launches = json.loads((tmp_path / "run/run.json").read_text())["launches"]
-    assert launches[-1]["changes"] == {"env_kwargs.weights.effort": -1, "steps": 512}
+    assert launches[-1]["changes"] == {"env_kwargs.weights": {"effort": -1}, "steps": 512}

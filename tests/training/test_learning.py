@@ -39,10 +39,9 @@ def test_sacs_critics_learn_the_known_values_from_several_steps(critic, truncate
     given = f"sac.critic={critic} sac.n_step=3 sac.initial_temperature=1e-6 sac.target_entropy=-99 sac.tau=0.1"
     sac = advance(trainer(f"{env} {SMALL_SAC} {given} gamma=0.5 lr_schedule=linear steps=2000")).engine.algorithm
     norm_obs = sac.obs_normalizer.for_policy(sac.state.obs_rms)(np.array([[0], [0 if truncates else 1]], np.float32))
-    action, _ = sac.act(sac.state.carry.actor.params, norm_obs, np.zeros((2, 1)))
-    q_values = sac.critic_kind.q_values(
-        sac.critic_outputs(sac.state.carry.critics.params, Features(norm_obs, norm_obs), action)
-    )
+    obs = Features(norm_obs, norm_obs)
+    action, _ = sac.act(sac.state.carry.actor.params, obs, np.zeros((2, 1)))
+    q_values = sac.critic_kind.q_values(sac.critic_outputs(sac.state.carry.critics.params, obs, action))
     scale = sac.state.reward_scale.divisor if critic == "distributional" else 1
     np.testing.assert_allclose(scale * np.hstack(q_values).T, [values, values], atol=0.05)
 

@@ -4,11 +4,13 @@ import jax
 import numpy as np
 import pytest
 
-from longrein_policy.layers import ACTIVATIONS, LAYER_KINDS, Activation, LayerNorm, run_layers
+from longrein_policy.layers import ACTIVATIONS, LAYER_KINDS, Activation, Conv, LayerNorm, run_layers
 from longrein_training.nn.policy_layers import from_policy_layers, to_policy_layers
 from policies import random_policy
 
 EVERY_KIND = (
+    # Two frames of 2x3 among 17 features, which it turns into 12 others.
+    Conv(np.random.default_rng(0).normal(size=(2, 2, 2, 6)), np.ones(6), 1, (2, 3, 1), (1, 9), function="elu"),
     *random_policy(hidden=(5,), memory="gru").layers[:-1],
     LayerNorm(np.arange(5), np.ones(5), 1e-3),
     Activation("leaky_relu", 0.3),

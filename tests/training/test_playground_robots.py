@@ -68,7 +68,7 @@ def test_a_policy_that_brax_trained_on_a_gpu_walks_on_native_physics(tmp_path, m
     joints, action = policy.robot.actuators, np.linspace(-1, 1, 12)
     env.step(action)
     targets = [joint.offset + joint.scale * value for joint, value in zip(joints, action, strict=True)]
-    np.testing.assert_allclose(env._state.data.ctrl, targets, atol=1e-6)
+    np.testing.assert_allclose(env.state.data.ctrl, targets, atol=1e-6)
     calf = joints[2]
     assert (calf.joint, calf.scale, calf.offset, calf.default_position) == ("FR_calf_joint", 0.5, -1.8, -1.8)
     assert (calf.stiffness, calf.damping, calf.joint_damping, calf.force_limit) == (35, 0, 0.5, 35.55)

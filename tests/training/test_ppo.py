@@ -69,7 +69,7 @@ def test_the_actors_loss_subtracts_the_entropy_bonus_and_the_critic_learns_the_r
     entropy = 0.5 * np.log(2 * np.pi * np.e)
     assert (metrics["actor_loss"], metrics["entropy"]) == pytest.approx((-0.05, entropy), 1e-5)
     assert loss == pytest.approx(-0.05 - 0.5 * entropy)
-    assert ppo.critic_loss(critic, batch, None) == (5, {"critic_loss": 5})
+    assert ppo.critic_loss(critic, batch, None, Images({}, None)) == (5, {"critic_loss": 5})
 
 
 def test_a_gradient_is_clipped_by_its_norm_and_adams_first_step_is_the_rate():

@@ -4,13 +4,14 @@ import jax
 import numpy as np
 import pytest
 
+from longrein_training.algorithms.sac.algorithm import Batch, Features
 from longrein_training.algorithms.sac.critics import DistributionalCritic, ScalarCritic
 from longrein_training.algorithms.sac.losses import actor_loss
-from longrein_training.algorithms.sac.replay import Transitions
 from trainers import trainer
 
 ZEROS = np.zeros((2, 1), np.float32)
-BATCH = Transitions(ZEROS, ZEROS, ZEROS, ZEROS + 1, np.array([[0], [1]], np.float32))
+OBS = Features(ZEROS, ZEROS)
+BATCH = Batch(OBS, OBS, ZEROS, ZEROS + 1, np.array([[0], [1]], np.float32))
 
 
 @pytest.fixture(scope="module")
@@ -92,5 +93,5 @@ def test_the_temperature_moves_the_entropy_toward_minus_the_actions_size(sac, lo
 
 def test_the_log_probability_integrates_to_one(sac):
     noise = np.linspace(-5, 5, 2001, dtype=np.float32)[:, None]
-    action, log_prob = sac.act(sac.state.carry.actor.params, np.ones_like(noise), noise)
+    action, log_prob = sac.act(sac.state.carry.actor.params, Features(np.ones_like(noise), None), noise)
     assert np.trapezoid(np.exp(log_prob[:, 0]), action[:, 0]) == pytest.approx(1, abs=1e-3)

@@ -82,7 +82,9 @@ def compile_side_by_side(update: Update, settings: Settings, batch_size: int, pa
 
 
 def _is_small(batch_size: int, params: object) -> bool:
-    return batch_size * max(array.size for array in jax.tree.leaves(params)) < _LARGE_PRODUCT
+    arrays = jax.tree.leaves(params)
+    has_convolutions = any(array.ndim == 4 for array in arrays)  # They take a few images at a time.
+    return has_convolutions or batch_size * max(array.size for array in arrays) < _LARGE_PRODUCT
 
 
 def full_precision(physics: Callable[..., Any]) -> Callable[..., Any]:
