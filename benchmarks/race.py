@@ -1,7 +1,7 @@
 """Return against training time on HalfCheetah-v5, for Longrein's preset and its peers' defaults, as a plot.
 
 python benchmarks/race.py ppo --seconds 60 --plot docs/images/race-ppo.png --set seeds=7,8,9
-python benchmarks/race.py sac --seconds 2000 --plot docs/images/race-sac.png
+python benchmarks/race.py sac --seconds 400 --plot docs/images/race-sac.png
 
 Each library has the same seconds and cores. A return is the mean of the last 32 training episodes.
 """
