@@ -130,6 +130,7 @@ def test_init_from_goes_on_from_a_policy_of_images(first):
     inherited = trainer("env=toy_images:TwoCameras algo=ppo num_envs=2", init_policy=policy)
     assert score(inherited.policy(), TwoCameras()) == pytest.approx(score(policy, TwoCameras()), abs=1e-4)
     assert np.isfinite(inherited.step()["kl"])
+    np.testing.assert_array_equal(inherited.policy().normalizer.mean, policy.normalizer.mean)
 
 
 @pytest.mark.parametrize("group", [Input((320,)), Input((16, 20), image="uint8")])

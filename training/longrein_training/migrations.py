@@ -58,6 +58,7 @@ MIGRATIONS = [
             "legacy.stores_unread_obs": True,
             "legacy.auto_physics_is_jax": True,
             "legacy.flattens_images": True,
+            "legacy.inherited_normalizer_adapts": True,
         },
         renamed_arrays={
             r"^episodes/features$": "episodes/obs",

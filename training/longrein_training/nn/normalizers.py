@@ -14,7 +14,7 @@ from longrein_training.trial_spec import TrialSpec
 _CLIP = 10.0
 _FAR = 100  # Standard deviations from the mean, beyond which an observation may be an outlier.
 _ENOUGH_SAMPLES = 256  # To tell what is usual.
-_INHERITED_SAMPLES = 1e6  # An inherited normaliser weighs this much, so that the first batches do not replace it.
+_INHERITED_SAMPLES = 1e6  # Where an inherited normaliser adapts, it weighs this much against the first batches.
 
 
 class RunningMeanStd(NamedTuple):
@@ -133,6 +133,8 @@ class ObsNormalizer:
         self._epsilon[actor_columns] = 1e-14
         if inherited := trial.init_policy.normalizer:
             self._clip = inherited.clip
+            # Moving it would change the actor's actions, and so its observations, with no reward to answer to.
+            self._adapts[actor_columns] &= trial.settings.legacy.inherited_normalizer_adapts
             self.init_rms.samples[actor_columns] = _INHERITED_SAMPLES
             firsts = layout.starts(actor_columns)
             self.init_rms.mean[actor_columns] = inherited.mean[firsts]

@@ -131,6 +131,7 @@ class LegacySettings(Section):
     stores_unread_obs: bool = False  # The groups that neither network sees.
     auto_physics_is_jax: bool = False
     flattens_images: bool = False
+    inherited_normalizer_adapts: bool = False
 
 
 class Settings(Section):
