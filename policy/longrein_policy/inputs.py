@@ -53,6 +53,15 @@ class Input:
         """The number of features."""
         return sum(self.categories) or self.size
 
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """Of the raw values, where they are kept or sent as bytes."""
+        return np.dtype(self.image or "float32").newbyteorder("<")
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def pick(self, observation: Any, is_sole: bool = False) -> Any:
         """This input's part of an observation, which is nested as in the environment or keyed by input names.
 

@@ -45,15 +45,14 @@ class Episode:
 
     def answer_binary(self, frame: bytes) -> bytes:
         policy = self.served.policy
-        types = [np.dtype("u1" if spec.image == "uint8" else "<f4") for spec in policy.inputs]
-        size = sum(spec.size * dtype.itemsize for spec, dtype in zip(policy.inputs, types, strict=True))
+        size = sum(spec.nbytes for spec in policy.inputs)
         if len(frame) != size:
             runs = (f"{spec.size} {spec.image or 'little-endian float32'}" for spec in policy.inputs)
             raise InputError(f"The frame has {len(frame)} bytes; expected {size}: {', then '.join(runs)}.")
         start, observation = 0, {}
-        for spec, dtype in zip(policy.inputs, types, strict=True):
-            observation[spec.name] = np.frombuffer(frame, dtype, spec.size, start).reshape(spec.shape)
-            start += spec.size * dtype.itemsize
+        for spec in policy.inputs:
+            observation[spec.name] = np.frombuffer(frame, spec.dtype, spec.size, start).reshape(spec.shape)
+            start += spec.nbytes
         action, self._state = policy.step(observation, self._state)
         return action.astype("<f4", copy=False).tobytes()
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Array
@@ -148,13 +149,12 @@ def _numbers(value: Any, name: str) -> Array:
 
 def _as_json(spec: Input, array: Array) -> Any:
     """An image goes as bytes, unless they would lose something. The server then names what is wrong with it."""
-    dtype = "u1" if spec.image == "uint8" else "<f4"
     if not spec.image or (spec.image == "uint8" and array.dtype != np.uint8):
         return array.tolist()
     if array.shape[1:] == spec.shape:
-        return [_base64(image, dtype) for image in array]
-    return _base64(array, dtype) if array.shape == spec.shape else array.tolist()
+        return [_base64(image, spec.dtype) for image in array]
+    return _base64(array, spec.dtype) if array.shape == spec.shape else array.tolist()
 
 
-def _base64(array: Array, dtype: str) -> str:
+def _base64(array: Array, dtype: DTypeLike) -> str:
     return base64.b64encode(array.astype(dtype).tobytes()).decode()

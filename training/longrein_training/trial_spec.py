@@ -103,6 +103,15 @@ class TrialSpec:
             same_width = tuple(group for group in same_width if not group.path)
         return self.env.columns(groups_for(policy, key, self.env, same_width))
 
+    def check_actions_of(self, key: str) -> None:
+        """Refuse the policy of that setting if it gives other actions than the environment takes."""
+        theirs, ours = self.sources[key].head, self.head
+        if (theirs.kind, theirs.width) != (ours.kind, ours.width):
+            raise InputError(
+                f"The policy of {key!r} gives {theirs.kind} actions from {theirs.width} outputs, and "
+                f"{self.settings.env} needs {ours.kind} actions from {ours.width}."
+            )
+
     def encoder(self, columns: Array) -> tuple[list[Conv], int]:
         """The convolutions for the images among these columns, with weights of zero, and the width that they give."""
         layout, encoders = self.layout, []
@@ -162,7 +171,7 @@ class TrialSpec:
         """Refuse a rollout, a replay buffer or networks that the memory cannot hold."""
         settings, available = self.settings, available or psutil.virtual_memory().total
         critic_widths = [*settings.network.critic_widths, 1]
-        frame_bytes = sum(image.size * np.dtype(image.image).itemsize for image in self.layout.images.values())
+        frame_bytes = sum(image.nbytes for image in self.layout.images.values())
         encoders = [*self.encoder(self.actor_columns)[0], *self.encoder(self.critic_columns)[0]]
         # A gradient step holds each convolution's patches and their gradients.
         patches = sum(math.prod(layer.output_shape[:2]) * layer.weight[..., 0].size for layer in encoders)
@@ -203,16 +212,13 @@ def make_trial_spec(settings: Settings, env: EnvSpec, sources: Mapping[str, Poli
         if settings.network.actor_obs and set(chosen) != set(actor):
             names = ", ".join(group.name for group in actor)
             raise InputError(f"The policy of 'init_from' reads {names}, and 'network.actor_obs' cannot change that.")
-        if (type(init_policy.head), init_policy.head.width) != (type(head), head.width):
-            raise InputError(
-                f"The policy of 'init_from' gives {init_policy.head.kind} actions from {init_policy.head.width} "
-                f"outputs, and {settings.env} needs {head.kind} actions from {head.width}."
-            )
         if isinstance(init_policy.head, BoxHead) and isinstance(head, BoxHead):
             head = replace(head, squash=init_policy.head.squash)
     if algorithm.squash and isinstance(head, BoxHead):
         head = replace(head, squash=algorithm.squash)
     trial = TrialSpec(settings, env, actor, critic, head, sources)
+    if init_policy:
+        trial.check_actions_of("init_from")
     _check_algorithm(trial)
     if not init_policy and 4 * trial.actor_weights > MAX_BYTES:
         raise InputError(

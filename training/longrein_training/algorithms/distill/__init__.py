@@ -14,12 +14,7 @@ def _check(trial: "TrialSpec") -> None:
     if TEACHER not in trial.sources:
         raise InputError(f"algo=distill needs {TEACHER}=SOURCE: a run, a policy file or another tool's checkpoint.")
     trial.columns_for(TEACHER)
-    theirs, ours = trial.sources[TEACHER].head, trial.head
-    if (theirs.kind, theirs.width) != (ours.kind, ours.width):
-        raise InputError(
-            f"The policy of {TEACHER!r} gives {theirs.kind} actions from {theirs.width} outputs, and "
-            f"{trial.settings.env} needs {ours.kind} actions from {ours.width}."
-        )
+    trial.check_actions_of(TEACHER)
 
 
 SPEC = AlgorithmSpec(

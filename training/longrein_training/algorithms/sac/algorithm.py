@@ -125,8 +125,9 @@ class SAC:
 
         # Every call gets as many batches, so that it compiles once; `count` says how many to use.
         batches = math.ceil(self.settings.updates_per_step * self.trial.settings.iteration_steps)
-        most = most_batches(self.trial.layout, self.settings.batch) if self.envs.images else MAX_UPDATES_PER_CALL
-        batches = min(batches, most, MAX_UPDATES_PER_CALL)
+        batches = min(batches, MAX_UPDATES_PER_CALL)
+        if self.envs.images:
+            batches = min(batches, most_batches(self.trial.layout, self.settings.batch))
         metrics: dict[str, jax.Array | float] = dict.fromkeys(_METRICS, math.nan)
         for first in range(0, updates, batches):
             count = min(batches, updates - first)

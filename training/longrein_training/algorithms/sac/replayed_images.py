@@ -12,7 +12,7 @@ _BYTES_PER_CALL = 2**25
 def most_batches(layout: ObsLayout, batch: int) -> int:
     """For one call of the compiled update."""
     images = (layout.images[column] for column in layout.frame_columns[layout.is_image].tolist())
-    return max(1, _BYTES_PER_CALL // (2 * batch * sum(image.size * np.dtype(image.image).itemsize for image in images)))
+    return max(1, _BYTES_PER_CALL // (2 * batch * sum(image.nbytes for image in images)))
 
 
 def gather_frames(rng: np.random.Generator, rows: Array, layout: ObsLayout, store: FrameStore) -> Frames:
@@ -23,7 +23,8 @@ def gather_frames(rng: np.random.Generator, rows: Array, layout: ObsLayout, stor
         rows[is_lost] = rng.choice(rows[~is_lost], is_lost.sum())
     frames = {}
     for source, image in layout.images.items():
-        numbers = rows[..., np.flatnonzero(sources == source)]
+        columns = np.flatnonzero(sources == source)
+        numbers = rows[..., columns]
         frames[source] = store.pixels(source, numbers).reshape(-1, image.size)
-        rows[..., np.flatnonzero(sources == source)] = np.arange(numbers.size).reshape(numbers.shape)
+        rows[..., columns] = np.arange(numbers.size).reshape(numbers.shape)
     return frames
