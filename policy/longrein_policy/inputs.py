@@ -65,12 +65,13 @@ class Input:
     def pick(self, observation: Any, is_sole: bool = False) -> Any:
         """This input's part of an observation, which is nested as in the environment or keyed by input names.
 
-        A policy's sole input also takes its array without the dict around it.
+        A policy's sole input also takes its value without the dict around it.
         """
-        if is_sole and isinstance(observation, np.ndarray | list) and not (self.path and isinstance(self.path[0], int)):
+        if isinstance(observation, Mapping):
+            if self.name in observation:
+                return observation[self.name]
+        elif is_sole and self.path and isinstance(self.path[0], str):
             return observation
-        if isinstance(observation, Mapping) and self.name in observation:
-            return observation[self.name]
         part = observation
         for key in self.path:
             if isinstance(part, Mapping):
@@ -85,7 +86,10 @@ class Input:
 
     def encode(self, value: Any) -> Array:
         """Features [width] for one value, or [batch, width] for a batch."""
-        array = _float32(value, self.name)
+        array = as_numbers(value, self.name)
+        if array.dtype != np.float32:
+            with np.errstate(over="ignore"):
+                array = array.astype(np.float32)
         if array.shape == self.shape:
             flat = array if array.ndim == 1 else array.reshape(self.size)
         elif array.shape[1:] == self.shape:
@@ -105,17 +109,14 @@ class Input:
         return features
 
 
-def _float32(value: Any, name: str) -> Array:
+def as_numbers(value: Any, name: str) -> Array:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError):
         raise InputError(f"Input {name!r} must be an array of numbers, with rows of equal length.") from None
     if array.dtype.kind not in "fiub":
         raise InputError(f"Input {name!r} must be an array of numbers.")
-    if array.dtype == np.float32:
-        return array
-    with np.errstate(over="ignore"):
-        return array.astype(np.float32)
+    return array
 
 
 def encode(inputs: Sequence[Input], observation: Any) -> Array:

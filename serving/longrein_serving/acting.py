@@ -1,17 +1,15 @@
 """Longrein's own protocol: an `act` request, and the frames of an episode on a socket."""
 
-import base64
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from longrein_policy.inputs import Input
 from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
+from longrein_serving.json_arrays import from_base64, from_lists, to_base64
 from longrein_serving.served import Served
-from longrein_serving.wire import check_batch, from_base64, parse_object, to_array
+from longrein_serving.wire import check_batch, parse_object
 
 
 def act(served: Served, body: bytes) -> dict[str, Any]:
@@ -24,13 +22,13 @@ def act(served: Served, body: bytes) -> dict[str, Any]:
         raise InputError("This policy has no hidden state, so 'state' must be null or left out.")
     has_images = any(spec.image for spec in policy.inputs)  # Then the state may hold earlier frames.
     if has_images and isinstance(state, str):
-        batch = next(iter(arrays.values())).shape[:is_batch]
-        state = from_base64(state, "state", (*batch, policy.state_size))
+        batch_shape = (len(arrays[policy.inputs[0].name]),) if is_batch else ()
+        state = from_base64(state, "state", (*batch_shape, policy.state_size))
     elif state is not None:
-        state = to_array(state, "state")
+        state = from_lists(state, "state")
     action, state = policy.step(arrays, state)
     if state is not None:
-        state = base64.b64encode(state.astype("<f4").tobytes()).decode() if has_images else state.tolist()
+        state = to_base64(state) if has_images else state.tolist()
     if not is_batch:
         return {"action": action.tolist(), "state": state, "version": served.version}
     return {"actions": action.tolist(), **({} if state is None else {"state": state}), "version": served.version}
@@ -73,11 +71,15 @@ class Episode:
 def _one(policy: Policy, observation: Any) -> dict[str, Array]:
     arrays = {}
     for spec in policy.inputs:
-        value = _pick(policy, spec, observation)
-        array = arrays[spec.name] = _image(spec, value) if _is_encoded(spec, value) else to_array(value, spec.name)
+        value = spec.pick(observation, is_sole=len(policy.inputs) == 1)
+        if spec.image and isinstance(value, str):
+            array = from_base64(value, spec.name, spec.shape, spec.image)
+        else:
+            array = from_lists(value, spec.name)
         if array.shape != spec.shape:
-            hint = " A batch goes under 'observations' in an act request." * (array.shape[1:] == spec.shape)
+            hint = " A batch goes under 'observations' in an act request." if array.shape[1:] == spec.shape else ""
             raise InputError(f"Input {spec.name!r} has shape {array.shape}; expected {spec.shape}.{hint}")
+        arrays[spec.name] = array
     return arrays
 
 
@@ -85,29 +87,20 @@ def _batch(policy: Policy, observations: Any) -> dict[str, Array]:
     """From a list of observations, or from one object that holds a batch under each key."""
     if not isinstance(observations, list | dict):
         raise InputError("'observations' must be a list of observations.")
-    arrays = {}
+    arrays, is_sole = {}, len(policy.inputs) == 1
     for spec in policy.inputs:
-        pick = partial(_pick, policy, spec)
-        rows = list(map(pick, observations)) if isinstance(observations, list) else pick(observations)
+        if isinstance(observations, list):
+            rows = [spec.pick(observation, is_sole) for observation in observations]
+        else:
+            rows = spec.pick(observations, is_sole)
         if not isinstance(rows, list):
             raise InputError(f"Input {spec.name!r} must be a list with one row for each observation.")
         check_batch(len(rows))
-        is_encoded = all(_is_encoded(spec, row) for row in rows)
-        array = np.array([_image(spec, row) for row in rows]) if is_encoded else to_array(rows, spec.name)
-        arrays[spec.name] = array
+        if spec.image and all(isinstance(row, str) for row in rows):
+            array = np.array([from_base64(row, spec.name, spec.shape, spec.image) for row in rows])
+        else:
+            array = from_lists(rows, spec.name)
         if array.shape[1:] != spec.shape:
             raise InputError(f"Each row of input {spec.name!r} has shape {array.shape[1:]}; expected {spec.shape}.")
+        arrays[spec.name] = array
     return arrays
-
-
-def _pick(policy: Policy, spec: Input, observation: Any) -> Any:
-    is_sole = len(policy.inputs) == 1
-    return observation if is_sole and _is_encoded(spec, observation) else spec.pick(observation, is_sole)
-
-
-def _is_encoded(spec: Input, value: Any) -> bool:
-    return spec.image is not None and isinstance(value, str)
-
-
-def _image(spec: Input, text: str) -> Array:
-    return from_base64(text, spec.name, spec.shape, spec.image or "float32")

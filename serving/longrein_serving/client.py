@@ -1,6 +1,5 @@
 """A policy on a server, called like a local one. Loads no Ray."""
 
-import base64
 import json
 import math
 import threading
@@ -10,13 +9,13 @@ from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from longrein_policy.inputs import Input
+from longrein_policy.inputs import Input, as_numbers
 from longrein_policy.layers import Array
 from longrein_policy.shared.errors import InputError, LongreinError
 from longrein_serving.access import read_token
 from longrein_serving.connection import Connection
+from longrein_serving.json_arrays import from_base64, to_base64
 
 _PORTS = {"http": 80, "https": 443}
 _ROUTE = "/v1/policies"
@@ -72,19 +71,19 @@ class Client:
     def step(self, observation: Any, state: Any = None) -> tuple[Array, Array | None]:
         """The action and the state to pass next. None starts an episode."""
         is_sole = len(self._inputs) == 1
-        arrays = {spec.name: _numbers(spec.pick(observation, is_sole), spec.name) for spec in self._inputs}
+        arrays = {spec.name: as_numbers(spec.pick(observation, is_sole), spec.name) for spec in self._inputs}
         first = self._inputs[0]
-        plural = "s" * (arrays[first.name].ndim > len(first.shape))
+        is_batch = arrays[first.name].ndim > len(first.shape)
         values = {spec.name: _as_json(spec, arrays[spec.name]) for spec in self._inputs}
-        request: dict[str, Any] = {f"observation{plural}": values}
+        request: dict[str, Any] = {"observations" if is_batch else "observation": values}
         if self.state_size and state is not None:
-            state, has_images = _numbers(state, "state"), any(spec.image for spec in self._inputs)
-            request["state"] = _base64(state, "<f4") if has_images else state.tolist()
+            state, has_images = as_numbers(state, "state"), any(spec.image for spec in self._inputs)
+            request["state"] = to_base64(state) if has_images else state.tolist()
         answer = self._call("POST", self._path, json.dumps(request).encode())
-        action, state = np.array(answer[f"action{plural}"], self._dtype), answer.get("state")
+        action, state = np.array(answer["actions" if is_batch else "action"], self._dtype), answer.get("state")
         self.version = answer["version"]
         if isinstance(state, str):
-            state = np.frombuffer(base64.b64decode(state), "<f4").reshape(*action.shape[: len(plural)], -1)
+            state = from_base64(state, "state", (len(action), self.state_size) if is_batch else (self.state_size,))
         return action[()], None if state is None else np.array(state, np.float32)
 
     def close(self) -> None:
@@ -99,13 +98,11 @@ class Client:
     def _describe(self, root: str, name: str) -> dict[str, Any]:
         answer = self._call("GET", f"{root}/{quote(name, '')}" if name else root, retry=False)
         policies = [answer] if name else answer.get("policies")
-        if not policies or not all(
-            isinstance(description, dict) and "state_size" in description for description in policies
-        ):
+        if not policies or not all(isinstance(entry, dict) and "state_size" in entry for entry in policies):
             raise LongreinError(f"{self._url} is not a Longrein server.")
-        chosen = [description for description in policies if len(policies) == 1 or description["name"] == "default"]
+        chosen = [entry for entry in policies if len(policies) == 1 or entry["name"] == "default"]
         if not chosen:
-            names = ", ".join(description["name"] for description in policies)
+            names = ", ".join(entry["name"] for entry in policies)
             raise InputError(f"{self._url} serves several policies. Name one, as in Client(url, name): {names}.")
         return chosen[0]
 
@@ -137,24 +134,10 @@ def _read(status: int, body: bytearray) -> dict[str, Any]:
     raise ConnectionError(f"HTTP status {status}")  # A replica is away or has no room, or the request was held up.
 
 
-def _numbers(value: Any, name: str) -> Array:
-    try:
-        array = np.asarray(value)
-        if array.dtype.kind in "fiub":
-            return array
-    except (ValueError, TypeError):
-        pass
-    raise InputError(f"Input {name!r} must be an array of numbers, with rows of equal length.")
-
-
 def _as_json(spec: Input, array: Array) -> Any:
     """An image goes as bytes, unless they would lose something. The server then names what is wrong with it."""
     if not spec.image or (spec.image == "uint8" and array.dtype != np.uint8):
         return array.tolist()
     if array.shape[1:] == spec.shape:
-        return [_base64(image, spec.dtype) for image in array]
-    return _base64(array, spec.dtype) if array.shape == spec.shape else array.tolist()
-
-
-def _base64(array: Array, dtype: DTypeLike) -> str:
-    return base64.b64encode(array.astype(dtype).tobytes()).decode()
+        return [to_base64(image, spec.image) for image in array]
+    return to_base64(array, spec.image) if array.shape == spec.shape else array.tolist()

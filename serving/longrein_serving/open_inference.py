@@ -9,8 +9,9 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from longrein_policy.layers import Array
 from longrein_policy.shared.errors import InputError, did_you_mean
+from longrein_serving.json_arrays import from_lists
 from longrein_serving.served import Served
-from longrein_serving.wire import MAX_DEPTH, check_batch, first_problem, parse_object, quoted, to_array
+from longrein_serving.wire import MAX_DEPTH, check_batch, first_problem, parse_object, quoted
 
 STATE = "policy_state"  # Not "state", which is a common key of observations.
 _Numeric = Literal[
@@ -100,7 +101,7 @@ def _to_array(tensor: _Tensor, row: tuple[int, ...]) -> Array:
         if shape[1:] != row:
             raise InputError(f"Input {name!r} has shape {str(shape)[:80]}; expected {row} or a batch of those.")
         check_batch(shape[0])
-    array = to_array(tensor.data, name)
+    array = from_lists(tensor.data, name)
     if array.shape not in (shape, (math.prod(shape),)):
         raise InputError(f"Input {name!r} declares shape {shape}, but its data has shape {array.shape}.")
     return array.reshape(shape)

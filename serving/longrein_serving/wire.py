@@ -1,19 +1,14 @@
-"""From untrusted bytes to JSON objects and arrays, within stated limits, and from answers back to bytes."""
+"""From a request's untrusted bytes to a JSON object, within stated limits, and from an answer back to bytes."""
 
-import base64
 import json
-import math
 import re
-from array import array
 from collections.abc import Collection
-from itertools import chain
 from typing import Any
 
 import numpy as np
 from pydantic_core import ValidationError, from_json, to_json
 from starlette.types import Scope, Send
 
-from longrein_policy.layers import Array
 from longrein_policy.shared.errors import InputError, did_you_mean
 
 MAX_BODY_BYTES = 4 * 2**20
@@ -92,35 +87,6 @@ def parse_object(body: bytes, keys: Collection[str]) -> dict[str, Any]:
             hint = did_you_mean(key, keys) or f" The keys are: {', '.join(keys)}."
             raise InputError(f"Unknown key {quoted(key)}.{hint}")
     return value
-
-
-def to_array(value: Any, name: str) -> Array:
-    """Nested lists of numbers as float32. NumPy's own conversion would widen every element to the longest string."""
-    shape, items = [], [value]
-    while items and isinstance(items[0], list):
-        shape.append(len(items[0]))
-        if not all(isinstance(item, list) and len(item) == shape[-1] for item in items):
-            raise InputError(f"Input {name!r} has rows of different shapes.")
-        items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
-    try:
-        return np.frombuffer(array("f", items), np.float32).reshape(shape)
-    except TypeError:
-        found = next(item for item in items if not isinstance(item, int | float))
-        raise InputError(f"Input {name!r} must hold only numbers, not {json.dumps(found)[:40]}.") from None
-    except OverflowError:
-        raise InputError(f"Input {name!r} holds a number too large for float32.") from None
-
-
-def from_base64(text: str, name: str, shape: tuple[int, ...], dtype: str = "float32") -> Array:
-    """An array of that shape, from its little-endian bytes."""
-    try:
-        data = base64.b64decode(text, validate=True)
-    except ValueError:
-        raise InputError(f"Input {name!r} must hold only numbers, or be base64, not {quoted(text)}.") from None
-    kind = np.dtype(dtype).newbyteorder("<")
-    if len(data) != (size := math.prod(shape) * kind.itemsize):
-        raise InputError(f"Input {name!r} has {len(data)} bytes; expected {size}: {dtype} of shape {shape}.")
-    return np.frombuffer(data, kind).reshape(shape)
 
 
 def check_batch(size: int) -> None:

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from array import array
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,6 +54,14 @@ def test_dict_keys_may_come_in_any_order_and_a_missing_one_is_named():
     assert (policy.act({"a": [1, 2], "z": [3, 4]}) != action).any()
     with pytest.raises(InputError, match="lacks the key 'z'"):
         policy.act({"a": [3, 4]})
+
+
+def test_a_sole_key_may_be_left_out_whatever_holds_its_values():
+    joints = random_policy((Input((2,), ("state",)),))
+    for values in ([1, 2], (1, 2), array("f", [1, 2])):  # The last stands for an array of JAX or torch.
+        assert (joints.act(values) == joints.act({"state": [1, 2]})).all()
+    cell = random_policy((Input((), ("cell",), (3,)),))
+    assert (cell.act(np.int64(2)) == cell.act({"cell": 2})).all()
 
 
 @pytest.mark.parametrize(

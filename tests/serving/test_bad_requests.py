@@ -13,7 +13,8 @@ from websockets.exceptions import InvalidStatus
 from longrein_policy.shared.errors import InputError
 from longrein_serving import acting, open_inference
 from longrein_serving.access import token_digest
-from longrein_serving.wire import MAX_BATCH, MAX_BODY_BYTES, MAX_DEPTH, check_depth, to_array
+from longrein_serving.json_arrays import from_lists
+from longrein_serving.wire import MAX_BATCH, MAX_BODY_BYTES, MAX_DEPTH, check_depth
 
 ACT = "/v1/policies/plain/act"
 ZEROS = [0] * 17
@@ -164,7 +165,7 @@ def test_any_body_gets_a_finite_answer_or_an_input_error(server, body):
 
 @given(arrays(np.float32, array_shapes(min_dims=0, max_side=3), elements=st.floats(width=32, allow_nan=False)))
 def test_arrays_cross_json_unchanged(array):
-    np.testing.assert_array_equal(to_array(json.loads(json.dumps(array.tolist())), "x"), array, strict=True)
+    np.testing.assert_array_equal(from_lists(json.loads(json.dumps(array.tolist())), "x"), array, strict=True)
 
 
 @given(st.text('[]{}"\\ ', max_size=60), st.integers(MAX_DEPTH - 1, MAX_DEPTH + 1))

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import longrein
+from longrein_policy.inputs import Input
 from longrein_policy.probes import play
+from policies import random_policy
 
 RNG = np.random.default_rng(0)
 EPISODE = {
@@ -32,12 +34,16 @@ def test_over_http_they_are_base64_and_so_is_the_state(server, policies):
         assert len(base64.b64decode(state)) == 4 * policies["camera"].state_size
 
 
+def test_a_sole_image_needs_no_key(serve):
+    policy = random_policy((Input((5, 3), ("eye",), image="uint8"),))
+    server, images = serve({"eye": policy}), [as_json(step)["eye"] for step in STEPS]
+    assert server.act("eye", observation=images[0])["action"] == policy.act(STEPS[0]).tolist()
+    assert server.act("eye", observations=images)["actions"] == policy.act(EPISODE).tolist()
+
+
 def test_in_a_binary_frame_a_uint8_pixel_is_one_byte(server, policies):
-    assert [spec.get("image") for spec in server.get("/v1/policies/camera").json()["inputs"]] == [
-        "uint8",
-        None,
-        "float32",
-    ]
+    inputs = server.get("/v1/policies/camera").json()["inputs"]
+    assert [spec.get("image") for spec in inputs] == ["uint8", None, "float32"]
     with server.stream("camera") as socket:
         for step, expected in zip(STEPS, play(policies["camera"], EPISODE), strict=True):
             socket.send(b"".join(array.tobytes() for array in step.values()))
@@ -51,10 +57,8 @@ def test_the_client_acts_as_the_policy_does(observation, server, policies):
     theirs = ours = None
     with longrein.Client(server.url, "camera") as client:
         for _ in range(2):
-            (action, theirs), (expected, ours) = (
-                client.step(observation, theirs),
-                policies["camera"].step(observation, ours),
-            )
+            action, theirs = client.step(observation, theirs)
+            expected, ours = policies["camera"].step(observation, ours)
             np.testing.assert_allclose(action, expected, atol=1e-6)
             np.testing.assert_array_equal(theirs, ours, strict=True)
 
