@@ -1,7 +1,7 @@
 """Following a source, and keeping its newest version that is fit to serve."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from longrein_policy.file import to_bytes, version_of
 from longrein_policy.policy import Policy
@@ -20,6 +20,7 @@ class Watch:
         # Empty until the source has been read, so a restarted watch never turns replicas back to the first version.
         self.newest: tuple[str, bytes] | None = None  # The version and its policy file.
         self._first = first
+        self._known = first.policy  # With any robot or control period that a later version has added.
         self._source = source
         self._stamp: str | None = None
         self._problem: str | None = None
@@ -33,12 +34,14 @@ class Watch:
             if stamp == self._stamp:
                 return None
             policy = self._source.load()
-            check_compatible(self._first.policy, policy)
+            check_compatible(self._known, policy)
             self.newest = version_of(policy), to_bytes(policy)
         except Exception as error:  # Whatever a source does, the server goes on.
             # A bad file stays bad until it changes. A failed read is worth another try.
             self._stamp = stamp if isinstance(error, InputError) else None
-            known, self._problem = self._problem, str(error) or repr(error)
-            return None if known == self._problem else f"{name}: keeping version {version}. {self._problem}"
+            reported, self._problem = self._problem, str(error) or repr(error)
+            return None if reported == self._problem else f"{name}: keeping version {version}. {self._problem}"
         self._stamp, self._problem = stamp, None
+        robot, period = self._known.robot or policy.robot, self._known.control_period or policy.control_period
+        self._known = replace(self._known, robot=robot, control_period=period)
         return None if self.newest[0] == version else f"{name}: now serving version {self.newest[0]}."

@@ -10,7 +10,7 @@ from longrein_policy.file import describe, from_bytes, to_bytes
 from longrein_policy.inputs import Input
 from longrein_policy.robot import Actuator, Part, Robot
 from longrein_policy.shared.errors import InputError
-from longrein_serving.served import Served, check_compatible
+from longrein_serving.served import Served
 from policies import random_policy, six_joints
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -47,12 +47,6 @@ def test_the_inputs_are_the_parts_unless_the_robot_names_others():
     policy = random_policy((Input((2, 2), ("z",)), Input((3,), ("a",))), robot=Robot(six_joints().actuators))
     parts = summarize(policy)["robot"]["observation"]
     assert [(part["name"], part["start"], part["size"]) for part in parts] == [("z", 0, 4), ("a", 4, 3)]
-
-
-def test_the_server_does_not_swap_in_a_policy_for_other_gains():
-    check_compatible(random_policy(), random_policy(robot=six_joints()))
-    with pytest.raises(InputError, match="gains"):
-        check_compatible(random_policy(robot=six_joints()), random_policy(robot=six_joints(stiffness=20)))
 
 
 @pytest.mark.parametrize(

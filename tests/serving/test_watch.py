@@ -15,7 +15,7 @@ from longrein_serving.coordinator import Coordinator
 from longrein_serving.metrics import Counts
 from longrein_serving.served import Served
 from longrein_serving.watch import PolicySource, Watch
-from policies import random_policy
+from policies import random_policy, six_joints
 
 FIRST, SECOND, THIRD = (random_policy(seed=seed, control_period=0.05) for seed in range(3))
 
@@ -70,6 +70,15 @@ def test_a_bad_version_is_logged_once_and_the_last_good_one_stays(path, content,
     assert watch.poll() == f"arm: now serving version {version_of(SECOND)}."
 
 
+def test_gains_that_a_later_version_brought_may_not_change_either():
+    stiff, soft = (replace(SECOND, robot=six_joints(stiffness)) for stiffness in (35, 20))
+    watch = watch_of(PolicySource(iter([FIRST, stiff, THIRD, soft]).__next__, iter("abcd").__next__))
+    assert "now serving" in watch.poll()
+    assert "now serving" in watch.poll()
+    assert "gains" in watch.poll()
+    assert watch.newest[0] == version_of(THIRD)
+
+
 def test_a_failed_read_is_tried_again_and_an_unchanged_source_is_not_read():
     loads = iter([FIRST, StorageError("The storage timed out."), SECOND])
 
@@ -85,7 +94,7 @@ def test_a_failed_read_is_tried_again_and_an_unchanged_source_is_not_read():
     assert watch.poll() is None
 
 
-def test_a_restarted_hub_with_a_broken_source_does_not_turn_replicas_back(path):
+def test_a_restarted_coordinator_with_a_broken_source_does_not_turn_replicas_back(path):
     path.write_bytes(b"broken")
     coordinator = Coordinator({"arm": to_bytes(FIRST)}, {"arm": source_of(path)})
 
@@ -97,7 +106,7 @@ def test_a_restarted_hub_with_a_broken_source_does_not_turn_replicas_back(path):
     asyncio.run(ask())
 
 
-def test_the_hub_adds_up_each_replicas_latest_counts():
+def test_the_coordinator_adds_up_each_replicas_latest_counts():
     coordinator, first, second = Coordinator({}, {}), Counts(), Counts()
     first.answered("arm", 0.5)
     second.answered("arm", 0.25)
