@@ -69,6 +69,11 @@ def whole_numbers(values: Sequence[int], least: float = -math.inf) -> tuple[int,
     return tuple(int(value) for value in values)
 
 
+def convolved_sides(sides: Sequence[int], kernel: Sequence[int], stride: int) -> tuple[int, ...]:
+    """The height and width of the feature map that a convolution without padding gives."""
+    return tuple((side - size) // stride + 1 for side, size in zip(sides, kernel, strict=True))
+
+
 def _rows(matrix: Array) -> int:
     return int(np.shape(matrix)[0]) if np.ndim(matrix) else 0
 
@@ -156,8 +161,7 @@ class Conv:
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        sides = zip(self.shape[:2], self.weight.shape[:2], strict=True)
-        return (*((side - kernel) // self.stride + 1 for side, kernel in sides), len(self.bias))
+        return (*convolved_sides(self.shape[:2], self.weight.shape[:2], self.stride), len(self.bias))
 
     @property
     def added_width(self) -> int:
@@ -179,9 +183,8 @@ class Conv:
         image = np.ascontiguousarray(self.image(x))
         (batch, height, width, channels), (rows, columns, _, outputs) = image.shape, self.weight.shape
         # A row of a patch is one run of memory, which copies far faster than its pixels one by one.
-        windows = sliding_window_view(
-            image.reshape(batch, height, width * channels), (rows, columns * channels), (1, 2)
-        )
+        image_rows = image.reshape(batch, height, width * channels)
+        windows = sliding_window_view(image_rows, (rows, columns * channels), (1, 2))
         patches = windows[:, :: self.stride, :: self.stride * channels].reshape(-1, self.weight.size // outputs)
         y = patches.dot(self.weight.reshape(-1, outputs))
         y += self.bias

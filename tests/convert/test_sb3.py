@@ -14,6 +14,9 @@ from gymnasium import spaces
 
 import longrein
 from longrein import InputError
+from longrein_policy.inputs import Input
+from longrein_policy.loading import load_stored
+from longrein_policy.shared.storage import Location
 from toy_envs import Camera
 
 torch = pytest.importorskip("torch")
@@ -188,6 +191,16 @@ def test_an_image_is_taken_as_the_environment_gives_it(tmp_path, assert_plays):
     model.save(tmp_path / "model.zip")
     rows = [Camera.observation_space.sample() for _ in range(6)]
     assert_plays(longrein.load_policy(tmp_path / "model.zip", env="toy_envs:Camera"), rows, predictions(model, rows))
+
+
+def test_each_of_two_images_of_one_size_keeps_its_own_channel_order(tmp_path, load, assert_plays):
+    space = spaces.Dict(a=CAMERA, b=CAMERA)
+    model = make(sb3.PPO, space, spaces.Box(-99, 99, (2,)))
+    model.save(tmp_path / "model.zip")
+    env = (Input((44, 52, 3), ("a",)), Input((3, 44, 52), ("b",))), load(tmp_path)[0].head, None
+    policy, _ = load_stored(Location(str(tmp_path)), describe_env=lambda _: env, env="Cameras-v0")
+    rows = [space.sample() for _ in range(6)]
+    assert_plays(policy, [{"a": row["a"].transpose(1, 2, 0), "b": row["b"]} for row in rows], predictions(model, rows))
 
 
 def test_what_cannot_be_expressed_is_refused(tmp_path, load):

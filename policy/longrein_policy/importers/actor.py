@@ -81,7 +81,7 @@ def complete(actor: Actor, job: Conversion, describe_env: DescribeEnv | None) ->
         raise job.refuse("it holds no layer with weights where the tool keeps its actor.")
     takes, gives = actor.sizes
     env = _environment(actor, job, describe_env, takes, gives)
-    actor = _with_images_of(env, actor, job)
+    actor = _with_channel_order_of(env, actor, job)
     inputs = _inputs(actor, job, env, takes)
     normalizer = actor.normalizer
     if given := job.take("normalizer"):
@@ -138,23 +138,19 @@ def _environment(actor: Actor, job: Conversion, describe_env: DescribeEnv | None
     return _Env(actor.env)
 
 
-def _with_images_of(env: _Env, actor: Actor, job: Conversion) -> Actor:
-    """Stable-Baselines3 turns an image's channels to the front, and stores only the result."""
-    given = {spec.name: spec.shape for spec in env.inputs or ()}
-    for spec in actor.inputs or ():
-        turned = (*spec.shape[1:], *spec.shape[:1])
-        if spec.image and spec.name not in given:
+def _with_channel_order_of(env: _Env, actor: Actor, job: Conversion) -> Actor:
+    """Stable-Baselines3 moves an image's channels to the front, and stores only the resulting shape."""
+    shapes = {spec.name: spec.shape for spec in env.inputs or ()}
+    inputs, layers = list(actor.inputs or ()), list(actor.layers)
+    images = [(index, spec) for index, spec in enumerate(inputs) if spec.image]
+    first_convs = [(index, x) for index, x in enumerate(layers) if isinstance(x, Conv) and x.channels_first]
+    for (input_index, spec), (layer_index, conv) in zip(images, first_convs, strict=True):
+        if spec.name not in shapes:
             job.assumptions.append(f"{spec.name} has its channels first. If the environment's are last, give --env.")
-        elif spec.image and given[spec.name] == turned != spec.shape:
-            actor = replace(
-                actor,
-                inputs=tuple(replace(one, shape=turned) if one == spec else one for one in actor.inputs or ()),
-                layers=[
-                    replace(one, channels_first=False) if isinstance(one, Conv) and one.shape == turned else one
-                    for one in actor.layers
-                ],
-            )
-    return actor
+        elif shapes[spec.name] == conv.shape != spec.shape:
+            inputs[input_index] = replace(spec, shape=conv.shape)
+            layers[layer_index] = replace(conv, channels_first=False)
+    return replace(actor, inputs=tuple(inputs) or None, layers=layers)
 
 
 def _inputs(actor: Actor, job: Conversion, env: _Env, takes: int) -> tuple[Input, ...]:
