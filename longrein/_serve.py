@@ -69,17 +69,14 @@ def _serve_until_stopped(
 
 
 def _serve_spec(sources: Mapping[str, str], import_options: Mapping[str, Any], watch: bool, replicas: int) -> ServeSpec:
-    files = {}
+    files, watched = {}, {}
     for name, source in sources.items():
         check_name(name)
         loaded = load_source(source, **import_options)
         files[name] = to_bytes(loaded.policy)
         say("\n  ".join([f"{name}: version {version_of(loaded.policy)} from {source}", *loaded.notes]))
-    watched = {
-        name: PolicySource(partial(_load, s, import_options), partial(source_stamp, s))
-        for name, s in sources.items()
-        if watch
-    }
+        if watch:
+            watched[name] = PolicySource(partial(_load, source, import_options), partial(source_stamp, source))
     return ServeSpec(files, watched, replicas)
 
 

@@ -97,15 +97,12 @@ class ChoiceHead:
         ends = np.cumsum(self.categories).tolist()
         return tuple(slice(end - n, end) for end, n in zip(ends, self.categories, strict=True))
 
-    def choose(self, output: Array) -> Array:
-        """Positions within the blocks: [..., elements]."""
-        return np.stack([output[..., block].argmax(-1) for block in self.blocks], -1)
-
     def action(self, positions: Array) -> Array:
+        """From each element's position within its block: [..., elements]."""
         return (positions + self.start).astype(self.dtype).reshape(positions.shape[:-1] + self.shape)[()]
 
     def __call__(self, output: Array) -> Array:
-        return self.action(self.choose(output))
+        return self.action(np.stack([output[..., block].argmax(-1) for block in self.blocks], -1))
 
 
 Head = BoxHead | ChoiceHead

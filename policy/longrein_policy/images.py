@@ -30,7 +30,9 @@ def conv_layers(width: int, encoders: Sequence[Encoder]) -> list[Conv]:
         starts = tuple(start - sum(size for other, size in taken.items() if other < start) for start in frame_starts)
         taken |= dict.fromkeys(frame_starts, math.prod(shape))
         for weight, bias, stride in filters:
-            layers.append(layer := Conv(weight, bias, stride, shape, starts, channels_first))
+            layer = Conv(weight, bias, stride, shape, starts, channels_first)
+            layers.append(layer)
             width += layer.added_width
-            shape, starts, channels_first = layer.output_shape, (width - math.prod(layer.output_shape),), False
+            shape, channels_first = layer.output_shape, False
+            starts = (width - math.prod(shape),)  # The feature map comes last.
     return layers

@@ -106,10 +106,11 @@ class App:
         await respond(send, 200, answer, JSON)
 
     async def _stream(self, parts: list[str], receive: Receive, send: Send) -> None:
-        if parts[:2] + parts[3:] != ["v1", "policies", "stream"]:
-            raise Refusal(404, "The WebSocket route is /v1/policies/NAME/stream.")
-        name = parts[2]
-        episode = acting.Episode(self._find(name))
+        match parts:
+            case ["v1", "policies", name, "stream"]:
+                episode = acting.Episode(self._find(name))
+            case _:
+                raise Refusal(404, "The WebSocket route is /v1/policies/NAME/stream.")
         if sum(self.counts.sockets.values()) >= MAX_SOCKETS:
             raise Refusal(429, f"This replica has its limit of {MAX_SOCKETS} open sockets. Close some or add replicas.")
         self.counts.sockets[name] += 1

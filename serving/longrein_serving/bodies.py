@@ -10,17 +10,17 @@ from longrein_serving.wire import Refusal, check_depth, check_size
 STALL_SECONDS = 5.0
 MIN_BYTES_PER_SECOND = 2**14
 MAX_UNFINISHED_BYTES = 64 * 2**20
-SMALL_BODY_BYTES = 2**14  # One that has not passed this is never refused for lack of room.
+SMALL_BODY_BYTES = 2**14  # A body up to this size is never refused because of the others.
 ARRIVED = "longrein.arrived"  # In a scope, says that the next message holds the whole body.
 
 
-def extended(deadline: float, now: float, received: int) -> float:
-    """Bytes buy time at the least rate, but a fast start cannot pay for a long pause."""
+def extend_deadline(deadline: float, now: float, received: int) -> float:
+    """The deadline moves on as bytes arrive, but never so far that a fast start would allow a long pause."""
     return min(deadline + received / MIN_BYTES_PER_SECOND, now + STALL_SECONDS)
 
 
 class BodyReader:
-    """All the unfinished bodies of one process share its room."""
+    """The unfinished bodies of one process share MAX_UNFINISHED_BYTES."""
 
     def __init__(self) -> None:
         self.unfinished_bytes = 0
@@ -33,7 +33,7 @@ class BodyReader:
         return body
 
     async def _read_arriving(self, scope: Scope, receive: Receive) -> bytes:
-        """One that passes a limit is refused without waiting for its end."""
+        """A body that passes a limit is refused without waiting for its end."""
         check_size(int(dict(scope["headers"]).get(b"content-length", 0)))
         loop, body, checked = asyncio.get_running_loop(), bytearray(), 0
         deadline = loop.time() + STALL_SECONDS
@@ -48,15 +48,12 @@ class BodyReader:
                 body += piece
                 self.unfinished_bytes += len(piece)
                 if self.unfinished_bytes > MAX_UNFINISHED_BYTES and len(body) > SMALL_BODY_BYTES:
-                    raise Refusal(
-                        503, "Too many large requests are arriving at once. Try again.", (b"retry-after", b"1")
-                    )
-                if (
-                    len(body) >= 2 * checked
-                ):  # Checking at each doubling keeps the work linear however small the pieces.
+                    problem = "Too many large requests are arriving at once. Try again."
+                    raise Refusal(503, problem, (b"retry-after", b"1"))
+                if len(body) >= 2 * checked:  # Only at each doubling, so that many small pieces take linear time.
                     check_depth(body)
                     checked = len(body)
-                deadline = extended(deadline, loop.time(), len(piece))
+                deadline = extend_deadline(deadline, loop.time(), len(piece))
         except TimeoutError:
             raise Refusal(408, "The request's body stopped, or came too slowly.", (b"connection", b"close")) from None
         finally:

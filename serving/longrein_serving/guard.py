@@ -36,7 +36,7 @@ class GuardedProtocol(HttpToolsProtocol):
             transport.abort()
 
     def data_received(self, data: bytes) -> None:
-        self._deadline = bodies.extended(self._deadline, self.loop.time(), len(data))
+        self._deadline = bodies.extend_deadline(self._deadline, self.loop.time(), len(data))
         self._head_bytes += len(data)
         self._is_first_piece = False
         super().data_received(data)

@@ -39,7 +39,8 @@ class Server:
 
     def follow(self, report: Callable[[str], None], watch: bool) -> NoReturn:
         """Report new versions and changes of health for as long as the application exists."""
-        coordinator, known = serve.get_deployment_handle(COORDINATOR, self.app_name) if watch else None, "RUNNING"
+        coordinator = serve.get_deployment_handle(COORDINATOR, self.app_name) if watch else None
+        known = "RUNNING"
         while True:
             if coordinator and known == "RUNNING":
                 with suppress(*_RAY_ERRORS):
@@ -75,7 +76,8 @@ def launch(
                     raise LongreinError("This cluster's Ray Serve runs with HTTP turned off.")
                 check_exposure(host, no_auth)
                 apps = serve.status().applications
-                name = next(free for n in count(1) if (free := f"{name}-{n}".removesuffix("-1")) not in apps)
+                if name in apps:
+                    name = next(f"{name}-{n}" for n in count(2) if f"{name}-{n}" not in apps)
                 prefix = f"/{name}"
             else:
                 port = stack.enter_context(reserved_port(host, port))

@@ -1,4 +1,4 @@
-"""Waiting for a start that a busy machine makes slow: for as long as it gets on, and saying for what."""
+"""Waiting for Serve to start, which is slow on a busy machine. Only a step that makes no progress times out."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ class Progress:
         self._waited, self._counted_at = 0.0, time.monotonic()
 
     def waiting_for(self, step: str) -> None:
-        """Any other step than the last is progress. Time counts for less where processes queue for the cores."""
+        """A new step restarts the timeout, which stretches with the machine's load for each core."""
         now = time.monotonic()
         crowding = max(1, psutil.getloadavg()[0] / (psutil.cpu_count() or 1))
         self._waited = self._waited + (now - self._counted_at) / crowding if step == self.step else 0
@@ -29,7 +29,7 @@ class Progress:
             raise LongreinError(f"Ray Serve did not start: there is no progress in waiting for {step}.")
 
     def wait(self, missing: Callable[[], str | None]) -> None:
-        """Until `missing` names nothing."""
+        """Poll `missing`, which names the step that is still awaited, until it gives None."""
         while step := missing():
             self.waiting_for(step)
             time.sleep(_POLL_SECONDS)

@@ -23,8 +23,8 @@ class Served:
         return cls(name, policy, version_of(policy))
 
     def describe(self) -> dict[str, Any]:
-        facts = {"env": self.policy.env, "robot": summarize_robot(self.policy)}
-        return {"name": self.name, "version": self.version, **_interface(self.policy), **facts}
+        env, robot = self.policy.env, summarize_robot(self.policy)
+        return {"name": self.name, "version": self.version, **_interface(self.policy), "env": env, "robot": robot}
 
 
 def check_compatible(old: Policy, new: Policy) -> None:

@@ -125,7 +125,7 @@ def test_inspect_describes_the_policy_in_text_and_in_strict_json(tmp_path):
     assert (about["head"]["low"], about["head"]["high"], about["state_size"]) == ([None, 0], [2, None], 8)
 
 
-def test_facts_for_a_policy_file_are_applied_or_refused(saved, load):
+def test_options_for_a_policy_file_are_applied_or_refused(saved, load):
     assert load(saved, env="HalfCheetah-v5")[0].env_kwargs == {"frame_skip": 5}
     policy, told = load(saved, env="Walker2d-v5")
     assert (policy.env, policy.env_kwargs, policy.control_period) == ("Walker2d-v5", {}, pytest.approx(0.008))

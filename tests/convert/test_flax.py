@@ -97,7 +97,7 @@ def test_stacked_seeds_and_the_runners_statistics(tmp_path, load, observations, 
     assert_plays(load(tmp_path / "whole", network=2, action_bounds="-1,1")[0], rows, runs[2][1].clip(-1, 1))
 
 
-def test_another_design_asks_for_its_facts(tmp_path, load, observations, assert_plays):
+def test_another_design_asks_for_the_options_that_it_needs(tmp_path, load, observations, assert_plays):
     params, outputs = build(Custom(), observations(5))
     (tmp_path / "params").write_bytes(pickle.dumps(params))
     with pytest.raises(InputError, match=r"(?s)--layers A,B,C.*trunk: dense 5 -> 8"):

@@ -52,8 +52,7 @@ def test_our_own_export_comes_back_whole(exported, load):
     policy = replace(every_part(), env="robots:Walk", env_kwargs={"friction": 1}, origin={"steps": 7})
     back, _ = load(exported(policy))
     changed = {key for key, value in summarize(policy).items() if summarize(back)[key] != value}
-    assert changed <= {"version", "robot"}  # The probes are ONNX Runtime's, and the inputs now name the parts.
-    assert summarize(back)["robot"] == summarize(policy)["robot"]
+    assert changed <= {"version"}  # The probes are now ONNX Runtime's.
     for ours, theirs in zip(policy.layers, back.layers, strict=True):
         np.testing.assert_equal(vars(theirs), vars(ours))
     with pytest.raises(InputError, match="Leave out --activation"):

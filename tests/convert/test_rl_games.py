@@ -1,6 +1,7 @@
 """Files that rl_games' agents saved, against the actions of its players. See fixtures/rl_games/make.py."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def test_the_settings_decide_the_head_and_may_refuse_the_network(tmp_path, load)
     assert (policy.head.squash, policy.head.high.tolist()) == ("rescale", [100, 100])
     assert "clips raw observations to ±5" in told
     params["config"]["clip_actions"] = False
-    assert loaded()[0].head.squash == "clip"
+    assert loaded()[0].head.high.tolist() == [math.inf] * 2
     params["network"]["rnn"]["concat_input"] = True
     with pytest.raises(InputError, match="concat_input"):
         loaded()

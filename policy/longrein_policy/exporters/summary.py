@@ -69,14 +69,11 @@ def summary_text(policy: Policy) -> str:
 
 
 def _parts_table(parts: Sequence[Part]) -> str:
-    rows = [
-        {"Observation": part.name, "Start": part.start, "Size": part.size, "Scale": _scale_text(part)} for part in parts
-    ]
+    rows = []
+    for part in parts:
+        scale = _values_text(np.array(part.scale)) if part.scale else None
+        rows.append({"Observation": part.name, "Start": part.start, "Size": part.size, "Scale": scale})
     return _table(rows)
-
-
-def _scale_text(part: Part) -> str | None:
-    return _values_text(np.array(part.scale)) if part.scale else None
 
 
 def _actuators_table(actuators: Sequence[Actuator]) -> str:
@@ -110,7 +107,7 @@ def count_parameters(policy: Policy) -> int:
 
 
 def _input_text(spec: Input) -> str:
-    kind = f", an image of {spec.image}" if spec.image else ", one-hot" * bool(spec.categories)
+    kind = f", an image of {spec.image}" if spec.image else ", one-hot" if spec.categories else ""
     return f"{spec.name} {list(spec.shape)}{kind}"
 
 

@@ -164,11 +164,8 @@ def _lstm(g: _Graph, layer: LSTM, x: str, state: str) -> tuple[str, str]:
     from_hidden = g("MatMul", g.columns(state, 0, n), layer.hidden_weight)
     gates = g("Add", g("Gemm", x, layer.input_weight, layer.bias), from_hidden)
     input_gate, forget_gate, output_gate = (g("Sigmoid", g.columns(gates, part * n, n)) for part in (0, 1, 3))
-    cell = g(
-        "Add",
-        g("Mul", forget_gate, g.columns(state, n, n)),
-        g("Mul", input_gate, g("Tanh", g.columns(gates, 2 * n, n))),
-    )
+    candidate = g("Tanh", g.columns(gates, 2 * n, n))
+    cell = g("Add", g("Mul", forget_gate, g.columns(state, n, n)), g("Mul", input_gate, candidate))
     hidden = g("Mul", output_gate, g("Tanh", cell))
     return hidden, g("Concat", hidden, cell, axis=1)
 

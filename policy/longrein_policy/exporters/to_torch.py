@@ -81,18 +81,18 @@ def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
         x = x.clamp(-normalizer.clip, normalizer.clip) if normalizer.clip else x
     states, start = [], 0
     for layer in policy.layers:
-        arrays = [torch.tensor(value) for value in vars(layer).values() if isinstance(value, np.ndarray)]
+        weights = {name: torch.tensor(value) for name, value in vars(layer).items() if isinstance(value, np.ndarray)}
         if isinstance(layer, Dense):
-            x = x @ arrays[0] + arrays[1]
+            x = x @ weights["weight"] + weights["bias"]
         elif isinstance(layer, Activation):
             x = _ACTIVATIONS[layer.function](x, layer.parameter or 0.0)
         elif isinstance(layer, Conv):
-            x = _conv(layer, x, arrays[0], arrays[1])
+            x = _conv(layer, x, weights["weight"], weights["bias"])
         elif isinstance(layer, LayerNorm):
-            x = functional.layer_norm(x, layer.scale.shape, arrays[0], arrays[1], layer.epsilon)
+            x = functional.layer_norm(x, layer.scale.shape, weights["scale"], weights["bias"], layer.epsilon)
         elif isinstance(layer, GRU | LSTM):
             cell = _gru if isinstance(layer, GRU) else _lstm
-            x, state = cell(x, inputs[-1][:, start : start + layer.state_size], *arrays)
+            x, state = cell(x, inputs[-1][:, start : start + layer.state_size], weights)
             states.append(state)
             start += layer.state_size
         else:
@@ -125,21 +125,18 @@ def _conv(layer: Conv, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.cat([*(x[:, part] for part in layer.passed(x.shape[1])), y.permute(0, 2, 3, 1).flatten(1)], 1)
 
 
-def _gru(
-    x: Tensor, state: Tensor, input_weight: Tensor, hidden_weight: Tensor, *biases: Tensor
-) -> tuple[Tensor, Tensor]:
-    from_input = (x @ input_weight + biases[0]).chunk(3, 1)
-    from_hidden = (state @ hidden_weight + biases[1]).chunk(3, 1)
-    new = (from_input[2] + (from_input[0] + from_hidden[0]).sigmoid() * from_hidden[2]).tanh()
-    state = new + (from_input[1] + from_hidden[1]).sigmoid() * (state - new)
+def _gru(x: Tensor, state: Tensor, weights: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    input_reset, input_update, input_new = (x @ weights["input_weight"] + weights["input_bias"]).chunk(3, 1)
+    hidden_reset, hidden_update, hidden_new = (state @ weights["hidden_weight"] + weights["hidden_bias"]).chunk(3, 1)
+    new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
+    state = new + (input_update + hidden_update).sigmoid() * (state - new)
     return state, state
 
 
-def _lstm(
-    x: Tensor, state: Tensor, input_weight: Tensor, hidden_weight: Tensor, *biases: Tensor
-) -> tuple[Tensor, Tensor]:
+def _lstm(x: Tensor, state: Tensor, weights: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     hidden, cell = state.chunk(2, 1)
-    input_gate, forget_gate, new, output_gate = (x @ input_weight + hidden @ hidden_weight + biases[0]).chunk(4, 1)
+    gates = x @ weights["input_weight"] + hidden @ weights["hidden_weight"] + weights["bias"]
+    input_gate, forget_gate, new, output_gate = gates.chunk(4, 1)
     cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * new.tanh()
     hidden = output_gate.sigmoid() * cell.tanh()
     return hidden, torch.cat([hidden, cell], 1)

@@ -57,9 +57,8 @@ def first_outputs(layer: Dense, count: int) -> Dense:
 
 
 def input_width(layers: Sequence[Layer]) -> int:
-    sizes = (
-        len(x.weight if isinstance(x, Dense) else x.input_weight) for x in layers if isinstance(x, (Dense, *Recurrent))
-    )
+    weighted = (layer for layer in layers if isinstance(layer, (Dense, *Recurrent)))
+    sizes = (len(layer.weight if isinstance(layer, Dense) else layer.input_weight) for layer in weighted)
     return next(sizes, 0) - sum(layer.added_width for layer in layers if isinstance(layer, Conv))
 
 
@@ -67,6 +66,12 @@ def network_sizes(layers: Sequence[Layer]) -> tuple[int, int]:
     """How many values the layers take and give."""
     takes = input_width(layers)
     return takes, output_width(tuple(layers), takes)
+
+
+def control_period(timestep: Any, repeat: Any) -> float | None:
+    """From two values of a side file, unless they are absent or absurd."""
+    is_valid = isinstance(timestep, float) and isinstance(repeat, int) and 0 < timestep * repeat < 1e3
+    return timestep * repeat if is_valid else None
 
 
 def env_in_path(job: Conversion) -> str | None:
@@ -171,9 +176,8 @@ def _head(actor: Actor, job: Conversion, env: _Env, gives: int) -> Head:
     if given and actor.head not in (None, "output", given):
         job.warnings.append(f"The head is {given}, as given, but the checkpoint's own is {actor.head}.")
     if space and isinstance(space, ChoiceHead) != (kind == "argmax") and not (given == "none" or bounds):
-        raise job.refuse(
-            f"the head {kind} does not fit the {'discrete' if kind != 'argmax' else 'continuous'} actions."
-        )
+        actions = "continuous" if kind == "argmax" else "discrete"
+        raise job.refuse(f"the head {kind} does not fit the {actions} actions.")
     if bounds and (kind == "argmax" or given == "none"):
         raise job.refuse(f"--action-bounds does not go with the head {kind}.")
     if kind == "argmax":
@@ -196,9 +200,8 @@ def _head(actor: Actor, job: Conversion, env: _Env, gives: int) -> Head:
             raise job.refuse(f"--head {kind} needs the bounds. Give --action-bounds=LOW,HIGH or --env.")
         job.warnings.append("Actions are not clipped, as the bounds are not stored. Give --action-bounds or --env.")
     elif space and not actor.action_space:
-        job.assumptions.append(
-            f"Actions are {'clipped' if squash == 'clip' else 'scaled'} to the bounds of {env.name}."
-        )
+        how = "clipped" if squash == "clip" else "scaled"
+        job.assumptions.append(f"Actions are {how} to the bounds of {env.name}.")
     return replace(box, squash=squash)
 
 

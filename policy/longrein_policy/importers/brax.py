@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from longrein_policy.importers.actor import Actor, first_outputs
+from longrein_policy.importers.actor import Actor, control_period, first_outputs
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.trees import fields_of, walk
 from longrein_policy.inputs import Input, Normalizer
@@ -30,10 +30,8 @@ def convert(tree: Any, job: Conversion) -> Actor:
         raise job.refuse(f"its policy has parts that Longrein cannot express: {', '.join(sorted(rest))[:200]}.")
 
     # Only PPO saves a value network, but its older pickles lack one too. Then the default sizes tell SAC.
-    looks_like_sac = is_alone and [layer["kernel"].shape[1] for layer in dense[: None if is_normal else -1]] == [
-        256,
-        256,
-    ]
+    hidden = dense if is_normal else dense[:-1]
+    looks_like_sac = is_alone and [layer["kernel"].shape[1] for layer in hidden] == [256, 256]
     default, owner = ("relu", "SAC") if algo == "sac" or (not algo and looks_like_sac) else ("swish", "PPO")
     is_unusual = "LayerNorm_0" in body and not algo
     activation = job.activation(
@@ -43,7 +41,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
         approximate_gelu=True,
     )
     layers: list[Layer] = []
-    for n, layer in enumerate(dense if is_normal else dense[:-1]):
+    for n, layer in enumerate(hidden):
         layers += [Dense(layer["kernel"], layer["bias"]), *activation]
         if norm := body.get(f"LayerNorm_{n}"):
             layers.append(LayerNorm(norm["scale"], norm["bias"], 1e-6))
@@ -60,7 +58,9 @@ def convert(tree: Any, job: Conversion) -> Actor:
 
     inputs, normalizer = _observation(_statistics(tree), config, len(dense[0]["kernel"]), job)
     head = "none" if is_normal else "tanh"
-    return Actor(layers, head, inputs, normalizer=normalizer, control_period=_control_period(job), algo=algo)
+    env_config = fields_of(job.side_file(job.location.parent / "config.json"))  # Playground writes it there.
+    period = control_period(env_config.get("ctrl_dt"), env_config.get("action_repeat", 1))
+    return Actor(layers, head, inputs, normalizer=normalizer, control_period=period, algo=algo)
 
 
 def _statistics(tree: Any) -> dict[str, Any]:
@@ -92,10 +92,11 @@ def _config(job: Conversion) -> tuple[str | None, dict[str, Any]]:
 def _function_name(value: Any) -> Any:
     """Older configs hold whatever a function turned into as JSON: its attributes, or its repr."""
     value = value.get("__name__", value) if isinstance(value, dict) else value
-    match = (
-        re.search(r"function '?(?:\w+\.)*(\w+)", value.replace("PjitFunction", "")) if isinstance(value, str) else None
-    )
-    return match[1] if match else value
+    if isinstance(value, str) and (
+        match := re.search(r"function '?(?:\w+\.)*(\w+)", value.replace("PjitFunction", ""))
+    ):
+        return match[1]
+    return value
 
 
 def _observation(
@@ -117,12 +118,3 @@ def _observation(
     if not isinstance(normalizes, bool) and not job.options.normalizer:
         job.assumptions.append("Observations were normalised in training. If not, give --normalizer none.")
     return inputs, None if normalizes is False else Normalizer(mean, std)
-
-
-def _control_period(job: Conversion) -> float | None:
-    """From the environment's config, which Playground writes beside the checkpoints."""
-    config = fields_of(job.side_file(job.location.parent / "config.json"))
-    period, repeat = config.get("ctrl_dt"), config.get("action_repeat", 1)
-    return (
-        period * repeat if isinstance(period, float) and isinstance(repeat, int) and 0 < period * repeat < 1e3 else None
-    )

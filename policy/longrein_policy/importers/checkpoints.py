@@ -66,8 +66,8 @@ def import_checkpoint(
         with np.errstate(all="ignore"):
             actor = importer.convert(tree, job)
             if isinstance(actor, Policy):
-                policy, told = with_options(actor, options, describe_env)
-                return policy, (f"Using Longrein's export {job.location}.", *job.notes, *told)
+                policy, option_notes = with_options(actor, options, describe_env)
+                return policy, (f"Using Longrein's export {job.location}.", *job.notes, *option_notes)
             policy = _with_probes(complete(actor, job, describe_env), actor.probes)
     except ConversionError:
         raise
@@ -84,8 +84,9 @@ def import_checkpoint(
     assumptions, warnings = list(dict.fromkeys(job.assumptions)), list(dict.fromkeys(job.warnings))
     origin = {"tool": importer.TOOL, "algo": actor.algo, "checkpoint": job.location.absolute().name}
     recorded = {**origin, "assumptions": assumptions, "warnings": warnings}
+    choice = "" if job.location == whole else ", the newest in the folder"
     notes = (
-        f"Using the {importer.TOOL} checkpoint {job.location}{', the newest in the folder' * (job.location != whole)}.",
+        f"Using the {importer.TOOL} checkpoint {job.location}{choice}.",
         *job.notes,
         *(f"Assumed: {text}" for text in assumptions),
         *(f"Warning: {text}" for text in warnings),

@@ -33,9 +33,8 @@ def convert(tree: Any, job: Conversion) -> Actor:
     is_continuous = bool(noises)
     if given := job.take("layers"):
         names = [_find(name, layers_by_name, job) for name in given]
-        if left := [
-            name for name, layer in layers_by_name.items() if name not in names and not isinstance(layer, Dense)
-        ]:
+        left = [name for name, layer in layers_by_name.items() if name not in names and not isinstance(layer, Dense)]
+        if left:
             job.warnings.append(f"These layers are left out, as --layers does not name them: {', '.join(left)[:200]}.")
     else:
         names = _guess_actor(layers_by_name, is_continuous, job)
@@ -54,8 +53,8 @@ def convert(tree: Any, job: Conversion) -> Actor:
     for before, layer in pairwise(chain):
         if isinstance(layer, LayerNorm):
             job.assumptions.append("A layer norm comes before its activation, with Flax's default epsilon.")
-        elif not isinstance(before, Recurrent):
-            layers += activation if input_width(layers) else []
+        elif not isinstance(before, Recurrent) and input_width(layers):
+            layers += activation
         layers.append(layer)
 
     head = None
@@ -186,12 +185,9 @@ def _normalizer(
     found = []
     for path, node in walk(tree):
         mean = fields_of(node).get("mean")
-        fits = (
-            isinstance(mean, np.ndarray)
-            and mean.shape[len(pick) :][-1:] == (width,)
-            and "return_val" not in fields_of(node)
-        )
-        if fits and "batch_stats" not in path and (moments := moments_of(node)):
+        fits = isinstance(mean, np.ndarray) and mean.shape[len(pick) :][-1:] == (width,)
+        is_of_observations = "return_val" not in fields_of(node) and "batch_stats" not in path
+        if fits and is_of_observations and (moments := moments_of(node)):
             found.append((path, moments))
     if len(found) > 1:
         raise job.refuse("it holds several sets of statistics. Give the observations' with --normalizer FILE, or none.")

@@ -87,9 +87,8 @@ def _sizes(network: Instance) -> str:
 def _is_custom(part: Any) -> bool:
     """Whether it is an anonymous function, or a named one of the author's own."""
     name = getattr(part, "name", "")
-    return name == CLOSURE or (
-        kind_of(part).startswith("#") and not re.search(r"\b(NNlib|Base|Math|Flux)\.#[^#\d]", name)
-    )
+    is_from_library = re.search(r"\b(NNlib|Base|Math|Flux)\.#[^#\d]", name)
+    return name == CLOSURE or (kind_of(part).startswith("#") and not is_from_library)
 
 
 def _untracked(value: Any) -> Any:

@@ -39,10 +39,10 @@ def moments_of(node: Any, epsilon: float = 1e-8) -> Moments | None:
     attributes = dict(zip(("mean", "var"), node, strict=True)) if is_pair else fields_of(node)
     if "mean" not in attributes or not {"var", "std"} & attributes.keys():
         return None
-    mean, spread = (
-        np.asarray(attributes[key], np.float64) for key in ("mean", "var" if "var" in attributes else "std")
-    )
-    return mean, np.sqrt(spread + epsilon) if "var" in attributes else spread
+    mean = np.asarray(attributes["mean"], np.float64)
+    if "var" in attributes:
+        return mean, np.sqrt(np.asarray(attributes["var"], np.float64) + epsilon)
+    return mean, np.asarray(attributes["std"], np.float64)
 
 
 def _joined(parts: Sequence[Moments | None], inputs: Sequence[Input], clip: float | None) -> Normalizer:

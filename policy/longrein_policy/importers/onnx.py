@@ -67,7 +67,7 @@ def _actor(graph: "Graph", job: Conversion) -> Actor:
     for name in names:
         if graph.dtype(name).name not in ("float32", "float64"):
             raise InputError(f"its input {name[:80]} has the type {graph.dtype(name)}. Longrein reads float32 inputs.")
-    inputs = tuple(Input(_without_batch(graph.shape(name)), (name,) * (len(names) > 1)) for name in names)
+    inputs = tuple(Input(_without_batch(graph.shape(name)), (name,) if len(names) > 1 else ()) for name in names)
     actor = as_actor(output, sum(spec.width for spec in inputs))
 
     gives = actor.sizes[1]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -93,7 +92,7 @@ def _bounds(value: Any) -> tuple[Array, Array]:
     try:
         pair = value
         if isinstance(value, str):
-            pair = json.loads(f"[{re.sub('inf', 'Infinity', value)}]") if "[" in value else value.split(",")
+            pair = json.loads(f"[{value.replace('inf', 'Infinity')}]") if "[" in value else value.split(",")
         low, high = np.broadcast_arrays(*(np.array(bound, np.float64) for bound in pair))
         if (low <= high).all() and (low < high).any():
             return low, high

@@ -30,11 +30,10 @@ def rebuild(metadata: str, operators: Sequence[tuple[str, list[Array]]]) -> Poli
     normalizer = None
     if about["normalizer"]:
         normalizer = Normalizer(next(constants("Sub"))[0], next(constants("Div"))[0], about["normalizer"]["clip"])
+    inputs = (Input(x["shape"], x["path"], x["categories"], x["start"], x.get("image")) for x in about["inputs"])
     weights = constants("Gemm", "MatMul", "Conv", "LayerNormalization")
     return Policy(
-        inputs=tuple(
-            Input(x["shape"], x["path"], x["categories"], x["start"], x.get("image")) for x in about["inputs"]
-        ),
+        inputs=tuple(inputs),
         normalizer=normalizer,
         layers=tuple(_layer(entry, weights) for entry in about["layers"]),
         head=_head(about["head"]),
@@ -70,6 +69,5 @@ def _head(entry: dict[str, Any]) -> Head:
     if entry["kind"] == ChoiceHead.kind:
         return ChoiceHead(entry["categories"], entry["shape"], entry["start"], entry["dtype"])
     low, high = (np.array(entry[side], np.float64) for side in ("low", "high"))  # An infinite bound is null: NaN here.
-    return BoxHead(
-        entry["squash"], np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high), entry["dtype"]
-    )
+    low, high = np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
+    return BoxHead(entry["squash"], low, high, entry["dtype"])

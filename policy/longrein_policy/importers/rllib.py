@@ -52,7 +52,8 @@ def convert(tree: Any, job: Conversion) -> Actor:
     saved = _read_policy(folder, job) if _state_file(folder, "policy") else _read_module(folder, job)
     custom = [name[:80] for name in saved.connectors if not _KNOWN_CONNECTORS.fullmatch(name)]
     custom += [key for key in ("custom_model", "custom_action_dist", "custom_preprocessor") if saved.model.get(key)]
-    custom += [key for key in ("_use_beta_distribution",) if saved.config.get(key)]
+    if saved.config.get("_use_beta_distribution"):
+        custom.append("_use_beta_distribution")
     if saved.model.get("use_lstm"):
         custom += [key for key in ("lstm_use_prev_action", "lstm_use_prev_reward") if saved.model.get(key)]
     if custom:
@@ -72,13 +73,14 @@ def convert(tree: Any, job: Conversion) -> Actor:
         job.assumptions.append("The environment gave OrderedDicts, whose keys the old API stack does not sort.")
     if sum(spec.width for spec in inputs) != input_width([*layers, last]):
         raise job.refuse("its observation space does not fit its network, so a custom step lies between them.")
+    env_kwargs = _env_kwargs(saved.config)
     return Actor(
         [*layers, last, *squash],
         head,
         inputs,
         space,
         None if job.options.normalizer else _normalizer(saved, job),
-        env=saved.config.get("env") if (env_kwargs := _env_kwargs(saved.config)) is not None else None,
+        env=None if env_kwargs is None else saved.config.get("env"),
         env_kwargs=env_kwargs or {},
         algo="sac" if is_sac else "ppo" if "kl_target" in saved.config else None,
     )
@@ -97,9 +99,8 @@ def _algorithm_folder(job: Conversion) -> Location | None:
 def _choose_policy(job: Conversion) -> Location:
     here = job.location
     for folder in (here / "learner_group/learner/rl_module", here / "policies", here):
-        if found := [
-            child for child in folder.children() if _state_file(child, "module") or _state_file(child, "policy")
-        ]:
+        found = [child for child in folder.children() if _state_file(child, "module") or _state_file(child, "policy")]
+        if found:
             return found[job.choose({child.name: "" for child in found})]
     if not (_state_file(here, "module") or _state_file(here, "policy")):
         raise job.refuse("it has neither policies/ nor learner_group/learner/rl_module/. Copy the whole folder.")
@@ -161,7 +162,8 @@ def _read_policy(folder: Location, job: Conversion) -> _Saved:
     config = fields_of(spec["config"])
     # SAC's actor has settings of its own, and so did modules when they were still saved inside a policy.
     model = dict(fields_of(config.get("model")))
-    for key in ("policy_model_config", *["_model_config_dict"] * has_key(state["weights"], r"pi\..*")):
+    is_module = has_key(state["weights"], r"pi\..*")
+    for key in ("policy_model_config", "_model_config_dict") if is_module else ("policy_model_config",):
         model |= {name: value for name, value in fields_of(config.get(key)).items() if value or "custom" not in name}
     steps = [step for pipeline in fields_of(state.get("connector_configs")).values() for step in pipeline[1]]
     filters = [settings for name, settings in steps if "MeanStd" in name]

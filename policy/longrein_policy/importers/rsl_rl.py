@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from longrein_policy.heads import BoxHead
-from longrein_policy.importers.actor import Actor, first_outputs
+from longrein_policy.importers.actor import Actor, control_period, first_outputs
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.trees import fields_of
 from longrein_policy.importers.robots import with_robot
@@ -50,9 +50,8 @@ def convert(tree: Any, job: Conversion) -> Actor:
     if wanted is True and not (normalizer or job.options.normalizer):
         job.warnings.append("Its settings ask for a normaliser, but the file holds none. See --normalizer.")
 
-    squash = [
-        weights.take(name) for name in ("distribution.range_scale", "distribution.range_offset") if name in weights
-    ]
+    range_names = "distribution.range_scale", "distribution.range_offset"
+    squash = [weights.take(name) for name in range_names if name in weights]
     weights.check_rest(_UNNEEDED)
     if not layers or not isinstance(last := layers[-1], Dense):
         raise job.refuse("its actor does not end in a dense layer.")
@@ -70,8 +69,9 @@ def convert(tree: Any, job: Conversion) -> Actor:
     if isinstance(names := groups.get(role, groups.get("policy")), list | tuple) and len(names) > 1:
         job.assumptions.append(f"The observation is these groups, joined: {', '.join(names)[:200]}.")
     head = "tanh" if squash else "none"
-    actor = Actor(layers, head, action_space=space, normalizer=normalizer, control_period=_control_period(job))
-    return with_robot(actor, job)
+    env_config = fields_of(job.side_file(job.location.parent / "params/env.yaml"))
+    period = control_period(fields_of(env_config.get("sim")).get("dt"), env_config.get("decimation"))
+    return with_robot(Actor(layers, head, action_space=space, normalizer=normalizer, control_period=period), job)
 
 
 def _has_models(settings: dict[str, Any]) -> bool:
@@ -94,9 +94,3 @@ def _gives_deviations(last: Dense, model: dict[str, Any], is_split: bool, job: C
         )
     job.assumptions.append("The first half of the output is the action, and the rest its deviation.")
     return True
-
-
-def _control_period(job: Conversion) -> float | None:
-    env = fields_of(job.side_file(job.location.parent / "params/env.yaml"))
-    step, repeat = fields_of(env.get("sim")).get("dt"), env.get("decimation")
-    return step * repeat if isinstance(step, float) and isinstance(repeat, int) and 0 < step * repeat < 1e3 else None

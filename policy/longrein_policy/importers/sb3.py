@@ -61,12 +61,12 @@ def convert(tree: Any, job: Conversion) -> Actor:
     else:  # TD3, DDPG and DQN.
         algo, head = None, "tanh"
         layers = weights.sequential("actor.mu", activation) or weights.sequential("q_net.q_net", activation)
-    extractor = "pi_features_extractor" if is_on_policy else "q_net.features_extractor"
-    for other in ("features_extractor", "actor.features_extractor"):  # In older versions; in SAC and TD3.
-        extractor = extractor if weights.has_below(extractor) else other
+    # The last two are its names in older versions, and in SAC and TD3.
+    names = "pi_features_extractor", "q_net.features_extractor", "features_extractor", "actor.features_extractor"
+    extractor = next(filter(weights.has_below, names), names[-1])
     scales = options.get("normalize_images", True)
     layers, inputs = with_encoders(layers, inputs, observations, scales, weights, extractor)
-    weights.check_rest(_UNNEEDED + r"|features_extractor" * (extractor == "pi_features_extractor"))
+    weights.check_rest(f"{_UNNEEDED}|features_extractor" if extractor == "pi_features_extractor" else _UNNEEDED)
 
     normalizer = None if job.options.normalizer else vec_normalizer(data, is_on_policy, inputs, job)
     head = "argmax" if isinstance(space, ChoiceHead) else head

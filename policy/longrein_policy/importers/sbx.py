@@ -1,6 +1,5 @@
 """SBX, Stable-Baselines3 in JAX: a zip whose `data` holds the whole policy object as a pickle."""
 
-from dataclasses import replace
 from typing import Any
 
 from longrein_policy.heads import ChoiceHead
@@ -46,7 +45,8 @@ def convert(tree: Any, job: Conversion) -> Actor:
     if any(spec.categories for spec in inputs):
         raise job.refuse("it reads discrete observations as plain numbers, which Longrein cannot express.")
     space = head_of(stored_value(data, "action_space"))
-    activation = job.activation(_function_name(settings.get("activation_fn")), "relu", "SBX's default", True)
+    function = _function_name(settings.get("activation_fn"))
+    activation = job.activation(function, "relu", "SBX's default", approximate_gelu=True)
 
     count = sum(name.startswith("Dense_") for name in params) - gives_deviation
     dense = [Dense(params[f"Dense_{n}"]["kernel"], params[f"Dense_{n}"]["bias"]) for n in range(count)]
@@ -58,8 +58,8 @@ def convert(tree: Any, job: Conversion) -> Actor:
         if normalizer or job.options.normalizer:
             raise job.refuse("it has both VecNormalize and a batch norm on its input, which Longrein cannot express.")
         layers, normalizer = list(folded.layers), folded.normalizer
-    actor = Actor(layers, "argmax" if isinstance(space, ChoiceHead) else head, inputs, space, normalizer, 10.0)
-    return replace(actor, env=env_in_path(job), algo="ppo" if is_ppo else None)
+    head = "argmax" if isinstance(space, ChoiceHead) else head
+    return Actor(layers, head, inputs, space, normalizer, 10.0, env=env_in_path(job), algo="ppo" if is_ppo else None)
 
 
 def _function_name(function: Any) -> str | None:

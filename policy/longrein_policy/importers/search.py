@@ -1,12 +1,13 @@
 """Finding checkpoints below a folder, and reading one, whether it is a file or a folder itself."""
 
+import io
 import json
 import re
 import zipfile
 from contextlib import suppress
 from typing import Any
 
-from longrein_policy.file import is_policy_file
+from longrein_policy.file import MAX_BYTES, is_policy_file
 from longrein_policy.importers import rllib
 from longrein_policy.importers.ordering import natural_key, step_in
 from longrein_policy.importers.readers import orbax
@@ -25,7 +26,7 @@ _NOT_CHECKPOINTS = re.compile(
 )
 
 
-def folder_kind(names: set[str]) -> str | None:
+def _folder_kind(names: set[str]) -> str | None:
     """Which tool's checkpoint a folder with these files is, if any."""
     if names & orbax.MARKERS or ("checkpoint" in names and any(name.endswith(".kernel") for name in names)):
         return "orbax"
@@ -37,14 +38,14 @@ def folder_kind(names: set[str]) -> str | None:
 def whole_checkpoint(file: Location) -> Location:
     """The folder, if the file is one part of a checkpoint that is a folder; else the file."""
     is_part = file.name in (*orbax.MARKERS, "policy.pth", "data", "checkpoint") or rllib.MARKER.fullmatch(file.name)
-    return file.parent if is_part and folder_kind({child.name for child in file.parent.children()}) else file
+    return file.parent if is_part and _folder_kind({child.name for child in file.parent.children()}) else file
 
 
 def read_checkpoint(location: Location) -> Any:
     if not location.is_dir():
         start = location.read_start(START_BYTES)
         return read_file(location) if reader_for(start) and not is_policy_file(start) else None
-    kind = folder_kind({child.name for child in location.children()})
+    kind = _folder_kind({child.name for child in location.children()})
     if kind == "sb3":
         with reading(location / "data"):
             data = json.loads((location / "data").read_bytes(limit=_MAX_JSON_BYTES))
@@ -61,7 +62,7 @@ def candidates(root: Location) -> list[Location]:
         seen += len(children)
         if seen > _MAX_ENTRIES:
             raise InputError(f"{root} holds more than {_MAX_ENTRIES:,} files. Name a folder nearer to the checkpoint.")
-        if folder_kind({child.name for child in children}):
+        if _folder_kind({child.name for child in children}):
             found.append(folder)
             continue
         for child in (child for child in children if not _NOT_CHECKPOINTS.search(child.name)):
@@ -74,6 +75,8 @@ def candidates(root: Location) -> list[Location]:
 
 def _step(location: Location) -> int:
     if location.name.endswith(".zip"):  # Stable-Baselines3's final and best models have no number in their names.
-        with suppress(*DAMAGED), zipfile.ZipFile(location.seekable()) as archive, archive.open("data") as data:
-            return int(json.loads(data.read(_MAX_JSON_BYTES))["num_timesteps"])
+        with suppress(*DAMAGED):
+            file = location.path if location.is_local else io.BytesIO(location.read_bytes(limit=MAX_BYTES))
+            with zipfile.ZipFile(file) as archive, archive.open("data") as data:
+                return int(json.loads(data.read(_MAX_JSON_BYTES))["num_timesteps"])
     return step_in(location.name)

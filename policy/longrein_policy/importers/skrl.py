@@ -85,10 +85,8 @@ def _stored_separately(tree: Any, job: Conversion) -> dict[str, Any]:
     role = "q_network" if "q_network" in job.location.name else "policy"
     agent = {role: tree}
     for name in ("observation_preprocessor", "state_preprocessor"):
-        if (
-            role in job.location.name
-            and (file := job.location.parent / job.location.name.replace(role, name)).is_file()
-        ):
+        file = job.location.parent / job.location.name.replace(role, name)
+        if role in job.location.name and file.is_file():
             agent[name] = read_file(file)
     if len(agent) == 1 and not job.options.normalizer:
         job.assumptions.append("Observations are not normalised, as no preprocessor is beside it. See --normalizer.")
@@ -134,8 +132,9 @@ def _normalizer(
     agent: dict[str, Any], config: dict[str, Any], model: dict[str, Any], takes: int, job: Conversion
 ) -> Normalizer | None:
     """Before skrl 2, the observations were called states. Since then, the states are the critic's own."""
-    reads_states = "STATES" in str(model.get("network"))
-    names = ["state_preprocessor", "observation_preprocessor"][:: 1 if reads_states else -1]
+    names = ["observation_preprocessor", "state_preprocessor"]
+    if "STATES" in str(model.get("network")):
+        names.reverse()
     for name in (name for name in names if agent.get(name)):
         scaler = StateDict(agent[name], job)
         mean, variance = scaler.take("running_mean"), scaler.take("running_variance")

@@ -9,9 +9,8 @@ from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.trees import fields_of
 from longrein_policy.layers import GRU, LSTM, Array, Dense, Layer, LayerNorm
 
-_WRAPPERS = re.compile(
-    r"^(_orig_mod\.|module\.)+|(?<=\.)_orig_mod\."
-)  # From torch.compile and DistributedDataParallel.
+# The prefixes that torch.compile and DistributedDataParallel add.
+_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+|(?<=\.)_orig_mod\.")
 
 
 def has_key(tree: Any, pattern: str) -> bool:
@@ -68,9 +67,11 @@ class StateDict:
         layers: list[Layer] = []
         expected = 0
         for position in self.positions(name):
-            if position - expected > bool(layers):
+            gap = position - expected
+            if gap > 1 or (gap and not layers):
                 raise self._job.refuse(f"{name} has an unknown layer before position {position}.")
-            layers += activation * (position - expected)
+            if gap:
+                layers += activation
             part = f"{name}.{position}"
             is_norm = norm_epsilon and np.ndim(self._rest[f"{part}.weight"]) == 1
             layers.append(self.layer_norm(part, norm_epsilon or 0) if is_norm else self.dense(part))

@@ -1,7 +1,6 @@
 """Files on a local disk or in object storage, behind one small path type. Only URIs load pyarrow."""
 
 import errno
-import io
 import os
 import re
 import shutil
@@ -141,10 +140,6 @@ class Location:
         checked(len(data))
         return data
 
-    def seekable(self) -> Path | io.BytesIO:
-        """For a library that opens and seeks by itself."""
-        return Path(self.path) if self.is_local else io.BytesIO(self.read_bytes())
-
     def write_bytes(self, data: bytes) -> None:
         with self.explained("write"):
             if not self.is_local:
@@ -168,16 +163,18 @@ class Location:
 
     def append_bytes(self, data: bytes) -> None:
         """Not atomic on a local disk, where a reader may keep the file open. Object storage rewrites the file."""
-        if not self.is_local:
-            return self.write_bytes(self.read_bytes() + data)
-        with self.explained("write"), Path(self.path).open("ab") as file:
-            file.write(data)
-        return None
+        if self.is_local:
+            with self.explained("write"), Path(self.path).open("ab") as file:
+                file.write(data)
+        else:
+            self.write_bytes(self.read_bytes() + data)
 
     def sync(self) -> None:
         """Make a local folder and its files survive a loss of power."""
+        if not self.is_local:
+            return
         with self.explained("write"):
-            for location in [*self.children(), self, self.parent] if self.is_local else ():
+            for location in [*self.children(), self, self.parent]:
                 descriptor = os.open(location.path, os.O_RDONLY)
                 try:
                     os.fsync(descriptor)
@@ -187,10 +184,11 @@ class Location:
     def remove(self) -> None:
         """Delete the file or the whole folder, if it is there."""
         with self.explained("remove"), suppress(FileNotFoundError):
-            if self.is_local:
-                shutil.rmtree(self.path) if self.is_dir() else Path(self.path).unlink()
+            if self.is_dir():
+                delete = shutil.rmtree if self.is_local else self.filesystem.delete_dir
             else:
-                (self.filesystem.delete_dir if self.is_dir() else self.filesystem.delete_file)(self.path)
+                delete = os.unlink if self.is_local else self.filesystem.delete_file
+            delete(self.path)
 
     def download(self, folder: Path) -> Path:
         """A local path with this content: its own, or that of a copy made in `folder`."""
@@ -234,9 +232,8 @@ def is_disk_full(error: BaseException | None) -> bool:
 def _explain(error: OSError, attempt: str) -> LongreinError:
     if is_disk_full(error):
         return StorageError(f"{attempt}: the disk is full.")
-    if error.errno == errno.ELOOP or isinstance(
-        error, PermissionError | IsADirectoryError | NotADirectoryError | FileExistsError
-    ):
+    wrong_path = PermissionError | IsADirectoryError | NotADirectoryError | FileExistsError
+    if isinstance(error, wrong_path) or error.errno == errno.ELOOP:
         return InputError(f"{attempt}: {(error.strerror or '').lower()}.")
     return StorageError(f"{attempt}: {error.strerror or error}")
 

@@ -84,9 +84,8 @@ def settle(root: Any, file_size: int, simplify: Callable[[Instance], Any] = lamb
         before = values, size
         copy: Any
         if isinstance(node, Instance):
-            copy = simplify(
-                Instance(node.name, *(visit(part, depth + 1) for part in (node.args, node.state, node.items)))
-            )
+            parts = (visit(part, depth + 1) for part in (node.args, node.state, node.items))
+            copy = simplify(Instance(node.name, *parts))
         elif isinstance(node, dict):
             copy = {visit(key, depth + 1): visit(value, depth + 1) for key, value in node.items()}
         else:
@@ -108,10 +107,7 @@ def array_from(data: Any, dtype: str, shape: Any = None, order: Any = "C") -> Ar
         raise Unreadable(f"holds an array of the type {dtype[:40]}")
     if shape is None:
         return flat
-    if (
-        len(shape) > 32
-        or not all(isinstance(n, int) and 0 <= n < 2**40 for n in shape)
-        or math.prod(shape) != flat.size
-    ):
+    is_plausible = len(shape) <= 32 and all(isinstance(n, int) and 0 <= n < 2**40 for n in shape)
+    if not is_plausible or math.prod(shape) != flat.size:
         raise Unreadable("is damaged: an array does not have the size that it states")
     return flat.reshape(shape, order=order)

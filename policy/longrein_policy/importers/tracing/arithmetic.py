@@ -90,7 +90,7 @@ def elementwise(name: str, *operands: Any) -> Any:
     if name == "neg":
         return signals[0].then(Affine(scale=-1.0))
     if len(signals) > 1:
-        return _met(name, operands, shape)
+        return _combined(name, operands, shape)
     x = signal(expanded(signals[0], shape), name)
     values: list[Any] = [None if isinstance(c, Signal) else _by_column(c, x) for c in operands]
     if any(c is None and not isinstance(given, Signal) for c, given in zip(values, operands, strict=True)):
@@ -160,7 +160,8 @@ def _curve(steps: Sequence[Step]) -> Array | None:
     return values
 
 
-def _met(name: str, operands: Sequence[Any], shape: tuple[int, ...]) -> Signal:
+def _combined(name: str, operands: Sequence[Any], shape: tuple[int, ...]) -> Signal:
+    """An operation on several branches, which may complete a normalisation or an activation."""
     signals = [x for x in operands if isinstance(x, Signal)]
     x, (common, branches) = signals[0], _branches(signals)
     if x.shape == shape and not branches[0] and (steps := _normalisation(name, x, branches[1])):
@@ -171,12 +172,10 @@ def _met(name: str, operands: Sequence[Any], shape: tuple[int, ...]) -> Signal:
     if not (are_aligned and are_numbers) or any(curve is None for curve in curves):
         return opaque(f"{name} of two branches, as in a residual connection or a gate", shape)
     curve = FUNCTIONS[name](*(curves.pop(0) if isinstance(c, Signal) else np.ravel(c) for c in operands))
+    tolerance = 1e-6 * (1 + np.abs(_GRID).clip(max=np.abs(curve)))
     for known in map(Activation, _SPELT_OUT):
         factor = float(f"{curve[-1] / known(_GRID)[-1]:.6g}")
-        if (
-            factor
-            and (np.abs(curve / factor - known(_GRID)) <= 1e-6 * (1 + np.abs(_GRID).clip(max=np.abs(curve)))).all()
-        ):
+        if factor and (np.abs(curve / factor - known(_GRID)) <= tolerance).all():
             return replace(x, steps=(*common, known, Affine(factor)))
     unknown = Other(
         f"an activation of its own, made with {name}", lambda grid: curve if grid is _GRID else grid * np.nan

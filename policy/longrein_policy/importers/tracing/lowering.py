@@ -32,7 +32,7 @@ def as_actor(output: Any, takes: int) -> Actor:
     while not is_discrete and steps and isinstance(steps[-1], Affine):
         tail.insert(0, steps.pop())
     normalizer, layers = _network(steps, takes)
-    layers = _only(columns, layers)
+    layers = _with_outputs(columns, layers)
     if is_discrete:
         return Actor(layers, "argmax", action_space=ChoiceHead((len(columns),)), normalizer=normalizer)
     end = Affine(*(np.broadcast_to(part, width)[columns] for part in reduce(_composed, tail, Affine()).parts))
@@ -40,13 +40,11 @@ def as_actor(output: Any, takes: int) -> Actor:
 
 
 def _composed(first: Affine, second: Affine) -> Affine:
-    ends = [second(np.where(second.scale == 0, 0, bound)) for bound in (first.low, first.high)]
     scale, offset = first.scale * second.scale, first.offset * second.scale + second.offset
-    return (
-        Affine(scale, offset, np.minimum(*ends), np.maximum(*ends))
-        if first.clips
-        else replace(second, scale=scale, offset=offset)
-    )
+    if not first.clips:
+        return replace(second, scale=scale, offset=offset)
+    ends = [second(np.where(second.scale == 0, 0, bound)) for bound in (first.low, first.high)]
+    return Affine(scale, offset, np.minimum(*ends), np.maximum(*ends))
 
 
 def _merged(steps: Sequence[Step]) -> list[Affine | Layer]:
@@ -115,19 +113,16 @@ def _folded_before(step: Affine, layer: Dense) -> Dense:
     return Dense(scale[:, None] * layer.weight, offset @ layer.weight + layer.bias)
 
 
-def _only(columns: Array, layers: list[Layer]) -> list[Layer]:
+def _with_outputs(columns: Array, layers: list[Layer]) -> list[Layer]:
     """The layers, giving only these of their outputs."""
     weighted = [index for index, layer in enumerate(layers) if not isinstance(layer, Activation)]
     if not weighted:
         raise InputError("it has no layer with weights between the observation and the action.")
-    last: Any = layers[weighted[-1]]
+    at = weighted[-1]
+    last: Any = layers[at]
     if isinstance(last, Dense):
         bounded([len(last.weight), len(columns)], 2**20 + last.weight.size)
-        return [
-            *layers[: weighted[-1]],
-            Dense(last.weight[:, columns], last.bias[columns]),
-            *layers[weighted[-1] + 1 :],
-        ]
+        return [*layers[:at], Dense(last.weight[:, columns], last.bias[columns]), *layers[at + 1 :]]
     width = len(last.bias) if isinstance(last, LayerNorm) else last.width
     if np.array_equal(columns, np.arange(width)):
         return layers
@@ -149,7 +144,6 @@ def _with_head(layers: list[Layer], end: Affine) -> Actor:
         bounded([len(end.scale)] * 2)
         layers = [*layers, Dense(np.diag(end.scale), end.offset)]
     if end.clips:
-        return Actor(
-            layers, "clip", action_space=BoxHead("clip", end.low.astype(np.float32), end.high.astype(np.float32))
-        )
+        space = BoxHead("clip", end.low.astype(np.float32), end.high.astype(np.float32))
+        return Actor(layers, "clip", action_space=space)
     return Actor(layers, "output")

@@ -138,9 +138,8 @@ class Budget:
 
     def spend(self, value: Any) -> None:
         for part in flattened(value):
-            self._left -= 20 + (
-                part.width + part.columns.size if isinstance(part, Signal) else getattr(part, "size", 0)
-            )
+            size = part.width + part.columns.size if isinstance(part, Signal) else getattr(part, "size", 0)
+            self._left -= 20 + size
             if self._left < 0:
                 raise InputError("it computes far more than a network with its weights would.")
 
