@@ -6,7 +6,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from longrein_policy.importers import (
+from longrein_policy.importers.actor import Actor, complete
+from longrein_policy.importers.conversion import Conversion, ConversionError
+from longrein_policy.importers.options import DescribeEnv, ImportOptions, flag, with_options
+from longrein_policy.importers.readers.files import MALFORMED, STABLE_BASELINES_2, read_content
+from longrein_policy.importers.readers.trees import Unreadable, fields_of
+from longrein_policy.importers.search import candidates, read_checkpoint, whole_checkpoint
+from longrein_policy.importers.tools import (
     brax,
     cleanrl,
     flax,
@@ -21,12 +27,6 @@ from longrein_policy.importers import (
     skrl,
     torchscript,
 )
-from longrein_policy.importers.actor import Actor, complete
-from longrein_policy.importers.conversion import Conversion, ConversionError
-from longrein_policy.importers.options import DescribeEnv, ImportOptions, flag, with_options
-from longrein_policy.importers.readers.files import MALFORMED, STABLE_BASELINES_2, read_content
-from longrein_policy.importers.readers.trees import Unreadable, fields_of
-from longrein_policy.importers.search import candidates, read_checkpoint, whole_checkpoint
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import verify, with_own_probes
 from longrein_policy.shared.errors import InputError

@@ -10,9 +10,9 @@ import numpy as np
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.importers.actor import Actor
 from longrein_policy.importers.conversion import Conversion
-from longrein_policy.importers.own_exports import METADATA_KEY, rebuild
 from longrein_policy.importers.readers.files import OnnxFile, reading
 from longrein_policy.importers.robots import with_robot
+from longrein_policy.importers.tools.own_exports import METADATA_KEY, rebuild
 from longrein_policy.importers.tracing.lowering import as_actor
 from longrein_policy.importers.tracing.signals import SOFTMAX
 from longrein_policy.inputs import Input

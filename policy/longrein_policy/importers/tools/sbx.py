@@ -6,8 +6,8 @@ from longrein_policy.heads import ChoiceHead
 from longrein_policy.importers.actor import Actor, env_in_path
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.trees import fields_of, kind_of
-from longrein_policy.importers.sb3 import stored_value, vec_normalizer
 from longrein_policy.importers.spaces import head_of, inputs_of
+from longrein_policy.importers.tools.sb3 import stored_value, vec_normalizer
 from longrein_policy.importers.tracing.arithmetic import batch_norm
 from longrein_policy.importers.tracing.lowering import as_actor
 from longrein_policy.importers.tracing.signals import signal, source, through

@@ -13,9 +13,9 @@ from longrein_policy.importers.normalizers import read_normalizer
 from longrein_policy.importers.readers.files import START_BYTES
 from longrein_policy.importers.readers.pickles import read_pickle
 from longrein_policy.importers.readers.trees import Instance, fields_of, kind_of
-from longrein_policy.importers.sb3_images import with_encoders
 from longrein_policy.importers.spaces import head_of, inputs_of, space_kind
 from longrein_policy.importers.state_dicts import StateDict
+from longrein_policy.importers.tools.sb3_images import with_encoders
 from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.layers import Activation, Dense, Layer
 from longrein_policy.shared.errors import InputError
