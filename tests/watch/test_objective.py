@@ -1,10 +1,14 @@
 import pytest
 
 import longrein as api
+from commands import FIXTURES
+from longrein_cluster.report.changes import changes_of
+from longrein_cluster.runs.metrics import read_rows
 from longrein_cluster.runs.records import Run
 from longrein_cluster.tuning.objective_check import check_objective, why_missing
 from longrein_cluster.tuning.search import suggested_trials
 from longrein_policy.file import read_policy
+from longrein_policy.shared.storage import Location
 from trainers import settings
 from watch.driven import Driven, launch, new_run
 
@@ -45,6 +49,13 @@ def test_a_resume_ranks_by_another_objective_and_refuses_one_that_the_metrics_la
         api.resume(tmp_path, {"objective": "env/eror"})
     assert (Run.open(run.location).objective.text, api.status(tmp_path).best) == (f"-{ERROR}", "seed-1")
     assert (api.resume(tmp_path, {"objective": ERROR}).best, best_steps(run)) == ("seed-0", [800, 800])
+
+
+def test_stored_records_keep_their_scores_evaluations_and_the_step_of_a_change():
+    run = Run.open(Location.parse(FIXTURES / "records-v2"))
+    (trial,), (change,) = run.trials(), changes_of(run)
+    assert (run.objective.of(trial), change.text, change.steps) == (4, "lr=0.125", {"seed-0": 800})
+    assert [(row[ERROR], row["eval/length_mean"]) for row in read_rows(run, trial)] == [(9, 5), (4, 5)]
 
 
 def test_early_stopping_follows_the_objective_and_not_the_return(tmp_path):

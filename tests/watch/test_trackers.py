@@ -104,10 +104,15 @@ def test_a_missing_extra_is_named_before_anything_starts(tmp_path, monkeypatch):
         api.train({"env": "Pendulum-v1", "track": "wandb"}, tmp_path / "run")
 
 
-def test_the_first_format_of_the_tracking_folder_opens():
-    run = Location.parse(FIXTURES / "periodic-v1")
-    entry = Ledger(run, "wandb", "None None longrein False").entries["seed-0"]
-    assert (identity(run)[1], entry.steps) == ("run", 512)
+def test_the_first_format_of_the_tracking_folder_opens_a_damaged_one_is_empty_and_a_newer_one_is_refused(tmp_path):
+    run = Location.parse(shutil.copytree(FIXTURES / "periodic-v1", tmp_path / "run"))
+    (file,), destination = tmp_path.glob("run/tracking/wandb-*.json"), "None None longrein False"
+    assert (identity(run)[1], Ledger(run, "wandb", destination).entries["seed-0"].steps) == ("run", 512)
+    file.write_text('{"format_version": 1, "trials": []}')
+    assert Ledger(run, "wandb", destination).entries == {}
+    file.write_text('{"format_version": 2}')
+    with pytest.raises(api.InputError, match="newer Longrein"):
+        Ledger(run, "wandb", destination)
 
 
 @pytest.mark.ray

@@ -1,11 +1,10 @@
 """A trial's folder of periodic evaluations. A policy there without a result is one that is still to be played."""
 
-import json
 import re
 from dataclasses import asdict, dataclass, field
 
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location, MissingFileError
+from longrein_cluster.runs.json_records import UNREADABLE, reading_record, write_record
+from longrein_policy.shared.storage import Location
 from longrein_training.history import Row
 
 FORMAT_VERSION = 1
@@ -41,21 +40,15 @@ class Evaluations:
 
     def results(self) -> Results:
         """In order. A damaged file holds none, so that a resume plays the policies again."""
-        file = self.folder / _RESULTS
         try:
-            record = json.loads(file.read_bytes(limit=2**28))
-            if record["format_version"] <= FORMAT_VERSION:
+            with reading_record(self.folder / _RESULTS, FORMAT_VERSION) as (record, _):
                 return {int(steps): _result(**result) for steps, result in record["results"].items()}
-        except MissingFileError:
+        except UNREADABLE:
             return {}
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            return {}
-        raise InputError(f"{file} is from a newer Longrein. Upgrade Longrein.")
 
     def write(self, results: Results) -> None:
         in_order = {steps: asdict(results[steps]) for steps in sorted(results)}
-        record = {"format_version": FORMAT_VERSION, "results": in_order}
-        (self.folder / _RESULTS).write_bytes(json.dumps(record, indent=1).encode())
+        write_record(self.folder / _RESULTS, FORMAT_VERSION, {"results": in_order})
 
     def policies(self) -> list[int]:
         """Their steps, in order."""

@@ -14,11 +14,13 @@ from typing import Any
 
 import psutil
 
+from longrein_cluster.runs.json_records import write_record
 from longrein_cluster.runtime.console import say
 from longrein_policy.shared.errors import InputError, LongreinError
-from longrein_policy.shared.storage import Location, MissingFileError
+from longrein_policy.shared.storage import Location
 
 LOCK_FILE = ".lock"
+LEASE_VERSION = 1
 LEASE_SECONDS = 30.0
 _RENEWAL_SECONDS = 3.0
 _RELEASE_SECONDS = 3.0  # In an outage, a driver ends without giving its lease back.
@@ -54,7 +56,7 @@ class _Lease(Hold):
 
     def write(self) -> None:
         now = time.time()
-        (self._run / LOCK_FILE).write_bytes(json.dumps({**self._record, "renewed": now}).encode())
+        write_record(self._run / LOCK_FILE, LEASE_VERSION, {**self._record, "renewed": now})
         self._renewed = now
 
     def renew(self) -> None:
@@ -157,9 +159,11 @@ def _lease(run: Location) -> Iterator[Hold]:
 def _read_lease(run: Location) -> dict[str, Any] | None:
     try:
         lease = json.loads((run / LOCK_FILE).read_bytes(limit=4096))
-        return {key: lease[key] for key in ("owner", "host", "pid", "renewed")}
-    except (MissingFileError, ValueError, KeyError, TypeError):  # A copied local run has an empty file here.
+        if lease.get("format_version", 1) <= LEASE_VERSION:  # The first release wrote none.
+            return {key: lease[key] for key in ("owner", "host", "pid", "renewed")}
+    except (InputError, ValueError, KeyError, TypeError, AttributeError):  # A copied local run has an empty file here.
         return None
+    raise InputError(f"{run / LOCK_FILE} is from a newer Longrein. Upgrade Longrein.")
 
 
 def _is_fresh(lease: dict[str, Any]) -> bool:

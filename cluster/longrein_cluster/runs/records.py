@@ -1,19 +1,17 @@
 """A run's records, run.json and each trial.json, and where the rest of the folder lies."""
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from longrein_cluster.runs.checkpoints import good_checkpoints
 from longrein_cluster.runs.evaluations import Evaluations
+from longrein_cluster.runs.json_records import UNREADABLE, reading_record, write_record
 from longrein_cluster.runs.objective import DEFAULT, Objective
 from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location, MissingFileError, concurrently
+from longrein_policy.shared.storage import Location, concurrently
 from longrein_training.checkpoint import Checkpoint, source_file
 from longrein_training.migrations import FORMAT_VERSION, Flat, upgrade_settings, with_current_keys
 
@@ -26,10 +24,6 @@ TRIAL_NAME = r"(?:(\d+)_.*)?seed-(\d+)"  # With its configuration's number and i
 PRESET_KEYS = {"env", "algo", "preset"}
 
 State = Literal["pending", "running", "interrupted", "stopped", "failed", "done"]
-
-
-class DamagedRecordError(InputError):
-    pass
 
 
 @dataclass
@@ -101,17 +95,17 @@ class Run:
             problem = f"is not a Longrein run: it has no {RUN_FILE}" if location.exists() else "does not exist"
             raise InputError(f"{location} {problem}.")
         try:
-            with _reading(location / RUN_FILE) as (record, version):
+            with reading_record(location / RUN_FILE, FORMAT_VERSION) as (record, version):
                 given, changes = with_current_keys(record["given"]), with_current_keys(record["changes"])
                 return Run(location, given, upgrade_settings(record["settings"], version), changes, record["launches"])
-        except (DamagedRecordError, MissingFileError):
+        except UNREADABLE:
             from longrein_cluster.runs.rebuild import rebuild_run
 
             return rebuild_run(location)
 
     def save(self) -> None:
         record = {"given": self.given, "settings": self.flat_settings, "changes": self.changes}
-        _write(self.location / RUN_FILE, record | {"launches": self.launches})
+        write_record(self.location / RUN_FILE, FORMAT_VERSION, record | {"launches": self.launches})
 
     def trials(self) -> list[Trial]:
         names = {folder.name for folder in (self.location / "trials").children()} | self.attempts().keys()
@@ -125,13 +119,13 @@ class Run:
             return None
         try:
             return read_trial(self.location / "trials" / name)
-        except (DamagedRecordError, MissingFileError):
+        except UNREADABLE:
             from longrein_cluster.runs.rebuild import rebuild_trial
 
             return rebuild_trial(self, name)
 
     def save_trial(self, trial: Trial) -> None:
-        _write(self.folder(trial) / TRIAL_FILE, vars(trial))
+        write_record(self.folder(trial) / TRIAL_FILE, FORMAT_VERSION, vars(trial))
 
     def folder(self, trial: Trial) -> Location:
         return self.location / "trials" / trial.name
@@ -170,7 +164,7 @@ class Run:
 
 
 def read_trial(folder: Location) -> Trial:
-    with _reading(folder / TRIAL_FILE) as (record, version):
+    with reading_record(folder / TRIAL_FILE, FORMAT_VERSION) as (record, version):
         record["name"], record["params"] = folder.name, with_current_keys(record["params"])
         record["settings"] = upgrade_settings(record["settings"], version)
         return Trial(**record)
@@ -184,22 +178,3 @@ def _validate(flat: Flat) -> "Settings":
     from longrein_training.settings.resolve import validate  # Finding a run's policy needs only NumPy.
 
     return validate(flat)
-
-
-def _write(file: Location, record: dict[str, Any]) -> None:
-    file.write_bytes(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1).encode())
-
-
-@contextmanager
-def _reading(file: Location) -> Iterator[tuple[dict[str, Any], int]]:
-    """The record and its format version. A record of the wrong form is named as damaged, also within the block."""
-    data = file.read_bytes(limit=2**26)
-    try:
-        record = json.loads(data)
-        version = record.pop("format_version")
-        if version <= FORMAT_VERSION:
-            yield record, version
-            return
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise DamagedRecordError(f"{file} is damaged, or is not Longrein's.") from None
-    raise InputError(f"{file} is from a newer Longrein. Upgrade Longrein.")

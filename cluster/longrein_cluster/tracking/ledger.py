@@ -4,14 +4,13 @@ import hashlib
 import json
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from longrein_cluster.runs.json_records import UNREADABLE, reading_record, write_record
 from longrein_cluster.runs.records import Run
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location, MissingFileError
+from longrein_policy.shared.storage import Location
 
 FORMAT_VERSION = 1
 FOLDER = "tracking"
@@ -34,10 +33,10 @@ def digest(*parts: Any) -> str:
 def identity(run: Location) -> tuple[str, str]:
     """The run's id and name, which are made at the first call."""
     file = run / FOLDER / _IDENTITY
-    with _reading(file) as record:
+    with suppress(*UNREADABLE), reading_record(file, FORMAT_VERSION) as (record, _):
         return str(record["id"]), str(record["name"])
     made = {"id": uuid.uuid4().hex, "name": run.absolute().name}
-    _write(file, made)
+    write_record(file, FORMAT_VERSION, made)
     return made["id"], made["name"]
 
 
@@ -47,27 +46,10 @@ class Ledger:
     def __init__(self, run: Location, tracker: str, destination: str) -> None:
         self._run, self._file = run, run / FOLDER / f"{tracker}-{digest(destination)[:8]}.json"
         self.entries: defaultdict[str, Entry] = defaultdict(Entry)
-        with _reading(self._file) as record:
+        with suppress(*UNREADABLE), reading_record(self._file, FORMAT_VERSION) as (record, _):
             self.entries.update({name: Entry(**entry) for name, entry in record["trials"].items()})
 
     def save(self) -> None:
         if Run.is_at(self._run):  # Or else it was moved, and a write would make a folder in its place.
-            _write(self._file, {"trials": {name: asdict(entry) for name, entry in self.entries.items()}})
-
-
-def _write(file: Location, record: dict[str, Any]) -> None:
-    file.write_bytes(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1).encode())
-
-
-@contextmanager
-def _reading(file: Location) -> Iterator[dict[str, Any]]:
-    """A record that is missing, or of the wrong form, only ends the block."""
-    record: dict[str, Any] = {}
-    version = FORMAT_VERSION
-    with suppress(MissingFileError, ValueError, KeyError, TypeError, RecursionError):
-        stored = json.loads(file.read_bytes(limit=2**26))
-        version, record = int(stored["format_version"]), stored
-    if version > FORMAT_VERSION:
-        raise InputError(f"{file} is from a newer Longrein. Upgrade Longrein.")
-    with suppress(KeyError, TypeError, AttributeError):
-        yield record
+            trials = {name: asdict(entry) for name, entry in self.entries.items()}
+            write_record(self._file, FORMAT_VERSION, {"trials": trials})
