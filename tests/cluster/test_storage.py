@@ -10,10 +10,11 @@ from dataclasses import replace
 import pytest
 
 import longrein as api
-from commands import wait_for
+from commands import FIXTURES, wait_for
 from longrein_cluster.doctor import check_storage
 from longrein_cluster.runs import lock
 from longrein_cluster.runs.lock import LOCK_FILE, holding, is_held
+from longrein_cluster.runs.sources import load_source
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location, MissingFileError, concurrently
 
@@ -117,6 +118,28 @@ def test_a_lease_that_is_not_renewed_lapses(bucket, monkeypatch):
     (bucket / LOCK_FILE).write_bytes(json.dumps(theirs).encode())
     with holding(bucket):
         assert time.time() > theirs["renewed"] + 1.5
+
+
+@pytest.mark.parametrize("server", ["s3"], indirect=True)
+def test_a_lease_of_each_version_holds_the_run_and_a_newer_one_is_never_taken_over(bucket):
+    for name in ("released.json", "versioned.json"):
+        lease = json.loads((FIXTURES / "lease-v1" / name).read_text()) | {"renewed": time.time()}
+        (bucket / LOCK_FILE).write_bytes(json.dumps(lease).encode())
+        assert is_held(bucket)
+    (bucket / LOCK_FILE).write_bytes(b'{"format_version": 2}')
+    with pytest.raises(InputError, match="newer Longrein"), holding(bucket):
+        pass
+
+
+@pytest.mark.parametrize("server", ["s3"], indirect=True)
+def test_a_policy_in_a_bucket_named_checkpoints_is_read_without_asking_for_any_other(bucket, server, monkeypatch):
+    server.request("PUT", "/checkpoints")
+    file = Location.parse("s3://checkpoints/walk/policy.safetensors")
+    api.export(FIXTURES / "run-v1", file)
+    paths = []
+    monkeypatch.setattr(server.link, "watch", lambda _, request: paths.append(request.split()[1]))
+    assert not load_source(file).from_run
+    assert [path for path in paths if not path.startswith("/checkpoints")] == []
 
 
 def test_a_driver_that_slept_through_a_takeover_learns_of_it_before_it_writes(bucket, monkeypatch):

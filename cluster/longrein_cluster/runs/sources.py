@@ -20,7 +20,6 @@ from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import MANIFEST, POLICY, Checkpoint
 
 Pathlike = str | os.PathLike[str] | Location
-_DEPTH_IN_RUN = 4  # RUN/checkpoints/ATTEMPT/CHECKPOINT/policy.safetensors
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def find_checkpoint(location: Location) -> tuple[Checkpoint, list[str]] | None:
         trials = run.trials()
         trial = best_trial(trials, run.objective)
         by = "" if run.objective == Objective() else f" by {run.objective.text}"
-        role = f", the best of {len(trials)} trials{by}," * (len(trials) > 1)
+        role = f", the best of {len(trials)} trials{by}," if len(trials) > 1 else ""
     elif (location / TRIAL_FILE).is_file() and Run.is_at(location.absolute().parent.parent):
         run = Run.open(location.absolute().parent.parent)
         trial, role = run.trial(location.absolute().name), ""
@@ -74,7 +73,7 @@ def find_checkpoint(location: Location) -> tuple[Checkpoint, list[str]] | None:
 def owner_of(checkpoint: Checkpoint) -> tuple[Run, Trial] | None:
     """The run and the trial that the checkpoint lies in, if any."""
     attempt = checkpoint.location.absolute().parent
-    if attempt.parent.name != TUNE_FOLDER or not Run.is_at(attempt.parent.parent):
+    if not _is_part_of_run(attempt.parent, TUNE_FOLDER):
         return None
     run = Run.open(attempt.parent.parent)
     attempts = run.attempts()
@@ -94,11 +93,14 @@ def _locate(location: Location) -> tuple[Location, list[str]]:
 
 
 def _is_in_run(location: Location) -> bool:
-    folders = [location.absolute()]
-    while len(folders) <= _DEPTH_IN_RUN and "/" in folders[-1].path:
-        folders.append(folders[-1].parent)
-    # Only where a run keeps its own policies: trials/NAME/best.safetensors, or in a checkpoint.
-    return any(folder.name in ("trials", "checkpoints") and Run.is_at(folder.parent) for folder in folders[2:4])
+    """Only where a run keeps its own policies: in a trial's folder, its evaluations or a checkpoint."""
+    grandparent = location.absolute().parent.parent
+    return any(_is_part_of_run(folder, "trials", TUNE_FOLDER) for folder in (grandparent, grandparent.parent))
+
+
+def _is_part_of_run(folder: Location, *names: str) -> bool:
+    is_bucket = "/" not in folder.path  # It has no parent to ask.
+    return folder.name in names and not is_bucket and Run.is_at(folder.parent)
 
 
 def _describe_env(
