@@ -64,8 +64,8 @@ def _train_until_interrupted(run: Path, settings: Mapping[str, object], steps: i
             with suppress(InputError):
                 if any(trial.state == "running" and trial.steps > steps for trial in longrein.status(run).trials):
                     sent.set()
-                    return os.kill(os.getpid(), signal.SIGINT)
-        return None
+                    os.kill(os.getpid(), signal.SIGINT)
+                    return
 
     threading.Thread(target=press_ctrl_c, daemon=True).start()
     try:

@@ -64,7 +64,7 @@ def evaluate(
         diverged = f", diverged: {score.diverged:,}" if score.diverged else ""
         lines.append(f"{line} (episodes: {score.episodes:,}{diverged})")
     for one in result.conditions:
-        name = f"{one.name}, " * (len(result.policies) > 1) + condition_text(one.condition)
+        name = (f"{one.name}, " if len(result.policies) > 1 else "") + condition_text(one.condition)
         figures = f"return {number(one.return_mean)} ± {number(one.return_std)}, falls {number(one.termination_rate)}"
         lines.append(f"  {name}: {figures}" + (f" (diverged: {one.diverged:,})" if one.diverged else ""))
     click.echo(printable("\n".join([*lines, *result.videos, str(Location.parse(out) / "index.html")])))

@@ -18,14 +18,16 @@ def status(run: str, as_json: bool) -> None:
 
     result = read_status(run)
     if as_json:
-        return click.echo(json.dumps(asdict(result), indent=2))
+        click.echo(json.dumps(asdict(result), indent=2))
+        return
 
     from rich.console import Console
     from rich.table import Column, Table
 
     from longrein_cluster.tuning.display import format_return
 
-    objective = [printable(result.objective.removeprefix("-"))] if result.objective != "return_mean" else []
+    column = result.objective.removeprefix("-")
+    objective = [printable(column)] if column != "return_mean" else []
     numbers = (Column(title, justify="right") for title in ("steps", "return", *objective, "steps/s"))
     table = Table(Column("trial", overflow="fold"), "state", *numbers, box=None, pad_edge=False)
     for trial in result.trials:
@@ -41,5 +43,5 @@ def status(run: str, as_json: bool) -> None:
         if trial.error:
             click.echo(printable(f"{trial.name}: {trial.error.splitlines()[-1]}"))
         if trial.name == result.best and trial.policy:
-            click.echo(printable(f"{f'Best trial: {trial.name}. ' * (len(result.trials) > 1)}Policy: {trial.policy}"))
-    return None
+            best = f"Best trial: {trial.name}. " if len(result.trials) > 1 else ""
+            click.echo(printable(f"{best}Policy: {trial.policy}"))

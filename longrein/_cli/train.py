@@ -1,5 +1,6 @@
 """`longrein train` and `longrein resume`."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,10 +42,9 @@ def train(arguments: tuple[str, ...], out: str | None, address: str | None) -> N
     from longrein_cluster.tuning import experiment
     from longrein_training.settings.text import read_assignments
 
-    first = arguments[0] if arguments else "="
-    is_file = "=" not in first or "://" in first.partition("=")[0] or (len(first) < 256 and Path(first).is_file())
-    overrides = read_assignments(arguments[is_file:])
-    _finish(experiment.train(first if is_file else {}, out, overrides=overrides, address=address))
+    has_file = bool(arguments) and _names_a_file(arguments[0])
+    base, words = (arguments[0], arguments[1:]) if has_file else ({}, arguments)
+    _finish(experiment.train(base, out, overrides=read_assignments(words), address=address))
 
 
 @click.command()
@@ -61,6 +61,12 @@ def resume(run: str, changes: tuple[str, ...], address: str | None) -> None:
     from longrein_training.settings.text import read_assignments
 
     _finish(experiment.resume(run, read_assignments(changes), address=address))
+
+
+def _names_a_file(word: str) -> bool:
+    """As opposed to KEY=VALUE. A URI's query or a file's name may hold an equals sign too."""
+    is_on_disk = os.path.isfile(word)  # noqa: PTH113 (Path's raises for a long word.)
+    return "=" not in word or "://" in word.partition("=")[0] or is_on_disk
 
 
 def _finish(run: "RunStatus") -> None:

@@ -12,7 +12,7 @@ import pytest
 from commands import LONGREIN, longrein, wait_for
 from launches import LEARNING, assert_as_if_unbroken, launched, project, running_past, saves
 from longrein_cluster.runs.status import status
-from longrein_cluster.tuning.crashes import last_words
+from longrein_cluster.tuning.crashes import crash_traceback
 
 pytestmark = pytest.mark.ray
 # Pendulum, with a trouble at an environment's 200th step. It happens once, unless it is "always".
@@ -68,8 +68,8 @@ def test_hangs_and_crashes_in_any_process_are_tried_again_and_an_exception_keeps
         ("failed", 768),
     ]
     log = tmp_path / "run/logs/launch-1.log"
-    assert 'troubled.py", line 16 in step' in last_words(log, "000_trouble-hang_seed-0")
-    crash = last_words(log, "001_trouble-crash-in-a-subprocess_seed-0")
+    assert 'troubled.py", line 16 in step' in crash_traceback(log, "000_trouble-hang_seed-0")
+    crash = crash_traceback(log, "001_trouble-crash-in-a-subprocess_seed-0")
     assert "Segmentation fault" in crash
     assert 'troubled.py", line 23 in step' in crash
 

@@ -34,7 +34,7 @@ def test_mlflow_gets_a_step_once_its_checkpoint_and_evaluation_are_in_and_catche
     trial, uploader = Driven(supervisor), Uploader(run.location, "mlflow", Mlflow(), print)
 
     def sent(column="return_mean"):
-        uploader.send_news(is_last=False)
+        uploader.sync(is_last=False)
         return [steps for steps, _ in server.history(server.runs(experiment)["seed-0"], column)]
 
     trial.reach(100, AWKWARD)
@@ -47,10 +47,10 @@ def test_mlflow_gets_a_step_once_its_checkpoint_and_evaluation_are_in_and_catche
         trial._history.rows.append({"steps": steps, "seconds": steps / 100, "return_mean": 0})
     trial.reach(600, evaluate=True, save=True)
     with server.link.cut(), pytest.raises(Exception, match="API request"):
-        uploader.send_news(is_last=False)
+        uploader.sync(is_last=False)
     assert sent() == [100, *range(200, 600)]
     supervisor.close()
-    uploader.send_news(is_last=True)
+    uploader.sync(is_last=True)
     assert server.runs(experiment)["seed-0"]["status"] == "KILLED"
 
     shutil.move(tmp_path / "walk", tmp_path / "moved")

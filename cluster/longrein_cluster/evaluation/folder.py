@@ -32,20 +32,21 @@ class Folder:
         latest = read_records(location / EPISODES)
         self._known = {record.key: record for record in read_records(location / EARLIER) + latest}
         setups = {target.setup for target in targets}
-        self._displaces = any(record.setup not in setups or record.seed not in seeds for record in latest)
+        self._must_archive = any(record.setup not in setups or record.seed not in seeds for record in latest)
         self.metric_names = MetricNames(name for record in self.records() for name in record.metrics)
         write_records(location / EPISODES, latest)
 
     def records(self) -> list[Record]:
         """Those that are asked for and done."""
-        return [
-            replace(record, policy=target.name, condition=condition, video=name if name in self._files else None)
-            for target in self._targets
-            for condition in [json.dumps(target.condition) if target.condition else None]
-            for seed in self._seeds
-            if (record := self._known.get((target.setup, seed)))
-            for name in [self._video_name(target, seed)]
-        ]
+        records = []
+        for target in self._targets:
+            condition = json.dumps(target.condition) if target.condition else None
+            for seed in self._seeds:
+                if record := self._known.get((target.setup, seed)):
+                    name = self._video_name(target, seed)
+                    video = name if name in self._files else None
+                    records.append(replace(record, policy=target.name, condition=condition, video=video))
+        return records
 
     def missing(self, workers: int) -> list[Batch]:
         """What is left to play: each video alone and first, as it is slow, then the rest in even batches.
@@ -66,21 +67,31 @@ class Folder:
         return batches
 
     def add(self, target: EvalTarget, played: Played) -> None:
-        episode, video = played.episode, self._video_name(target, played.episode.seed) if played.video else None
-        if video and played.video:
+        episode, video = played.episode, None
+        if played.video and (video := self._video_name(target, episode.seed)):
             (self._location / video).write_bytes(played.video)
             self._files.add(video)
-        figures = episode.seed, episode.total_reward, episode.length, episode.ending
         totals = self.metric_names.admit({name: total for name, total in episode.metrics.items() if total.samples})
-        counts = {name: total.samples for name, total in totals.items()}
-        details = episode.success, means(totals), counts, episode.cause
-        record = Record(target.name, target.env, *figures, video, target.setup, *details)
+        record = Record(
+            policy=target.name,
+            env=target.env,
+            seed=episode.seed,
+            total_reward=episode.total_reward,
+            length=episode.length,
+            ending=episode.ending,
+            video=video,
+            setup=target.setup,
+            success=episode.success,
+            metrics=means(totals),
+            metric_counts={name: total.samples for name, total in totals.items()},
+            cause=episode.cause,
+        )
         self._known[record.key] = record
 
     def save(self) -> None:
-        if self._displaces:
+        if self._must_archive:
             write_records(self._location / EARLIER, list(self._known.values()))
-            self._displaces = False
+            self._must_archive = False
         write_records(self._location / EPISODES, self.records())
 
     def _video_name(self, target: EvalTarget, seed: int) -> str | None:

@@ -12,7 +12,7 @@ from longrein_policy.shared.errors import LongreinError
 from longrein_policy.shared.storage import Location
 from longrein_training.rollout.metrics import Total, add_totals, means
 
-_MAX_DIVERGED_SHARE, _FEW = 0.2, 4
+_MAX_DIVERGED_SHARE, _ALWAYS_TOLERATED = 0.2, 4
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _by_condition(records: Sequence[Record]) -> dict[tuple[str, str | None], lis
 def _has_score(records: Sequence[Record]) -> bool:
     """Where many episodes diverge, the mean of the others would mislead."""
     diverged = sum(bool(record.cause) for record in records)
-    return diverged < len(records) and diverged <= max(_MAX_DIVERGED_SHARE * len(records), _FEW)
+    return diverged < len(records) and diverged <= max(_MAX_DIVERGED_SHARE * len(records), _ALWAYS_TOLERATED)
 
 
 def _metrics(records: Sequence[Record]) -> dict[str, float]:

@@ -58,8 +58,8 @@ def load_targets(
     policies: list[tuple[str, str, Policy]] = []
     for name, location in sources:
         source = load_source(location, applied(env_kwargs, conditions[0]), **import_options)
-        for note in () if policies else source.notes:  # Those of a run's other policies say the same.
-            say(note)
+        if source.notes and not policies:  # Those of a run's other policies say the same.
+            say("\n".join(source.notes))
         env_id = _allowed_env(source, location, import_options.get("env"))
         policies.append((name, env_id, source.policy))
     targets: list[EvalTarget] = []

@@ -2,6 +2,9 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
 
 from longrein_cluster.evaluation.targets import EvalTarget
 from longrein_policy.shared.errors import LongreinError
@@ -59,17 +62,19 @@ def play_batch(batch: Batch, gpu: bool = False) -> tuple[list[Played], str | Non
                 env = stack.enter_context(make_env(target.env, target.policy.env_kwargs, render_mode="rgb_array"))
             for seed in batch.seeds:
                 seed_global_generators(seed)
-                if not batch.video:
-                    played.append(
-                        Played(play(target.policy, env, seed, target.max_steps, skip_errors=target.skip_errors))
-                    )
-                    continue
-                recorder = Recorder(env, batch.full_quality, gpu)
-                try:
-                    episode = play(target.policy, env, seed, target.max_steps, recorder.watch, target.skip_errors)
-                finally:
-                    video = recorder.finish()
-                played.append(Played(episode, video, recorder.renderer, recorder.problem))
+                played.append(_play_episode(batch, env, seed, gpu))
     except LongreinError as error:
         return played, str(error)
     return played, None
+
+
+def _play_episode(batch: Batch, env: gymnasium.Env[Any, Any], seed: int, gpu: bool) -> Played:
+    target = batch.target
+    if not batch.video:
+        return Played(play(target.policy, env, seed, target.max_steps, skip_errors=target.skip_errors))
+    recorder = Recorder(env, batch.full_quality, gpu)
+    try:
+        episode = play(target.policy, env, seed, target.max_steps, recorder.watch, target.skip_errors)
+    finally:
+        video = recorder.finish()
+    return Played(episode, video, recorder.renderer, recorder.problem)

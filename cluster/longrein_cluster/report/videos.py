@@ -22,9 +22,10 @@ def choose_videos(run: Location, evaluation: Location | None) -> tuple[list[tupl
     if evaluation and not (evaluation / EPISODES).is_file():
         raise InputError(f"{evaluation} is not from `longrein evaluate`: it has no {EPISODES}.")
     found = list(_filmed(evaluation)) if evaluation else []
-    for folder in () if evaluation else _evaluations_in(run):
-        with suppress(InputError):  # Some other tool's episodes.
-            found += _filmed(folder)
+    if not evaluation:
+        for folder in _evaluations_in(run):
+            with suppress(InputError):  # Some other tool's episodes.
+                found += _filmed(folder)
     chosen: list[tuple[bytes, Record]] = []
     room = _MOST_BYTES
     for file, record in found:

@@ -76,7 +76,7 @@ class _Lease(Hold):
         return not self.is_lost
 
     def confirm(self) -> bool:
-        # After an outage or a sleep, a write must not come before the news that the lease has lapsed.
+        # After an outage or a sleep, a write must not come before the driver sees that its lease has lapsed.
         return super().confirm() and (time.time() - self._renewed < LEASE_SECONDS / 2 or self.check())
 
 

@@ -76,7 +76,7 @@ def reopen_metrics(run: Run, trial: Trial) -> MetricFiles:
     return files
 
 
-def mend_metrics(run: Run, trial: Trial) -> None:
+def repair_metrics(run: Run, trial: Trial) -> None:
     if _stored_table(run.metrics(trial)) is None:
         reopen_metrics(run, trial).write()
 

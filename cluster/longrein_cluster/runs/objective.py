@@ -32,7 +32,9 @@ class Objective:
         return self.column.startswith(EVAL_PREFIX)
 
     def merit(self, score: float | None) -> float:
-        return -math.inf if score is None else -score if self.minimises else score
+        if score is None:
+            return -math.inf
+        return -score if self.minimises else score
 
     def of(self, trial: "Trial") -> float | None:
         """The trial's last score."""

@@ -149,9 +149,9 @@ class Run:
     def attempts(self) -> defaultdict[str, list[Location]]:
         """Tune's folders by trial name, oldest first. Each start of a trial has its own, so none is overwritten."""
         found = defaultdict(list)
-        folders = {folder: re.fullmatch(r"(.+)\.(\d+)\.(\d+)", folder.name) for folder in self.tune_folder.children()}
-        for *_, name, folder in sorted((int(m[2]), int(m[3]), m[1], folder) for folder, m in folders.items() if m):
-            found[name].append(folder)
+        named = [re.fullmatch(r"(.+)\.(\d+)\.(\d+)", folder.name) for folder in self.tune_folder.children()]
+        for match in sorted(filter(None, named), key=lambda match: (int(match[2]), int(match[3]))):
+            found[match[1]].append(self.tune_folder / match[0])
         return found
 
     @property

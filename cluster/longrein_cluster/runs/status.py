@@ -55,13 +55,21 @@ def status(run: Pathlike) -> RunStatus:
             if state == "running" or (state == "done" and steps < trial.steps):
                 state = "interrupted"
         metrics = folder.metrics(trial)
-        paths = (checkpoint and checkpoint.location, checkpoint and checkpoint.policy, metrics.is_file() and metrics)
-        saved, policy, table = (str(path) if path else None for path in paths)
-        rate = trial.steps_per_second
-        diverged = checkpoint.manifest.get("diverged", 0) if checkpoint else 0
-        score = folder.objective.of(replace(trial, return_mean=mean))
-        details = trial.params, trial.error, diverged, score
-        return TrialStatus(trial.name, state, trial.seed, steps, mean, rate, saved, policy, table, *details)
+        return TrialStatus(
+            name=trial.name,
+            state=state,
+            seed=trial.seed,
+            steps=steps,
+            return_mean=mean,
+            steps_per_second=trial.steps_per_second,
+            checkpoint=str(checkpoint.location) if checkpoint else None,
+            policy=str(checkpoint.policy) if checkpoint else None,
+            metrics=str(metrics) if metrics.is_file() else None,
+            params=trial.params,
+            error=trial.error,
+            diverged=checkpoint.manifest.get("diverged", 0) if checkpoint else 0,
+            score=folder.objective.of(replace(trial, return_mean=mean)),
+        )
 
     best, statuses = best_trial(trials, folder.objective), concurrently(status_of, trials)
     return RunStatus(str(folder.location), statuses, best.name if best else None, folder.objective.text)

@@ -59,12 +59,14 @@ def connect(address: str | None = None, *, ship_folder: bool = False, preload: s
         yield False
         return
     embedded, address = starts_own_ray(address), address or os.environ.get("RAY_ADDRESS")
-    with ExitStack() as stack:
+    variables = {
         # Under `uv run`, Ray would otherwise build a new environment for each worker.
-        stack.enter_context(environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}))
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         # Ray points breakpoint() at its own debugger, which fails once Ray has ended.
-        stack.enter_context(environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}))
-        stack.enter_context(environment({"RAY_DEDUP_LOGS": "0"}))  # Each trial's stack must reach the log whole.
+        "PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", ""),
+        "RAY_DEDUP_LOGS": "0",  # Each trial's stack must reach the log whole.
+    }
+    with environment(variables), ExitStack() as stack:
         runtime_env: dict[str, Any] = {}
         if address and not embedded:
             _check_reachable(address)

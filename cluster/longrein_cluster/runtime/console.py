@@ -11,7 +11,7 @@ from typing import Any, TextIO
 _diverted: list[TextIO] = []
 
 
-class _Lossy(io.FileIO):
+class _IgnoringErrors(io.FileIO):
     """A closed terminal or a full disk must not cost a save, so what cannot be written is dropped."""
 
     def write(self, data: Any) -> int:
@@ -21,7 +21,7 @@ class _Lossy(io.FileIO):
 
 
 def _text_stream(descriptor: int, *, closefd: bool) -> TextIO:
-    raw = _Lossy(descriptor, "w", closefd=closefd)
+    raw = _IgnoringErrors(descriptor, "w", closefd=closefd)
     return io.TextIOWrapper(io.BufferedWriter(raw), errors="backslashreplace", line_buffering=True)
 
 

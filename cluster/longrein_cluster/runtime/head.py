@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
@@ -32,7 +33,7 @@ PROXY_SHIELD = {
 # Despite its name, the first keeps a node on loopback on every system. Ray reads it on import.
 LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 # On a crowded machine, Ray's own limits of a minute or less would give up on processes that are only slow.
-_PATIENT = {
+_LONG_TIMEOUTS = {
     "RAY_gcs_server_port_wait_time_s": "600",
     "RAY_raylet_start_wait_time_s": "600",
     "RAY_agent_register_timeout_ms": "600000",
@@ -55,7 +56,7 @@ def embedded_head(cpus: int | None = None) -> Iterator[Callable[[], str]]:
         stdin=subprocess.PIPE,
         pass_fds=[writer],
         start_new_session=True,
-        env={**_PATIENT, **os.environ, **LOCAL_ONLY, **PROXY_SHIELD},
+        env={**_LONG_TIMEOUTS, **os.environ, **LOCAL_ONLY, **PROXY_SHIELD},
     )
     os.close(writer)
 
@@ -91,7 +92,7 @@ def _end_with_owner(folder: str) -> None:
             with suppress(psutil.Error):
                 process.kill()
         while any(map(_is_alive, descendants)):
-            threading.Event().wait(0.01)
+            time.sleep(0.01)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
@@ -120,7 +121,7 @@ def _wait_for_a_slow_node() -> None:
         while any(child.name() == "raylet" and _is_alive(child) for child in psutil.Process().children()):
             with suppress(RuntimeError):
                 return get_node(*arguments)
-            threading.Event().wait(0.02)
+            time.sleep(0.02)
         return get_node(*arguments)
 
     services.get_node = once_registered

@@ -13,8 +13,11 @@ from longrein_policy.shared.errors import Interrupted
 @contextmanager
 def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
     """Call `handler` with the signal's number. Only the main thread can take signals; elsewhere nothing changes."""
-    stops = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
-    if stops and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    stops = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
         stops.append(signal.SIGHUP)
     before = {stop: signal.signal(stop, lambda number, _: handler(number)) for stop in stops}
     try:

@@ -56,7 +56,7 @@ def _follow(run: Location, name: str) -> int:
         is_last = is_ending.is_set()
         try:
             uploader = uploader or Uploader(run, name, resolve_name(TRACKERS[name])(), tell)
-            uploader.send_news(is_last=is_last)
+            uploader.sync(is_last=is_last)
         except Exception as error:
             reason = str(error)[:400] or repr(error)
             if not failures:

@@ -29,7 +29,7 @@ def check_installed(settings: Settings) -> None:
 
 def catch_up(run: Run) -> None:
     """Send what the trackers lack of a run that is not training, however long that takes."""
-    with tracked(run, patient=True):
+    with tracked(run, waits=True):
         pass
 
 
@@ -77,12 +77,12 @@ class _Process:
 
 
 @contextmanager
-def tracked(run: Run, *, patient: bool = False) -> Iterator[None]:
-    """Keep the run's trackers up to date during the block. If `patient`, they then take as long as they need."""
+def tracked(run: Run, *, waits: bool = False) -> Iterator[None]:
+    """Keep the run's trackers up to date during the block. If it `waits`, they then take as long as they need."""
     if run.settings.track:
         identity(run.location)
     processes = [_Process(run, name) for name in run.settings.track]
-    seconds, is_interrupted = None if patient else _AFTER_TRAINING_SECONDS, False
+    seconds, is_interrupted = None if waits else _AFTER_TRAINING_SECONDS, False
     try:
         yield
         processes = [process if process.exit_code is None else _Process(run, process.name) for process in processes]

@@ -34,7 +34,7 @@ class Uploader:
         self._settled: set[str] = set()
         self._has_told = False
 
-    def send_news(self, *, is_last: bool) -> None:
+    def sync(self, *, is_last: bool) -> None:
         """One round over the trials. The last closes them all. Raises the first error, after trying others."""
         names = [folder.name for folder in (self._run.location / "trials").children()]
         errors: list[Exception] = []
@@ -56,21 +56,21 @@ class Uploader:
         policies = evaluations.policies() if settings["evaluate.every"] else []
         results = evaluations.results()
         unplayed = [steps for steps in policies if steps not in results]
-        reach = min(trial.saved_steps, min(unplayed, default=math.inf) - 1)
+        up_to = min(trial.saved_steps, min(unplayed, default=math.inf) - 1)
         if state in ("done", "stopped") and unplayed:
             state = "interrupted" if is_last else "running"
-        news, entry = digest(state, reach, settings), self._ledger.entries[trial.name]
-        if news not in (entry.closed, self._sent.get(trial.name)):
+        fingerprint, entry = digest(state, up_to, settings), self._ledger.entries[trial.name]
+        if fingerprint not in (entry.closed, self._sent.get(trial.name)):
             tracked = self._open.get(trial.name) or self._begin(trial, settings)
-            self._send_rows(trial, tracked, reach, results)
+            self._send_rows(trial, tracked, up_to, results)
             if state in ("done", "stopped"):
                 self._send_policies(trial, tracked)
             if state != "running":
                 tracked.close(state)
                 del self._open[trial.name]
-                entry.closed = news
+                entry.closed = fingerprint
                 self._ledger.save()
-            self._sent[trial.name] = news
+            self._sent[trial.name] = fingerprint
         if state in ("done", "stopped"):
             self._settled.add(trial.name)
 
@@ -93,12 +93,12 @@ class Uploader:
         del read["seeds"]
         return read | {"seed": trial.seed}
 
-    def _send_rows(self, trial: Trial, tracked: TrackedTrial, reach: float, results: Results) -> None:
+    def _send_rows(self, trial: Trial, tracked: TrackedTrial, up_to: float, results: Results) -> None:
         last, evaluations = tracked.last_step(), self._run.evaluations(trial)
-        if reach <= last:
+        if up_to <= last:
             return
         stored = with_results(read_rows(self._run, trial), results)  # After a resume, a result can precede any row.
-        rows = [_finite(row) for row in stored if last < row["steps"] <= reach]
+        rows = [_finite(row) for row in stored if last < row["steps"] <= up_to]
         with tempfile.TemporaryDirectory() as scratch:
             videos = {}
             for steps in results.keys() & {int(row["steps"]) for row in rows}:

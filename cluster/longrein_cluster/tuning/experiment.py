@@ -16,7 +16,7 @@ import yaml
 from longrein_cluster.runs.best import offer_checkpoints, rescore
 from longrein_cluster.runs.checkpoints import good_checkpoints
 from longrein_cluster.runs.lock import LOCK_FILE, Hold, holding
-from longrein_cluster.runs.metrics import mend_metrics, read_rows
+from longrein_cluster.runs.metrics import read_rows, repair_metrics
 from longrein_cluster.runs.ranking import scores_of
 from longrein_cluster.runs.records import RUN_FILE, SETTINGS_FILE, Run, Trial
 from longrein_cluster.runs.sources import Pathlike
@@ -30,7 +30,7 @@ from longrein_cluster.tuning.launch import launch
 from longrein_cluster.tuning.objective_check import why_missing
 from longrein_cluster.tuning.placement import will_have_gpu
 from longrein_cluster.tuning.preflight import check_same_request, check_same_spaces, check_trials, checked_changes
-from longrein_cluster.tuning.search import missing_trials
+from longrein_cluster.tuning.search import left_to_suggest, missing_trials
 from longrein_policy.file import save_policy
 from longrein_policy.shared.errors import InputError, Interrupted, LongreinError
 from longrein_policy.shared.storage import Location, concurrently
@@ -125,25 +125,38 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
 
 
 def _continue(run: Run, changes: Flat, specs: list[TrialSpec], address: str | None, hold: Hold) -> None:
-    trials, settings = run.trials(), run.settings
+    trials = run.trials()
     _apply_objective(run, trials)
     if run.rebuilt:
         _record(run, trials)
     new = list(missing_trials(run, trials))
     waiting = _unfinished(run, trials)
-    concurrently(partial(mend_metrics, run), [trial for trial in trials if trial.state in ("done", "stopped")])
+    concurrently(partial(repair_metrics, run), [trial for trial in trials if trial.state in ("done", "stopped")])
     unfinished = {trial.name for trial in waiting}
     ended = [trial for trial in trials if trial.name not in unfinished]
     left = concurrently(partial(_unplayed, run), ended)
     unplayed = {trial.name: steps for trial, steps in zip(ended, left, strict=True) if steps}
-    budget = settings.sweep.samples * len(settings.seeds)
-    is_searching = settings.sweep.search == "optuna" and len(trials + new) < budget
-    has_work = bool(waiting or new or is_searching or unplayed)
-    if not (has_work or changes):
+    has_work = bool(waiting or new or unplayed or left_to_suggest(run, trials))
+    if has_work or changes:
+        _add_launch(run, changes, trials)
+        for trial in waiting:
+            trial.state = "pending" if trial.state == "pending" else "interrupted"
+        _record(run, waiting + new)
+    if not has_work:
         catch_up(run)
-        return say(f"{run.location} is finished. To extend it: longrein resume {_quoted(run.location)} steps=N")
+        if not changes:
+            say(f"{run.location} is finished. To extend it: longrein resume {_quoted(run.location)} steps=N")
+        return
+    try:
+        with tracked(run):
+            launch(run, trials + new, waiting + new, unplayed, specs, address, hold)
+    except Interrupted:
+        say(f"Interrupted. To go on: longrein resume {_quoted(run.location)}")
+        raise
 
-    libraries = (*_LIBRARIES, "torch") if settings.engine == "rllib" else _LIBRARIES
+
+def _add_launch(run: Run, changes: Flat, trials: list[Trial]) -> None:
+    libraries = (*_LIBRARIES, "torch") if run.settings.engine == "rllib" else _LIBRARIES
     versions = {"python": platform.python_version(), **{name: version(name) for name in libraries}}
     earlier = run.launches[-1]["versions"] if run.launches else {}
     if earlier and (moved := [name for name, release in versions.items() if earlier.get(name) != release]):
@@ -151,17 +164,6 @@ def _continue(run: Run, changes: Flat, specs: list[TrialSpec], address: str | No
     run.launches.append({"started": f"{datetime.now(UTC):%FT%TZ}", "changes": changes, "versions": versions})
     if changes:
         run.launches[-1]["changed_at"] = _saved_steps(run, trials)
-    for trial in waiting:
-        trial.state = "pending" if trial.state == "pending" else "interrupted"
-    _record(run, waiting + new)
-    if not has_work:
-        return catch_up(run)
-    try:
-        with tracked(run):
-            return launch(run, trials + new, waiting + new, unplayed, specs, address, hold)
-    except Interrupted:
-        say(f"Interrupted. To go on: longrein resume {_quoted(run.location)}")
-        raise
 
 
 def _apply_objective(run: Run, trials: list[Trial]) -> None:
@@ -227,8 +229,10 @@ def _unfinished(run: Run, trials: list[Trial]) -> list[Trial]:
 def _outcome(run: Run) -> RunStatus:
     result = status(run.location)
     if bad := [trial for trial in result.trials if trial.state not in ("done", "stopped")]:
-        errors = {trial.error or "It could not be saved.": trial.name for trial in reversed(bad)}
-        lines = [f"{name}: {error}" for error, name in list(errors.items())[::-1][:3]]
+        first_with: dict[str, str] = {}  # By error, the name of a trial.
+        for trial in bad:
+            first_with.setdefault(trial.error or "It could not be saved.", trial.name)
+        lines = [f"{name}: {error}" for error, name in first_with.items()][:3]
         count = f"{len(bad)} of {len(result.trials)} trials" if len(result.trials) > 1 else "The trial"
         raise LongreinError(
             "\n".join([f"{count} failed.", *lines, f"To retry: longrein resume {_quoted(run.location)}"])

@@ -19,6 +19,7 @@ from longrein_cluster.tuning.bundles import allocate_rllib
 from longrein_cluster.tuning.display import displaying
 from longrein_cluster.tuning.eval_pool import EvalPool, pool_size
 from longrein_cluster.tuning.placement import Allocation, allocate, bring_up_node
+from longrein_cluster.tuning.search import left_to_suggest
 from longrein_cluster.tuning.supervisor import Supervisor
 from longrein_policy.shared.errors import InputError, Interrupted, LongreinError
 from longrein_policy.shared.storage import Location, StorageError, is_disk_full
@@ -38,8 +39,7 @@ def launch(
     hold: Hold,
 ) -> None:
     """Run the `waiting` trials, and those that the search adds. `unplayed` are evaluations of the others."""
-    settings, log = run.settings, run.location / "logs" / f"launch-{len(run.launches)}.log"
-    to_suggest = settings.sweep.samples * len(settings.seeds) - len(trials) if settings.sweep.search == "optuna" else 0
+    log, to_suggest = run.location / "logs" / f"launch-{len(run.launches)}.log", left_to_suggest(run, trials)
     say(f"Launching on Ray, whose own messages go to {log}")
     is_own_env = any(is_local(spec.settings.env) for spec in specs)
     with (
@@ -48,7 +48,7 @@ def launch(
     ):
         from longrein_cluster.tuning.tuner import run_trials  # Ray may only be imported by now.
 
-        count = len(waiting) + max(to_suggest, 0)
+        count = len(waiting) + to_suggest
         allocation = _allocation(run, count)
         for spec in specs:
             spec.check_memory(allocation.memory)

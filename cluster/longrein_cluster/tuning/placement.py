@@ -111,11 +111,13 @@ def allocate(wanted: ResourceSettings, trials: int, live: list[Node], *, strict:
     if gpus and wanted.gpus == "auto":  # As many trials to a GPU as the cores allow, up to eight.
         side_by_side = max(1, min(trials, sum(node.cpus // cpus for node in nodes)))
         gpus = math.floor(1e4 / min(8, math.ceil(side_by_side / sum(node.gpus for node in nodes)))) / 1e4
-    at_once = sum(int(min(node.cpus // cpus, _turns(node.gpus, gpus))) for node in nodes)
+    at_once = sum(int(min(node.cpus // cpus, _trials_on_gpus(node.gpus, gpus))) for node in nodes)
     memory = max(node.memory for node in nodes if node.cpus >= cpus)
     return Allocation(cpus, gpus, at_once, memory, [{"CPU": cpus, "GPU": gpus}])
 
 
-def _turns(present: float, wanted: float) -> float:
+def _trials_on_gpus(present: float, wanted: float) -> float:
     """How many trials the GPUs of a node hold. A fraction cannot span two."""
-    return math.inf if not wanted else present * (1 // wanted) if wanted < 1 else present // wanted
+    if not wanted:
+        return math.inf
+    return present * (1 // wanted) if wanted < 1 else present // wanted

@@ -78,7 +78,7 @@ class Recorder:
                     raise
                 self.storage_failed(error)
             if ending:
-                self._settle(trial, state)
+                self._record_state(trial, state)
             else:
                 self._run.save_trial(trial)
 
@@ -100,7 +100,7 @@ class Recorder:
         self._write(trial, write, must=True)
 
     def end(self, trial: Trial, state: State, error: str | None = None) -> None:
-        self._write(trial, partial(self._settle, trial, state, error), must=True)
+        self._write(trial, partial(self._record_state, trial, state, error), must=True)
 
     def storage_failed(self, error: LongreinError) -> None:
         """Object storage may come back. A local disk will not, so stop while the older checkpoints are good."""
@@ -149,7 +149,7 @@ class Recorder:
             return self._if_held(attempt, waits=True)
         except LongreinError as error:
             with suppress(LongreinError):
-                self._settle(trial, "failed", str(error))
+                self._record_state(trial, "failed", str(error))
             return None
 
     def _record(self, attempt: Attempt, now: float) -> None:
@@ -158,7 +158,7 @@ class Recorder:
             attempt.metrics_written = now
             attempt.metrics.write()
 
-    def _settle(self, trial: Trial, state: State, error: str | None = None) -> None:
+    def _record_state(self, trial: Trial, state: State, error: str | None = None) -> None:
         trial.state, trial.error = state, error
         self._run.save_trial(trial)
         if state in ("done", "stopped", "failed"):

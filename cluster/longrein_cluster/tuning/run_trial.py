@@ -17,7 +17,7 @@ import ray
 
 from longrein_cluster.runs.objective import Objective
 from longrein_cluster.runs.stored_settings import read_policies
-from longrein_cluster.tuning.crashes import announcement
+from longrein_cluster.tuning.crashes import start_marker
 from longrein_cluster.tuning.messages import Assignment, Failure, Report
 from longrein_cluster.tuning.trainable import Trainable
 from longrein_policy.file import to_bytes
@@ -99,7 +99,7 @@ class RunTrial(Trainable):
 
     def _begin(self) -> "Trainer":
         assignment = self._assignment
-        print(announcement(assignment.name), file=sys.stderr, flush=True)
+        print(start_marker(assignment.name), file=sys.stderr, flush=True)
         # A simulator that is merely slow must get through on some try.
         watchdog.start(seconds(assignment.settings.health.hang_timeout) * 2 ** min(assignment.retries, 3))
         trainer = self._open(assignment.settings, read_policies(assignment.sources), self._notes.append)
@@ -125,7 +125,7 @@ class RunTrial(Trainable):
             trainer.history.end_row(trainer.progress() | {"lr": lr})
         if is_due:
             write = partial(self._assignment.evaluations.policy(trainer.steps).write_bytes, to_bytes(trainer.policy()))
-            self._policies.append((trainer.steps, self._uploader.submit(self._patiently, write)))
+            self._policies.append((trainer.steps, self._uploader.submit(self._with_retries, write)))
 
     def _await_evaluation(self, trainer: "Trainer") -> dict[str, Any]:
         """The driver knows a result before it is stored, so it gives its verdict on this report at the latest."""
@@ -140,7 +140,8 @@ class RunTrial(Trainable):
         while self._policies and (wait or self._policies[0][1].done()):
             steps, write = self._policies.popleft()
             if error := write.exception():
-                self._awaited = None if self._awaited == steps else self._awaited
+                if self._awaited == steps:
+                    self._awaited = None
                 self._notes.append(f"Warning: the policy at step {steps:,} is not evaluated. {error}")
             else:
                 stored.append(steps)
@@ -160,10 +161,12 @@ class RunTrial(Trainable):
 
     def _store(self, staging: "tempfile.TemporaryDirectory[str]") -> Any:
         with staging:
-            return self._patiently(partial(super().save, staging.name))
+            return self._with_retries(partial(super().save, staging.name))
 
-    def _patiently(self, write: Callable[[], Any]) -> Any:
-        for pause in _UPLOAD_PAUSES if self._assignment.remote else ():
+    def _with_retries(self, write: Callable[[], Any]) -> Any:
+        if not self._assignment.remote:
+            return write()
+        for pause in _UPLOAD_PAUSES:
             try:
                 return write()
             except (OSError, StorageError) as error:

@@ -30,6 +30,12 @@ def missing_trials(run: Run, trials: Sequence[Trial]) -> Iterator[Trial]:
         yield from (trial for trial in _seeds(run, index, params, settings) if trial.seed not in recorded)
 
 
+def left_to_suggest(run: Run, trials: Sequence[Trial]) -> int:
+    """How many more trials Optuna will add."""
+    sweep = run.settings.sweep
+    return max(0, sweep.samples * len(run.settings.seeds) - len(trials)) if sweep.search == "optuna" else 0
+
+
 def suggested_trials(run: Run, trials: Sequence[Trial]) -> list[Trial]:
     """Optuna's next configuration, from the mean scores of those whose seeds have all ended."""
     settings, groups = run.settings, by_configuration(trials)
@@ -79,7 +85,9 @@ def _distribution(kinds: Any, axis: Axis) -> Any:
 
 def _seeds(run: Run, index: int, params: Flat, settings: Flat) -> list[Trial]:
     def short(value: Any) -> str:
-        text = "x".join(map(short, value)) if isinstance(value, list) else f"{value:{'.3g' * isinstance(value, float)}}"
+        if isinstance(value, list):
+            value = "x".join(map(short, value))
+        text = f"{value:.3g}" if isinstance(value, float) else str(value)
         return re.sub(r"[^A-Za-z0-9.+-]+", "-", text).strip("-")[:24]
 
     words = "".join(f"{short(key.rpartition('.')[2])}-{short(value)}_" for key, value in sorted(params.items())[:3])

@@ -12,7 +12,7 @@ from longrein_cluster.runs.evaluations import Evaluations, with_results
 from longrein_cluster.runs.lock import Hold
 from longrein_cluster.runs.metrics import reopen_metrics
 from longrein_cluster.runs.records import Run, State, Trial
-from longrein_cluster.tuning.crashes import last_words
+from longrein_cluster.tuning.crashes import crash_traceback
 from longrein_cluster.tuning.display import Display, format_return
 from longrein_cluster.tuning.eval_pool import EvalPool
 from longrein_cluster.tuning.evaluator import Evaluator
@@ -40,7 +40,7 @@ class _Active:
     settings: Settings
     ending: State | None = None  # Its state once its last checkpoint has been stored.
     samples: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=20))  # (seconds, steps)
-    heard: float = math.inf  # When it started or last reported.
+    last_report: float = math.inf  # When it started or last reported.
     longest_silence: float = 0  # Between two reports.
     is_quiet: bool = False
 
@@ -133,7 +133,7 @@ class Supervisor:
         """Take in evaluations, and say so if a trial has gone quiet, or if none can start."""
         self._take_evaluations()
         for active in self._active.values():
-            silence = time.monotonic() - active.heard
+            silence = time.monotonic() - active.last_report
             if silence > max(_PATIENCE_SECONDS, _SLOW_MARGIN * active.longest_silence) and not active.is_quiet:
                 active.is_quiet, active.trial.steps_per_second = True, None
                 self.recorder.progress(active.attempt)
@@ -151,7 +151,7 @@ class Supervisor:
     def started(self, key: str) -> None:
         active = self._active[key]
         active.trial.state, active.trial.error = "running", None
-        active.heard, active.trial.steps_per_second = time.monotonic(), None
+        active.last_report, active.trial.steps_per_second = time.monotonic(), None
         self.recorder.progress(active.attempt)
 
     def failed(self, key: str, failure: Failure) -> None:
@@ -166,8 +166,8 @@ class Supervisor:
         active = self._active[key]
         trial = active.trial
         if active.samples:
-            active.longest_silence = max(active.longest_silence, time.monotonic() - active.heard)
-        active.heard, active.is_quiet = time.monotonic(), False
+            active.longest_silence = max(active.longest_silence, time.monotonic() - active.last_report)
+        active.last_report, active.is_quiet = time.monotonic(), False
         for note in report.notes:
             self._note_once(note)
         active.attempt.metrics.rows += report.rows
@@ -219,7 +219,7 @@ class Supervisor:
             self._end(key, "interrupted")
         elif retries > _RETRIES:
             reason = (
-                last_words(self._log, trial.name)
+                crash_traceback(self._log, trial.name)
                 or (str(error or "").strip() or "Ray gave no reason.").splitlines()[-1]
             )
             self._end(key, "failed", f"Its process was lost {retries} times in a row. {reason}")
