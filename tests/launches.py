@@ -1,11 +1,11 @@
 """Real launches of a user's own environment, which a test can hold up, stop and kill."""
 
 import os
-import shutil
 import tempfile
 import time
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 
 import psutil
 
@@ -110,10 +110,15 @@ def is_alive(process):
     return False
 
 
-def assert_as_if_unbroken(run, scratch, steps):
-    """Each trial's last checkpoint has the bits of the same training done in one go, here."""
+def assert_as_if_unbroken(run, scratch, steps, *, finished=True):
+    """Each trial's last checkpoint has the bits of the same training done in one go, here, with a budget of `steps`."""
     folder = Run.open(Location.parse(run))
+
+    @cache
+    def unbroken(seed, lr, until):
+        text = f"env=Pendulum-v1 env_kwargs.g=5.0 {LEARNING} steps={steps} seeds={seed} lr={lr}"
+        return saved(advance(trainer(text), until), Path(tempfile.mkdtemp(dir=scratch), "unbroken"))
+
     for trial in folder.trials():
-        text = f"env=Pendulum-v1 env_kwargs.g=5.0 {LEARNING} steps={steps} seeds={trial.seed} lr={trial.settings['lr']}"
-        shutil.rmtree(scratch / "unbroken", ignore_errors=True)
-        assert_same_state(folder.checkpoints(trial)[0], saved(advance(trainer(text)), scratch / "unbroken"))
+        last = folder.checkpoints(trial)[0]
+        assert_same_state(last, unbroken(trial.seed, trial.settings["lr"], steps if finished else last.steps))

@@ -41,5 +41,5 @@ def test_a_strange_path_gives_one_line(words, message, tmp_path):
 
 
 def test_ctrl_c_while_the_commands_load_gives_no_traceback(tmp_path):
-    (tmp_path / "click.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    (tmp_path / "click.py").write_text("raise KeyboardInterrupt")  # A suite run in the background ignores SIGINT.
     assert longrein("--help", env={"PYTHONPATH": f"{tmp_path}:{os.getenv('PYTHONPATH', '')}"}, code=130).stderr == ""

@@ -33,12 +33,6 @@ def root(request, servers, tmp_path, monkeypatch):
     return _bucket_on(servers(request.param), monkeypatch)
 
 
-@pytest.fixture
-def link(root, servers):
-    """The way to `root`, unless it is local."""
-    return None if root.is_local else servers(root.scheme).link
-
-
 def _bucket_on(server, monkeypatch):
     for name, value in server.variables.items():
         monkeypatch.setenv(name, value)

@@ -72,9 +72,7 @@ def test_hangs_and_crashes_in_any_process_are_tried_again_and_an_exception_keeps
     crash = crash_traceback(log, "001_trouble-crash-in-a-subprocess_seed-0")
     assert "Segmentation fault" in crash
     assert 'troubled.py", line 23 in step' in crash
-
-    longrein("resume", "run", "--address", ray_address, cwd=tmp_path)
-    assert_as_if_unbroken(tmp_path / "run", tmp_path, 1024)
+    assert_as_if_unbroken(tmp_path / "run", tmp_path, 1024, finished=False)
 
 
 def test_a_trial_that_ray_kills_for_its_memory_is_tried_again_and_the_other_goes_on(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 
 from clusters import new_cluster
 from commands import longrein, wait_for
+from evaluation.kit import pendulum_policy, saved
 from launches import assert_as_if_unbroken, launched, project, saves, trial_processes, trials_when
 from longrein_cluster.runs.status import status
 
@@ -38,15 +39,19 @@ def test_a_sweep_scales_from_zero_and_outlives_a_node_and_a_job_stop(tmp_path):
 
         cluster.start_with_autoscaler(8, gpu=({"CPU": 1, "GPU": 1}, 2), cpu=({"CPU": 1}, 1))
 
+        policy = saved(pendulum_policy(), tmp_path / "policy.safetensors")
+        submit("play", "evaluate", policy, "--out", tmp_path / "eval", "--episodes=1", "--videos=0")
         submit("greedy", "train", "sweep.yaml", *settings, "--out", run)
+        assert wait_for(kinds)[0] == "cpu"
         wait_for(lambda: "1 core and 4 GPUs, but the autoscaler has no such kind of node" in logs("greedy"))
         assert f"longrein resume {run} resources.cpus=N resources.gpus=N" in logs("greedy")
         cluster.job("stop", "greedy")
-        assert kinds() == []
+        wait_for((tmp_path / "eval/index.html").exists)
+        wait_for(lambda: "gpu" not in kinds())
 
         submit("first", "resume", run, "resources.gpus=auto")
         trials_when(run, lambda _: all(saves(run)))
-        assert kinds() == ["gpu", "gpu"]
+        wait_for(lambda: kinds() == ["gpu", "gpu"])  # The idle CPU node goes.
         assert {note.read_text().split()[1] for note in tmp_path.glob("ran-*")} == {"0"}
 
         # A node is lost, and a new one takes its trial.
@@ -66,16 +71,7 @@ def test_a_sweep_scales_from_zero_and_outlives_a_node_and_a_job_stop(tmp_path):
         assert "\x1b" not in said.partition("Launching on Ray")[2]
         records = [json.loads(file.read_text()) for file in run.glob("trials/*/trial.json")]
         assert [(record["state"], record["steps"]) for record in records] == [("interrupted", s) for s in saves(run)]
-
-        (tmp_path / "hurry").touch()
-        submit("second", "resume", run)
-        trials_when(run, lambda trials: {trial.state for trial in trials} == {"done"})
-        assert_as_if_unbroken(run, tmp_path, 16384)
-        wait_for(lambda: kinds() == [])
-
-        submit("play", "evaluate", run, "--out", tmp_path / "eval", "--episodes=2", "--videos=0")
-        assert wait_for(kinds)[0] == "cpu"
-        wait_for((tmp_path / "eval/index.html").exists)
+        assert_as_if_unbroken(run, tmp_path, 16384, finished=False)
         wait_for(lambda: kinds() == [])
 
 

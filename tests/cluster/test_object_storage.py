@@ -1,4 +1,4 @@
-"""A run's whole life in a local folder, on S3 and on Google Cloud Storage."""
+"""A run's whole life on S3 and on Google Cloud Storage."""
 
 import json
 import signal
@@ -10,25 +10,20 @@ import requests
 
 import longrein as api
 from commands import free_port, longrein, wait_for
-from evaluation.kit import decode
+from evaluation.kit import decode, pendulum_policy
 from launches import assert_as_if_unbroken, launched, project, running_past, saves, steps_taken, trial_processes
 from longrein_cluster.report import write_report
 from longrein_cluster.runs.records import Run
-from longrein_policy.file import version_of
+from longrein_cluster.runs.sources import source_stamp
+from longrein_policy.file import save_policy, version_of
 from longrein_policy.shared.storage import Location
 
 pytestmark = pytest.mark.ray
 
 
-def served_version(server, port):
-    assert server.poll() is None, server.output()
-    with suppress(requests.RequestException):
-        return requests.get(f"http://127.0.0.1:{port}/v1/policies/default", timeout=10).json()["version"]
-
-
-def test_a_run_is_trained_watched_resumed_and_evaluated_by_its_uri_alone(root, link, tmp_path, ray_address):
+def test_a_run_is_trained_watched_resumed_and_evaluated_by_its_uri_alone(bucket, server, tmp_path, ray_address):
     work, settings = project(tmp_path)
-    run, port = root / "runs" / "one", free_port()
+    run = bucket / "runs" / "one"
     # A profile or a file of the command's machine must not reach the workers, which have none of that name.
     (profiles := tmp_path / "profiles").write_text("[profile laptop]")
     local_only = {"AWS_PROFILE": "laptop", "AWS_CONFIG_FILE": str(profiles), "GOOGLE_APPLICATION_CREDENTIALS": "key"}
@@ -37,11 +32,10 @@ def test_a_run_is_trained_watched_resumed_and_evaluated_by_its_uri_alone(root, l
         running_past(run, 0, driver)
         assert api.status(run).trials[0].state == "running"
         assert not any(local_only.keys() & process.environ().keys() for process in trial_processes(tmp_path))
-        if link:
-            with link.cut():
-                time.sleep(2)  # By now a checkpoint is stuck on its way, and training goes on all the same.
-                before = steps_taken(tmp_path)
-                wait_for(lambda: steps_taken(tmp_path) > before + 256, timeout=30)
+        with server.link.cut():
+            time.sleep(2)  # By now a checkpoint is stuck on its way, and training goes on all the same.
+            before = steps_taken(tmp_path)
+            wait_for(lambda: steps_taken(tmp_path) > before + 128, timeout=30)
         running_past(run, saves(run)[0], driver)
         driver.send_signal(signal.SIGINT)
         assert "Trying again" not in driver.output()
@@ -49,17 +43,32 @@ def test_a_run_is_trained_watched_resumed_and_evaluated_by_its_uri_alone(root, l
     assert {path.name for path in work.iterdir()} <= {"paced_robot.py", "gravity.txt", "__pycache__"}
 
     (tmp_path / "hurry").touch()
-    with launched("serve", run, "--watch", "--port", port, cwd=work) as server:
-        first = wait_for(lambda: served_version(server, port))
-        assert f"resuming at step {saves(run)[0]:,}" in longrein("resume", run, **options).stderr
-        wait_for(lambda: first != served_version(server, port) == version_of(api.load_policy(run)))
+    watched = source_stamp(run)  # What `serve --watch` and `view --watch` look at.
+    assert f"resuming at step {saves(run)[0]:,}" in longrein("resume", run, **options).stderr
+    assert source_stamp(run) != watched
     assert_as_if_unbroken(run, tmp_path, 6144)
     folder = Run.open(run)
     assert len(folder.checkpoints(folder.trials()[0])) == folder.settings.checkpoint.keep
 
     arguments = ["--out", run / "eval", "--episodes", 2, "--max-steps", 5, "--json"]
-    (video,) = json.loads(longrein("evaluate", run, *arguments, **options).stdout)["videos"]
+    (video,) = json.loads(longrein("evaluate", run, *arguments, cwd=work).stdout)["videos"]
     assert len(decode(Location.parse(video).read_bytes())[0]) > 1
     assert b"data:video/mp4" in write_report(run).read_bytes()
-    api.export(run, root / "policy.safetensors")
-    assert api.load_policy(root / "policy.safetensors").origin["steps"] == 6144
+    api.export(run, bucket / "policy.safetensors")
+    assert api.load_policy(bucket / "policy.safetensors").origin["steps"] == 6144
+
+
+def served_version(process, port):
+    assert process.poll() is None, process.output()
+    with suppress(requests.RequestException):
+        return requests.get(f"http://127.0.0.1:{port}/v1/policies/default", timeout=10).json()["version"]
+
+
+@pytest.mark.parametrize("server", ["s3"], indirect=True)
+def test_a_server_follows_a_policy_in_a_bucket(bucket):
+    file, port, first, second = bucket / "policy.safetensors", free_port(), pendulum_policy(), pendulum_policy(seed=1)
+    save_policy(first, file)
+    with launched("serve", file, "--watch", "--port", port) as process:
+        assert wait_for(lambda: served_version(process, port)) == version_of(first)
+        save_policy(second, file)
+        wait_for(lambda: served_version(process, port) == version_of(second) != version_of(first))

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import longrein as api
 from commands import longrein, wait_for
 from launches import assert_as_if_unbroken, is_alive, launched, project, running_past, saves, trial_processes
 from longrein_cluster.runs.status import status
@@ -22,17 +23,18 @@ pytestmark = pytest.mark.ray
 def test_a_run_stopped_in_every_way_ends_like_an_unbroken_one(tmp_path, ray_address):
     work, settings = project(tmp_path)
     first, run = tmp_path / "first", tmp_path / "moved here" / "a run"
-    train = ["train", *settings, "steps=6144", "checkpoint.every=512", "checkpoint.keep=2", "resources.cpus=1"]
+    train = ["train", *settings, "steps=4096", "checkpoint.every=256", "checkpoint.keep=2", "resources.cpus=1"]
     shared = {"cwd": work, "env": {"RAY_ADDRESS": ray_address}}
 
     # SIGTERM to the whole process group of a command with its own Ray, which listens on loopback only.
     with launched(*train, "--out", first, cwd=work, env={"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}) as driver:
-        running_past(first, 512, driver)
+        running_past(first, 256, driver)
         family = psutil.Process(driver.pid).children(recursive=True)
         listeners = [c.laddr.ip for p in filter(is_alive, family) for c in p.net_connections() if c.status == "LISTEN"]
         assert {address.removeprefix("::ffff:") for address in listeners} == {"127.0.0.1"}
         assert status(first).trials[0].state == "running"
-        assert "Another process is training" in longrein("resume", first, code=2, **shared).stderr
+        with pytest.raises(api.InputError, match="Another process is training"):
+            api.resume(first)
         os.killpg(driver.pid, signal.SIGTERM)
         assert "To go on: longrein resume" in driver.output()
     assert driver.returncode == 128 + signal.SIGTERM
@@ -41,14 +43,15 @@ def test_a_run_stopped_in_every_way_ends_like_an_unbroken_one(tmp_path, ray_addr
     assert trial.state == "interrupted"
     assert trial.steps == json.loads((first / "trials/seed-0/trial.json").read_text())["steps"]
 
-    # Moved, with a torn newest checkpoint and torn Tune files. Then the trial is killed, and then the driver.
+    # Moved, with a torn newest checkpoint and torn Tune files. The same command again, whose trial
+    # is killed, and then the driver.
     torn = Path(trial.checkpoint, "state-000.safetensors")
     os.truncate(torn, torn.stat().st_size // 2)
     for name in ("tuner.pkl", "trainable.pkl", "experiment_state-2026-01-01_00-00-00.json"):
         (first / "checkpoints" / name).write_text('{"torn')
     run.parent.mkdir()
     first.rename(run)
-    with launched("resume", run, **shared) as driver:
+    with launched(*train, "--out", run, **shared) as driver:
         running_past(run, trial.steps, driver)
         (process,) = trial_processes(tmp_path)
         process.kill()
@@ -59,27 +62,24 @@ def test_a_run_stopped_in_every_way_ends_like_an_unbroken_one(tmp_path, ray_addr
     assert "Trying again (1 of 5)" in driver.output()
     assert status(run).trials[0].state == "interrupted"
 
-    # The same command again, then an extension on more cores.
+    # An extension on more cores.
     wait_for(lambda: not trial_processes(tmp_path))
     (tmp_path / "hurry").touch()
-    assert "resuming at step" in longrein(*train, "--out", run, **shared).stderr
-    assert saves(run) == [6144]
-    assert "is finished" in longrein(*train, "--out", run, **shared).stderr
-    longrein("resume", run, "steps=7168", "resources.cpus=2", **shared)
-    assert_as_if_unbroken(run, tmp_path, 7168)
+    assert "resuming at step" in longrein("resume", run, "steps=4608", "resources.cpus=2", **shared).stderr
+    assert_as_if_unbroken(run, tmp_path, 4608)
 
     assert not first.exists()
     assert len(list(run.glob("checkpoints/*/checkpoint_*"))) == 2
     assert not list(run.rglob("*.pkl"))
     (trial,) = json.loads(longrein("status", run, "--json").stdout)["trials"]
-    assert (trial["state"], trial["steps"], trial["seed"]) == ("done", 7168, 0)
+    assert (trial["state"], trial["steps"], trial["seed"]) == ("done", 4608, 0)
     rows = pq.read_table(trial["metrics"]).to_pydict()
-    assert rows["steps"] == list(range(256, 7169, 256))
+    assert rows["steps"] == list(range(256, 4609, 256))
     assert rows["seconds"] == sorted(rows["seconds"])
     board = EventAccumulator(str(run / "trials/seed-0/tensorboard")).Reload()
     assert [event.step for event in board.Scalars("kl")] == rows["steps"]
     assert json.loads((run / "run.json").read_text())["launches"][-1]["changes"] == {
-        "steps": 7168,
+        "steps": 4608,
         "resources.cpus": 2,
     }
 

@@ -57,11 +57,12 @@ def test_every_kind_of_source_in_a_run_gives_its_policy_and_says_which(run, tmp_
     assert not load_source(shutil.copy(best.policy, tmp_path)).from_run
 
 
-def test_other_settings_on_an_existing_run_are_refused_with_the_difference(run):
+def test_other_settings_on_an_existing_run_are_refused_with_the_difference(run, capsys):
     before = files(run)
     with pytest.raises(InputError, match=re.escape("gamma: 0.95 in the run, 0.5 now")):
         api.train(run.given | {"gamma": 0.5}, run.location)
     assert api.train(run.given, run.location).trials[0].state == "done"
+    assert "is finished. To extend it" in capsys.readouterr().err
     assert files(run) == before
 
 
