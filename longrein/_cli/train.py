@@ -42,9 +42,9 @@ def train(arguments: tuple[str, ...], out: str | None, address: str | None) -> N
     from longrein_cluster.tuning import experiment
     from longrein_training.settings.text import read_assignments
 
-    has_file = bool(arguments) and _names_a_file(arguments[0])
-    base, words = (arguments[0], arguments[1:]) if has_file else ({}, arguments)
-    _finish(experiment.train(base, out, overrides=read_assignments(words), address=address))
+    file = arguments[0] if arguments and _names_a_file(arguments[0]) else None
+    overrides = read_assignments(arguments if file is None else arguments[1:])
+    _finish(experiment.train({} if file is None else file, out, overrides=overrides, address=address))
 
 
 @click.command()

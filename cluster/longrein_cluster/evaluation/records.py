@@ -89,6 +89,6 @@ def _record(row: dict[str, Any]) -> Record:
     """Version 1 has no success, metrics or cause, and version 2 no condition."""
     counts = dict(row.get("metric_counts") or {})
     metrics = {name: row[ENV_PREFIX + name] for name in counts}
-    required = {name: row[name] for name in ("policy", "env", "seed", "length", "ending", "video", "setup")}
-    optional = {name: row.get(name) for name in ("success", "cause", "condition")}
-    return Record(total_reward=row["return"], metrics=metrics, metric_counts=counts, **required, **optional)
+    fields = {name: row[name] for name in ("policy", "env", "seed", "length", "ending", "video", "setup")}
+    fields |= {name: row.get(name) for name in ("success", "cause", "condition")}
+    return Record(total_reward=row["return"], metrics=metrics, metric_counts=counts, **fields)
