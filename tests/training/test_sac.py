@@ -7,7 +7,8 @@ import pytest
 from longrein_training.algorithms.sac.algorithm import Batch, Features
 from longrein_training.algorithms.sac.critics import DistributionalCritic, ScalarCritic
 from longrein_training.algorithms.sac.losses import actor_loss
-from trainers import trainer
+from longrein_training.algorithms.sac.replay import Transitions
+from trainers import advance, trainer
 
 ZEROS = np.zeros((2, 1), np.float32)
 OBS = Features(ZEROS, ZEROS)
@@ -95,3 +96,10 @@ def test_the_log_probability_integrates_to_one(sac):
     noise = np.linspace(-5, 5, 2001, dtype=np.float32)[:, None]
     action, log_prob = sac.act(sac.state.carry.actor.params, Features(np.ones_like(noise), None), noise)
     assert np.trapezoid(np.exp(log_prob[:, 0]), action[:, 0]) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(("given", "std"), [("", 3**-0.5), ("sac.initial_std=0.1", 0.1)])
+def test_the_warm_up_takes_uniform_actions_unless_a_first_noise_is_given(given, std):
+    running = advance(trainer(f"env=Pendulum-v1 algo=sac steps=800 sac.warmup=1000 {given}"))
+    stored = Transitions.from_rows(running.engine.algorithm.state.replay.rows[:800], 3)
+    assert np.diff(stored.action.reshape(-1, 4), axis=0).std() / 2**0.5 == pytest.approx(std, rel=0.15)

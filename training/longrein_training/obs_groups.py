@@ -68,9 +68,8 @@ def groups_for(policy: Policy, key: str, env: EnvSpec, chosen: tuple[Input, ...]
     takes, gives = (
         ", ".join(f"{one.name}{list(one.shape)}" for one in inputs) for inputs in (policy.inputs, chosen or env.inputs)
     )
-    advice = " If an image's channels have only moved, export it with --env first." * any(
-        x.image for x in policy.inputs
-    )
+    has_image = any(wanted.image for wanted in policy.inputs)
+    advice = " If an image's channels have only moved, export it with --env first." if has_image else ""
     raise InputError(f"The policy of {key!r} takes {takes}, and the environment gives {gives}.{advice}")
 
 

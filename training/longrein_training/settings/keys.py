@@ -21,7 +21,7 @@ RANGES = ("uniform", "loguniform", "randint", "choice")
 _OPEN_SECTIONS = ("env_kwargs", "evaluate.env_kwargs", "rllib", "sweep.params")
 
 _ADDED: dict[str, Any] = {
-    "algo": (Annotated[Literal[*ALGORITHMS], Word], setting("ppo", f"{' or '.join(ALGORITHMS)}.", fixed=True)),
+    "algo": (Annotated[Literal[*ALGORITHMS], Word], setting("ppo", f"One of {', '.join(ALGORITHMS)}.", fixed=True)),
     **{name: (algorithm.settings, {}) for name, algorithm in ALGORITHMS.items()},
 }
 AllSettings = create_model("AllSettings", __base__=Settings, __module__=__name__, **_ADDED)

@@ -90,9 +90,10 @@ class SAC:
         self.critic, q1_params = from_policy_layers(critic_layers(rng, trial, *critic_sizes, orthogonal=False))
         _, q2_params = from_policy_layers(critic_layers(rng, trial, *critic_sizes, orthogonal=False))
         log_std = _INHERITED_LOG_STD if trial.init_policy else 0
-        self.actor, actor_params = from_policy_layers(
-            _with_log_std(actor_layers(rng, trial, orthogonal=False), log_std)
-        )
+        if self.settings.initial_std:
+            log_std = math.log(self.settings.initial_std)
+        layers = _with_log_std(actor_layers(rng, trial, orthogonal=False), log_std)
+        self.actor, actor_params = from_policy_layers(layers)
         critic_params = {"q1": q1_params, "q2": q2_params}
         carry = UpdateCarry(
             TrainState.create(actor_params),
@@ -148,7 +149,7 @@ class SAC:
 
     def collect(self, rng: np.random.Generator) -> Steps:
         params, shape = self.state.carry.actor.params, (self.settings.rollout, self.envs.count, self.action_size)
-        if self.envs.steps < self.settings.warmup and not self.trial.init_policy:
+        if self.envs.steps < self.settings.warmup and not (self.trial.init_policy or self.settings.initial_std):
             # An actor whose parameters are zero passes its noise on, so these are uniform actions.
             params = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), params)
             noise = np.arctanh(rng.uniform(-1, 1, shape))

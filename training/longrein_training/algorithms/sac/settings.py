@@ -17,7 +17,10 @@ class SACSettings(AlgorithmSettings):
     updates_per_step: Positive = setting(1.0, "Gradient steps for each environment step; may be a fraction.")
     actor_every: Size = setting(1, "The actor and the temperature learn on every n-th gradient step.")
     rollout: Count = setting(1, "Steps of each environment between calls of the compiled update.")
-    warmup: Whole = setting(5000, "Steps with random actions before learning starts.", fixed=True)
+    warmup: Whole = setting(5000, "Steps before learning starts.", fixed=True)
+    initial_std: Positive | None = setting(
+        None, "First exploration noise, with which the actor acts in the warm-up. Default: uniform actions.", fixed=True
+    )
     buffer: Count = setting(1_000_000, "Transitions that the replay buffer holds.", fixed=True)
     tau: Fraction = setting(0.005, "How fast the target critics follow.")
     initial_temperature: Positive = setting(1.0, "First weight of the entropy, which then tunes itself.", fixed=True)
