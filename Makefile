@@ -4,10 +4,10 @@ BIN := .venv/bin
 WRAP ?=
 IMAGES := .images
 
-.PHONY: setup test test-quick test-systems lint demo docs constraints
+.PHONY: setup test test-quick test-manual test-systems lint demo docs constraints
 
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-PYTEST = $(WRAP) $(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder --ignore=tests/systems
+PYTEST = $(WRAP) $(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder --ignore=tests/systems --ignore=tests/manual
 
 setup: .venv/.dev
 
@@ -25,6 +25,10 @@ test: setup
 
 test-quick: setup
 	$(PYTEST) -m 'not ray and not slow'
+
+# The manual's commands and snippets, and the notebook. They use the default ports, so they run one at a time.
+test-manual: setup
+	$(WRAP) $(BIN)/pytest -q --durations=5 tests/manual
 
 # Real Slurm, Kubernetes and several hosts. It needs root and system packages, and names what is missing.
 test-systems: setup $(IMAGES)/train.json $(IMAGES)/serve.json

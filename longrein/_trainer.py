@@ -137,7 +137,7 @@ class Trainer:
         return self._trainer.policy()
 
     def save(self, path: Pathlike) -> None:
-        """Write a checkpoint, which is also a SOURCE, to a new folder or over an earlier one."""
+        """Write a checkpoint to a new folder or over an earlier one."""
         self._check_open()
         self._trainer.snapshot().replace(Location.parse(path))
 

@@ -1,16 +1,8 @@
-import os
 import runpy
-import subprocess
-import sys
-from functools import partial
 from pathlib import Path
 
-import av
-import jax
-import nbformat
 import numpy as np
 import pytest
-from nbclient import NotebookClient
 
 from commands import longrein
 from longrein_cluster.runs.status import status
@@ -21,38 +13,6 @@ from longrein_policy.shared.storage import Location
 from policies import random_policy
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-@pytest.mark.ray
-def test_the_notebook_stops_resumes_films_and_balances(tmp_path, ray_address, monkeypatch):
-    monkeypatch.setenv("RAY_ADDRESS", ray_address)
-    notebook = nbformat.read(EXAMPLES / "tour.ipynb", as_version=4)
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    shown = str([cell.get("outputs") for cell in notebook.cells])
-    for expected in ("interrupted at step", "done at step 200,", "data:video/mp4;base64,AAAA", "Balanced for 60 steps"):
-        assert expected in shown
-
-
-@pytest.mark.ray
-def test_a_brax_checkpoint_is_filmed_in_its_playground_task(tmp_path, ray_address):
-    from brax.training import checkpoint
-    from brax.training.acme import running_statistics
-    from brax.training.agents.ppo.networks import make_ppo_networks
-
-    factory = partial(make_ppo_networks, policy_hidden_layer_sizes=(8,), value_hidden_layer_sizes=(4,))
-    networks, key = factory(5, 1), jax.random.PRNGKey(0)
-    params = (
-        running_statistics.init_state(np.zeros(5)),
-        networks.policy_network.init(key),
-        networks.value_network.init(key),
-    )
-    config = checkpoint.network_config(5, 1, True, factory)
-    checkpoint.save(tmp_path / "checkpoints", 1000, params, config, "ppo_network_config.json")
-    command = [sys.executable, EXAMPLES / "brax_to_cpu.py", "checkpoints", "--env", "playground:CartpoleBalance"]
-    said = subprocess.check_output(command, cwd=tmp_path, env={**os.environ, "RAY_ADDRESS": ray_address}, text=True)
-    with av.open(tmp_path / said.rpartition("Video: ")[2].strip()) as video:
-        first, *_, last = (frame.to_ndarray(format="gray").astype(int) for frame in video.decode(video=0))
-    assert np.abs(first - last).max() > 50  # Untrained, it drops the pole.
 
 
 @pytest.mark.parametrize("squash", ["clip", "rescale", "tanh"])

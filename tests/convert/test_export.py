@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import longrein
+from commands import FIXTURES
 from commands import longrein as command
 from longrein_policy.exporters import exporter_for
 from longrein_policy.file import save_policy, version_of
@@ -87,6 +88,13 @@ def test_an_export_acts_as_the_policy_does(name, suffix, tmp_path, observations)
             assert ((policy.head.low <= action) & (action <= policy.head.high)).all()
     if state is not None:
         np.testing.assert_allclose(memory[0], state, atol=1e-5)
+
+
+def test_a_released_onnx_export_still_opens():
+    pytest.importorskip("onnx")
+    expected = json.loads((FIXTURES / "policy-v1.json").read_text())
+    action, _ = longrein.load_policy(FIXTURES / "policy-v1.onnx").step(expected["observation"])
+    np.testing.assert_allclose(action, expected["action"], atol=1e-5)
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".onnx", ".pt2", ".c"])

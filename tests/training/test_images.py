@@ -81,14 +81,8 @@ def test_a_resume_is_exact_after_the_frames_have_come_round(algo, tmp_path):
 
 
 def test_a_checkpoint_holds_each_frame_once_as_bytes(tmp_path):
-    running = advance(
-        trainer(
-            f"env=toy_images:Spot env_kwargs.length=50 network.history=4 {SAC} sac.warmup=999".replace(
-                "sac.warmup=16", ""
-            )
-        ),
-        400,
-    )
+    warming_sac = SAC.replace("warmup=16", "warmup=999")
+    running = advance(trainer(f"env=toy_images:Spot env_kwargs.length=50 network.history=4 {warming_sac}"), 400)
     arrays = saved(running, tmp_path / "end").arrays()
     frames = [array for name, array in arrays.items() if name.startswith("frames/")]
     assert {array.dtype for array in frames} == {np.dtype(np.uint8)}

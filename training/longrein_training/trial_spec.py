@@ -15,7 +15,7 @@ from longrein_policy.heads import BoxHead, Head
 from longrein_policy.history import stack_episode
 from longrein_policy.images import Encoder, conv_layers, image_layout
 from longrein_policy.inputs import Input, Normalizer, encode
-from longrein_policy.layers import Array, Conv, Layer
+from longrein_policy.layers import Array, Conv, Layer, convolved_sides
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import probe_observations
 from longrein_policy.shared.errors import InputError, missing_extra
@@ -118,11 +118,12 @@ class TrialSpec:
         for column, image in layout.images.items():
             if starts := layout.starts(columns)[layout.frame_columns[columns] == column].tolist():
                 shape, channels_first = image_layout(image.shape)
-                filters, sides, channels = [], np.array(shape[:2]), len(starts) * shape[2]
+                sides: tuple[int, ...] = shape[:2]
+                filters, channels = [], len(starts) * shape[2]
                 for outputs, kernel_side, stride in self.settings.network.conv:
-                    kernel = np.minimum(kernel_side, sides)
+                    kernel = [min(kernel_side, side) for side in sides]
                     filters.append((np.zeros((*kernel, channels, outputs), np.float32), np.zeros(outputs), stride))
-                    sides, channels = (sides - kernel) // stride + 1, outputs
+                    sides, channels = convolved_sides(sides, kernel, stride), outputs
                 encoders.append(Encoder(shape, channels_first, starts, filters))
         width = int(layout.features[columns].sum())
         layers = conv_layers(width, [encoder for encoder in encoders if encoder.filters])
