@@ -46,7 +46,7 @@ saved(advance(running), folder / "resumed")
             750,
         ),
         (
-            "env=Hopper-v5 algo=sac sac.critic=distributional sac.n_step=4 sac.rollout=2 sac.warmup=200 steps=640",
+            "env=Hopper-v5 algo=sac sac.hold_noise=9 sac.n_step=4 sac.rollout=2 sac.warmup=200 steps=640",
             320,
         ),
     ],

@@ -6,6 +6,7 @@ import pytest
 
 from longrein_training.algorithms.sac.algorithm import Batch, Features
 from longrein_training.algorithms.sac.critics import DistributionalCritic, ScalarCritic
+from longrein_training.algorithms.sac.held_noise import HeldNoise
 from longrein_training.algorithms.sac.losses import actor_loss
 from longrein_training.algorithms.sac.replay import Transitions
 from trainers import advance, trainer
@@ -103,3 +104,21 @@ def test_the_warm_up_takes_uniform_actions_unless_a_first_noise_is_given(given, 
     running = advance(trainer(f"env=Pendulum-v1 algo=sac steps=800 sac.warmup=1000 {given}"))
     stored = Transitions.from_rows(running.engine.algorithm.state.replay.rows[:800], 3)
     assert np.diff(stored.action.reshape(-1, 4), axis=0).std() / 2**0.5 == pytest.approx(std, rel=0.15)
+
+
+def test_noise_is_held_across_rollouts_for_k_steps_with_a_chance_of_one_over_k_squared():
+    rng, state, rollouts = np.random.default_rng(0), HeldNoise.create(50, 2), []
+    for _ in range(200):
+        noise, state = state.hold(rng, rng.standard_normal((2, 50, 2)), 3)
+        rollouts.append(noise)
+    lengths = np.unique(rollouts, return_counts=True)[1]
+    np.testing.assert_allclose(np.bincount(lengths) / len(lengths), np.array([0, 36, 9, 4]) / 49, atol=0.015)
+
+
+def test_the_actor_explores_with_the_held_noise():
+    given = "env=Pendulum-v1 algo=sac steps=800 sac.warmup=1000 sac.initial_std=0.3"
+    changes = []
+    for longest in (1, 16):
+        rows = advance(trainer(f"{given} sac.hold_noise={longest}")).engine.algorithm.state.replay.rows[:800]
+        changes.append(np.median(np.abs(np.diff(Transitions.from_rows(rows, 3).action.reshape(-1, 4), axis=0))))
+    assert changes[1] < changes[0] / 2

@@ -13,6 +13,7 @@ from longrein_policy.policy import Policy
 from longrein_training.algorithms.sac import losses
 from longrein_training.algorithms.sac.critics import CRITICS, Twins
 from longrein_training.algorithms.sac.device_replay import replay_buffer
+from longrein_training.algorithms.sac.held_noise import HeldNoise
 from longrein_training.algorithms.sac.n_step import Steps, n_step_transitions
 from longrein_training.algorithms.sac.replay import MAX_UPDATES_PER_CALL, ReplayBuffer, Transitions
 from longrein_training.algorithms.sac.replayed_images import gather_frames, most_batches
@@ -52,6 +53,7 @@ class State(NamedTuple):
     replay: ReplayBuffer
     waiting: Steps | None  # The last `n_step - 1` steps, whose transitions the next rollout completes.
     reward_scale: RewardScale | None  # For a distributional critic.
+    held_noise: HeldNoise | None
 
 
 class Features(NamedTuple):
@@ -105,15 +107,16 @@ class SAC:
         delay = self.settings.delay
         waiting = Steps.placeholders(delay, envs.count, trial.layout.width, self.action_size) if delay else None
         reward_scale = RewardScale.create(envs.count) if self.settings.critic == "distributional" else None
-        self.state = State(carry, self.obs_normalizer.init_rms, 0.0, replay, waiting, reward_scale)
+        held_noise = HeldNoise.create(envs.count, self.action_size) if self.settings.hold_noise > 1 else None
+        self.state = State(carry, self.obs_normalizer.init_rms, 0.0, replay, waiting, reward_scale, held_noise)
         self.collector = Collector(trial, envs, self.obs_normalizer, self.actor, self.distribution.sample)
         self.compiled_update = compile_update(self.update, self.settings.batch, q1_params)
 
     def iterate(self, rng: np.random.Generator, lr: float) -> dict[str, jax.Array | float]:
-        carry, obs_rms, pending_updates, replay, waiting, reward_scale = self.state
+        carry, obs_rms, pending_updates, replay, waiting, reward_scale, _ = self.state
         learning_from = max(self.envs.steps, self.settings.warmup)
 
-        steps = self.collect(rng)
+        steps, held_noise = self.collect(rng)
         transitions, keep, waiting = n_step_transitions(waiting, steps, self.gamma)
         replay.add(transitions, keep)
         obs_rms = self.obs_normalizer.update(obs_rms, steps.obs, steps.diverged, self.envs.images)
@@ -122,7 +125,7 @@ class SAC:
 
         pending_updates += self.settings.updates_per_step * max(self.envs.steps - learning_from, 0)
         updates = int(pending_updates) if len(replay) else 0
-        self.state = State(carry, obs_rms, pending_updates - updates, replay, waiting, reward_scale)
+        self.state = State(carry, obs_rms, pending_updates - updates, replay, waiting, reward_scale, held_noise)
 
         # Every call gets as many batches, so that it compiles once; `count` says how many to use.
         batches = math.ceil(self.settings.updates_per_step * self.trial.settings.iteration_steps)
@@ -147,19 +150,22 @@ class SAC:
                 images = images._replace(shift=rng.uniform(-most, most, (batches, 2, size, 2)).astype(np.float32))
         return Batches(rows, noise, np.float32(state.reward_scale.divisor if state.reward_scale else 1), images)
 
-    def collect(self, rng: np.random.Generator) -> Steps:
+    def collect(self, rng: np.random.Generator) -> tuple[Steps, HeldNoise | None]:
         params, shape = self.state.carry.actor.params, (self.settings.rollout, self.envs.count, self.action_size)
+        held_noise = self.state.held_noise
         if self.envs.steps < self.settings.warmup and not (self.trial.init_policy or self.settings.initial_std):
             # An actor whose parameters are zero passes its noise on, so these are uniform actions.
             params = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), params)
             noise = np.arctanh(rng.uniform(-1, 1, shape))
         else:
             noise = rng.standard_normal(shape)
+            if held_noise:
+                noise, held_noise = held_noise.hold(rng, noise, self.settings.hold_noise)
         hidden_state = self.actor.init_hidden_state(self.envs.count)
         rollout, _ = self.collector.collect(params, self.state.obs_rms, hidden_state, noise.astype(np.float32))
         action = rollout.raw_action.__array_namespace__().tanh(rollout.raw_action)
         flags = rollout.terminated, rollout.episode_start, rollout.diverged
-        return Steps(rollout.obs, rollout.next_obs, action, rollout.reward, *flags)
+        return Steps(rollout.obs, rollout.next_obs, action, rollout.reward, *flags), held_noise
 
     def update(self, carry: UpdateCarry, batches: Batches, count: int, lr: jax.Array) -> tuple[UpdateCarry, Metrics]:
         """A gradient step on each of the first `count` batches. The metrics are those of the last."""

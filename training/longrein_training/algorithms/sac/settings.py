@@ -21,6 +21,9 @@ class SACSettings(AlgorithmSettings):
     initial_std: Positive | None = setting(
         None, "First exploration noise, with which the actor acts in the warm-up. Default: uniform actions.", fixed=True
     )
+    hold_noise: Annotated[Size, Field(le=1000)] = setting(
+        1, "The most steps that one draw of exploration noise is held for.", fixed=True
+    )
     buffer: Count = setting(1_000_000, "Transitions that the replay buffer holds.", fixed=True)
     tau: Fraction = setting(0.005, "How fast the target critics follow.")
     initial_temperature: Positive = setting(1.0, "First weight of the entropy, which then tunes itself.", fixed=True)

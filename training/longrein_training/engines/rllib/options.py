@@ -106,6 +106,7 @@ _REFUSED = (
     "network.first_features",
     "sac.actor_every",
     "sac.critic",
+    "sac.hold_noise",
     "sac.initial_std",
     "sac.n_step",
 )

@@ -1,0 +1,29 @@
+"""Exploration noise that is held for some steps, so that it moves a robot further than a new draw at each would."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from longrein_policy.layers import Array
+
+
+class HeldNoise(NamedTuple):
+    noise: Array  # [env, action size]
+    steps_left: Array  # [env]
+
+    @staticmethod
+    def create(envs: int, action_size: int) -> "HeldNoise":
+        return HeldNoise(np.zeros((envs, action_size)), np.zeros(envs, np.int64))
+
+    def hold(self, rng: np.random.Generator, draws: Array, longest: int) -> tuple[Array, "HeldNoise"]:
+        """`draws` is [time, env, action size]. One that is taken lasts k steps, with a chance proportional to 1/k²."""
+        lengths = np.arange(1, longest + 1)
+        chances = 1 / lengths**2
+        drawn_lengths = rng.choice(lengths, draws.shape[:2], p=chances / chances.sum())
+        (noise, steps_left), held = self, []
+        for draw, length in zip(draws, drawn_lengths, strict=True):
+            is_over = steps_left == 0
+            noise = np.where(is_over[:, None], draw, noise)
+            steps_left = np.where(is_over, length, steps_left) - 1
+            held.append(noise)
+        return np.array(held), HeldNoise(noise, steps_left)
