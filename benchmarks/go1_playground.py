@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=30)
     args = parser.parse_args()
     policy = longrein.load_policy(args.source, env=f"playground:{args.task}")
-    env = make_env(f"playground:{args.task}", policy.env_kwargs)
+    env = make_env(f"playground:{args.task}", {})  # The task as Playground sets it, whatever training changed.
     returns, episodes = zip(*(record(policy, env, FIRST_SEED + index) for index in range(args.episodes)), strict=True)
     print(f"Return {np.mean(returns):.1f}")
     if args.task == "Go1Getup":

@@ -62,6 +62,12 @@ jax:
       steps: 3_000_000
       num_envs: 256
       ppo: {rollout: 32, minibatch: 1024, epochs: 4}
+    "playground:Go1JoystickFlatTerrain": # It needs an easier first stage: see docs/playground.md.
+      steps: 22_000_000
+      lr: 7.0e-4
+      gamma: 0.97
+      network: {hidden: [128, 128], activation: elu, critic_obs: privileged_state}
+      ppo: {gae_lambda: 0.9, entropy: 0.007, initial_std: 0.25, target_kl: 0.05}
 
 rllib:
   auto:

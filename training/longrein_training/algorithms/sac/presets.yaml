@@ -36,6 +36,24 @@ jax:
       gamma: 0.98
       network: &no_forces {first_features: 27} # The other 78 are contact forces, which are noisy.
       sac: {updates_per_step: 0.25, actor_every: 2, rollout: 4, warmup: 5000, initial_temperature: 0.05}
+    "playground:Go1Getup": # It needs an easier first stage: see docs/playground.md.
+      steps: 3_000_000
+      num_envs: 64
+      gamma: 0.97
+      network: {critic_obs: privileged_state}
+      sac:
+        critic: distributional
+        n_step: 3
+        hold_noise: 16
+        initial_std: 0.3 # The reward has a floor of 0, and uniform actions never rise above it.
+        batch: 256
+        updates_per_step: 0.04
+        actor_every: 2
+        rollout: 4
+        warmup: 10_000
+        tau: 0.03
+        initial_temperature: 0.001
+        target_entropy: -0.2
 
   thrifty:
     "*":
