@@ -72,7 +72,7 @@ def cluster_variables():
 
 def test_the_readme_leaves_a_policy_and_a_video(after_the_readme):
     assert longrein.load_policy(after_the_readme / "cheetah.safetensors").env == "HalfCheetah-v5"
-    assert list(after_the_readme.glob("eval/**/*.mp4"))
+    assert list(after_the_readme.glob("runs/go1/eval/*.mp4"))
 
 
 @pytest.mark.parametrize("name", PAGES)
