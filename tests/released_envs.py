@@ -56,3 +56,14 @@ class Drift(gymnasium.Env):
 
     def observe(self):
         return {"position": self.position.astype(np.float32), "privileged_wind": self.wind.astype(np.float32)}
+
+
+class SeenDrift(Drift):
+    """Its position is a bright pixel."""
+
+    observation_space = spaces.Dict(camera=spaces.Box(0, 255, (16, 16), np.uint8), wind=spaces.Box(-1, 1, (2,)))
+
+    def observe(self):
+        camera = np.zeros((16, 16), np.uint8)
+        camera[tuple((self.position + 8).astype(int))] = 255
+        return {"camera": camera, "wind": self.wind.astype(np.float32)}

@@ -1,5 +1,6 @@
 """`longrein.Trainer`, as its users meet it."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -254,3 +255,13 @@ def test_a_checkpoint_from_elsewhere_does_not_choose_what_runs(settings, tmp_pat
 def test_a_mistake_is_named(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="Only Linux has such quotas.")
+@pytest.mark.parametrize(("quota", "threads"), [("50000 100000", 1), ("250000 100000", 3), ("max 100000", 8)])
+def test_a_containers_quota_limits_the_simulators_threads(quota, threads, tmp_path, monkeypatch, capfd):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr("longrein_training.process._CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    longrein.Trainer({"env": "Hopper-v5"}).close()
+    assert f"on {threads} thread" in capfd.readouterr().err

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import os
 import pickle
 import random
@@ -20,10 +21,16 @@ SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 # For a single simulation, XLA's threads would spend longer handing a step over than taking it.
 ONE_XLA_THREAD = {"PJRT_NPROC": "1"}
 _CACHE_BYTES = 2**27
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """A container's quota can be far below the cores that it may run on."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # There is no such file, or its quota is "max".
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        return min(cores, math.ceil(quota / period))
+    return cores
 
 
 def hide_gpus() -> None:

@@ -1,7 +1,6 @@
 """Batches of episodes in processes of this machine. Starting Ray would take longer than most evaluations do."""
 
 import faulthandler
-import math
 import os
 import signal
 import subprocess
@@ -10,7 +9,6 @@ import threading
 from collections import Counter, deque
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
-from pathlib import Path
 
 from longrein_cluster.evaluation.folder import Folder
 from longrein_cluster.evaluation.progress import POLL_SECONDS, Results, collect
@@ -22,7 +20,7 @@ _ATTEMPTS = 4  # At a batch whose process is lost, as on Ray.
 
 def play_missing(folder: Folder) -> None:
     """Play what the folder lacks. However this ends, the episodes that came back are saved."""
-    cpus = _cpus()
+    cpus = usable_cpus()
     batches = folder.missing(cpus)
     collect(folder, batches, _results(deque(batches), cpus))
 
@@ -99,14 +97,6 @@ def _results(waiting: deque[Batch], cpus: int) -> Results:
     finally:
         for worker in idle + busy:
             worker.end()
-
-
-def _cpus() -> int:
-    """A container's quota can be far below the cores that it may run on."""
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(usable_cpus(), math.ceil(quota / period))
-    return usable_cpus()
 
 
 def _end_with_owner() -> None:

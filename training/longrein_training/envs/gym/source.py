@@ -35,12 +35,8 @@ def single(made: Env, name: str) -> Env:
 def batched(made: Env, request: EnvRequest) -> EnvSource:
     """Gymnasium's own MuJoCo tasks go on to the tuned path."""
     settings = request.settings
-    name, env_kwargs, count, skip_errors = (
-        settings.env,
-        settings.env_kwargs,
-        settings.num_envs,
-        settings.health.skip_errors,
-    )
+    name, env_kwargs = settings.env, settings.env_kwargs
+    count, skip_errors = settings.num_envs, settings.health.skip_errors
     with _closing(made):
         for space in ("observation_space", "action_space"):
             if not hasattr(made.unwrapped, space):

@@ -65,11 +65,8 @@ class Simulations(Batch):
         self.memory, self.persistent = _zeros(task.memory, count), _zeros(task.persistent, count)
         self.training, self.steps = training, 0
         self.make_rng: Callable[[], np.random.Generator] = partial(np.random.default_rng, 0)
-        self._task, self._has_metrics, self._has_after_step = (
-            task,
-            _takes_sim(task.metrics),
-            _takes_sim(task.after_step),
-        )
+        self._task = task
+        self._has_metrics, self._has_after_step = _takes_sim(task.metrics), _takes_sim(task.after_step)
         self._unfit_metrics: list[str] = []
         self.warnings: list[str] = warnings
         # The derived fields that the task reads. They lag the state by a substep, so a restore cannot compute them,

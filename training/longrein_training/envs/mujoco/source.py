@@ -33,11 +33,10 @@ def batched(task: MujocoTask, request: EnvRequest) -> EnvSource:
     count, skip_errors = settings.num_envs, settings.health.skip_errors
     threads = min(request.cpus, count)
     spec = spec_of(TaskEnv(task), f"the tuned MuJoCo path on {threads} thread{'s' * (threads > 1)}", settings)
-    spec = replace(spec, robot=robot_of(lambda: TaskEnv(deepcopy(task))))  # A task may keep state of its own.
+    robot = robot_of(lambda: TaskEnv(deepcopy(task)))  # A task may keep state of its own.
     with_noise = half_widths(task, spec.inputs)  # Noise takes an image's pixels off the whole numbers.
     inputs = tuple(replace(one, image="float32") if one.image and one in with_noise else one for one in spec.inputs)
-    spec = replace(spec, inputs=inputs)
-    noisy = tuple(half_widths(task, spec.inputs)) if settings.engine == "jax" else ()  # A TaskEnv adds it in place.
+    noisy = tuple(half_widths(task, inputs)) if settings.engine == "jax" else ()  # A TaskEnv adds it in place.
     warnings = (*checked.warnings, *noise_warnings(task, arrays))
-    spec = replace(spec, warnings=warnings, uses_global_generators=draws, noisy=noisy)
+    spec = replace(spec, robot=robot, inputs=inputs, noisy=noisy, warnings=warnings, uses_global_generators=draws)
     return EnvSource(spec, lambda seed: MujocoEnvs(task, spec.inputs, count, seed, threads, skip_errors))
