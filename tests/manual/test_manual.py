@@ -15,7 +15,7 @@ from commands import SHARED, wait_for
 from manual.blocks import ROOT, Reader, as_one_class, blocks_of, shortened
 from stores import running
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(1800)]
 # These have tests of their own below. tests/training/test_extending.py runs the blocks of architecture.md.
 SPECIAL = ("architecture", "cluster", "health", "on-a-robot", "own-robot", "serving")
 PAGES = [page.stem for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in SPECIAL and blocks_of(page)]

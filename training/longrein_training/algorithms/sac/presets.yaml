@@ -9,7 +9,7 @@ jax:
       sac: {batch: 128, updates_per_step: 0.5, rollout: 8, warmup: 1000, tau: 0.01, initial_temperature: 0.2}
     Pendulum-v1:
       steps: 20_000
-    Hopper-v5: &biped
+    Hopper-v5: &planar
       num_envs: 16
       lr_schedule: linear
       sac:
@@ -21,21 +21,19 @@ jax:
         warmup: 5000
         initial_temperature: 0.01
         target_entropy: -0.5
-    Walker2d-v5: *biped
-    Humanoid-v5:
-      <<: *biped
-      network: {first_features: 45} # The other 303 follow from these, or are noisy.
-    HalfCheetah-v5:
+    Walker2d-v5: *planar
+    Humanoid-v5: &scalar
       num_envs: 16
       lr_schedule: linear
+      sac: {updates_per_step: 0.25, actor_every: 2, rollout: 4, warmup: 5000, initial_temperature: 0.05}
+    HalfCheetah-v5:
+      <<: *scalar
       network: {hidden: [256, 256], layer_norm: false} # Narrower networks level off near 6,500.
       sac: {batch: 256, updates_per_step: 0.125, actor_every: 2, rollout: 4, warmup: 5000, tau: 0.02}
     Ant-v5:
-      num_envs: 16
-      lr_schedule: linear
+      <<: *scalar
       gamma: 0.98
       network: &no_forces {first_features: 27} # The other 78 are contact forces, which are noisy.
-      sac: {updates_per_step: 0.25, actor_every: 2, rollout: 4, warmup: 5000, initial_temperature: 0.05}
     "playground:Go1Getup": # It needs an easier first stage: see docs/playground.md.
       steps: 3_000_000
       num_envs: 64
