@@ -26,6 +26,7 @@ RUN_ELSEWHERE = {
     "kubectl": "tests/systems/test_kubernetes.py",
 }
 SHORTER, DEFAULT_STEPS = 200, 2000
+SHORTER_IN_PYTHON = 20  # A snippet may read a return, so an episode must end.
 
 
 def blocks_of(page):
@@ -43,7 +44,8 @@ def is_from_an_example(text):
 
 def shortened(text):
     def fewer(match):
-        return f"{match[1]}{TypeAdapter(Count).validate_python(match[2]) // SHORTER}"
+        shorter = SHORTER_IN_PYTHON if match[1] == '"steps": ' else SHORTER
+        return f"{match[1]}{TypeAdapter(Count).validate_python(match[2]) // shorter}"
 
     text = re.sub(r'(\bsteps=|"steps": |evaluate\.every=)(\d[\d_.e]*[kM]?)', fewer, text)
     return re.sub(r"longrein train (?!.*steps=)[^#\n]*", lambda line: f"{line[0]} steps={DEFAULT_STEPS} ", text)
@@ -60,7 +62,7 @@ class Reader(ExitStack):
     def __init__(self, folder, variables=None):
         super().__init__()
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        self.folder, self.env = folder, {**os.environ, "HOME": str(folder.parent), "PATH": path, **(variables or {})}
+        self.folder, self.env = folder, {**os.environ, **(variables or {}), "HOME": str(folder.parent), "PATH": path}
 
     def follow(self, blocks):
         for language, text in blocks:
