@@ -9,7 +9,7 @@ jax:
       sac: {batch: 128, updates_per_step: 0.5, rollout: 8, warmup: 1000, tau: 0.01, initial_temperature: 0.2}
     Pendulum-v1:
       steps: 20_000
-    Hopper-v5: &planar
+    Walker2d-v5: &planar
       num_envs: 16
       lr_schedule: linear
       sac:
@@ -21,7 +21,9 @@ jax:
         warmup: 5000
         initial_temperature: 0.01
         target_entropy: -0.5
-    Walker2d-v5: *planar
+    Hopper-v5:
+      <<: *planar
+      gamma: 0.997 # With a nearer horizon it hops faster, and falls half-way through the episode.
     Humanoid-v5: &scalar
       num_envs: 16
       lr_schedule: linear
