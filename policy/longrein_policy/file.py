@@ -113,11 +113,12 @@ def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
         "control_period": policy.control_period,
         "origin": dict(policy.origin),
     }
-    # Any other policy stays in format 1, which keeps its version and its older readers.
+    # A file has the oldest format whose readers give the right actions. They pass over a robot, which only describes.
     has_images = any(spec.image for spec in policy.inputs) or any(isinstance(layer, Conv) for layer in policy.layers)
-    if policy.history > 1 or policy.robot or has_images:
-        robot = policy.robot and asdict(policy.robot)
-        description |= {"format_version": FORMAT_VERSION, "history": policy.history, "robot": robot}
+    if policy.history > 1 or has_images:
+        description |= {"format_version": FORMAT_VERSION, "history": policy.history, "robot": None}
+    if policy.robot:
+        description["robot"] = asdict(policy.robot)
     if policy.probes:
         for index, spec in enumerate(policy.inputs):
             arrays[f"probes.inputs.{index}"] = np.ascontiguousarray(policy.probes.observations[spec.name])

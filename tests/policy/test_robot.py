@@ -16,12 +16,19 @@ from policies import random_policy, six_joints
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-def test_the_file_keeps_every_digit_of_the_robot_and_only_then_has_format_2():
+def test_the_file_keeps_every_digit_of_the_robot():
     policy = from_bytes(to_bytes(random_policy(robot=six_joints())), "policy")
     assert policy.robot == six_joints()
     assert policy.robot.actuators[1].offset == 1 / 7
-    assert describe(policy)["format_version"] == 2
-    assert describe(replace(policy, robot=None))["format_version"] == 1
+
+
+def test_a_robot_is_only_one_more_key_of_format_1_so_that_older_readers_still_run_the_policy():
+    policy = from_bytes((FIXTURES / "policy-v1-robot.safetensors").read_bytes(), "policy")
+    assert policy.robot == six_joints()
+    description = describe(policy)
+    del description["robot"]
+    assert description == describe(replace(policy, robot=None))
+    assert description["format_version"] == 1
 
 
 def test_a_released_file_of_format_2_gives_its_actions_and_its_robot():
