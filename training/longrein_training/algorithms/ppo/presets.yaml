@@ -66,7 +66,7 @@ jax:
       steps: 22_000_000
       lr: 7.0e-4
       gamma: 0.97
-      network: {hidden: [128, 128], activation: elu, critic_obs: privileged_state}
+      network: {hidden: [128, 128], activation: elu, critic_obs: [privileged_state]}
       ppo: {gae_lambda: 0.9, entropy: 0.007, initial_std: 0.25, target_kl: 0.05}
 
 rllib:

@@ -40,7 +40,7 @@ jax:
       steps: 3_000_000
       num_envs: 64
       gamma: 0.97
-      network: {critic_obs: privileged_state}
+      network: {critic_obs: [privileged_state]}
       sac:
         critic: distributional
         n_step: 3
