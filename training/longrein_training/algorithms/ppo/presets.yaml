@@ -62,7 +62,7 @@ jax:
       steps: 3_000_000
       num_envs: 256
       ppo: {rollout: 32, minibatch: 1024, epochs: 4}
-    "playground:Go1JoystickFlatTerrain": # It needs an easier first stage: see docs/playground.md.
+    "playground:Go1JoystickFlatTerrain": # It needs easier first stages: see docs/playground.md.
       steps: 22_000_000
       lr: 7.0e-4
       gamma: 0.97
