@@ -12,6 +12,7 @@ from safetensors import safe_open
 ACTIVATIONS = {
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
     "swish": lambda x: x * (1 + np.tanh(x / 2)) / 2,
 }
 
@@ -21,8 +22,9 @@ def load(path):
         about = json.loads(file.metadata()["longrein_policy"].partition(" ")[2])
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     head, layers, normalizer = about["head"], about["layers"], about["normalizer"]
-    is_plain = all(layer["kind"] in ("dense", "activation") for layer in layers) and all(
-        layer["function"] in ACTIVATIONS for layer in layers if layer["kind"] == "activation"
+    is_plain = all(
+        layer["kind"] == "dense" or (layer.get("function") in ACTIVATIONS and layer["parameter"] in (None, 1))
+        for layer in layers
     )
     is_continuous = (
         head["kind"] == "box" and "float" in head["dtype"] and not any(i["categories"] for i in about["inputs"])

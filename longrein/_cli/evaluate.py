@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from longrein._cli.convert import import_flags
-from longrein._cli.options import address_option, json_option
+from longrein._cli.options import json_option
 from longrein_cluster.runtime.console import printable
 
 
@@ -23,7 +23,7 @@ from longrein_cluster.runtime.console import printable
 @click.option("--full-quality", is_flag=True, help="Shadows, reflections, smooth edges and more frames. Far slower.")
 @click.option("--skip-errors", is_flag=True, help="An exception in the environment ends only its episode.")
 @click.option("--gpus", default=0.0, metavar="SHARE", help="Each worker's share of a GPU. Default: none.")
-@address_option
+@click.option("--address", metavar="HOST:PORT", help="A Ray cluster. Default: RAY_ADDRESS, else local processes.")
 @json_option
 @import_flags
 def evaluate(

@@ -1,4 +1,4 @@
-"""The tuned path against Gymnasium's own environments."""
+"""Batched MuJoCo against Gymnasium's own environments."""
 
 from pathlib import Path
 
@@ -23,9 +23,9 @@ CHANGED = [
 
 
 @pytest.mark.parametrize(("name", "kwargs"), [(name, {}) for name in TASKS] + CHANGED)
-def test_the_tuned_path_matches_gymnasium_step_for_step(name, kwargs):
+def test_batched_mujoco_matches_gymnasium_step_for_step(name, kwargs):
     source = source_of(name, kwargs, 2, 2)
-    assert "tuned" in source.spec.route
+    assert "batched MuJoCo on" in source.spec.route
     ours, theirs = source.open(0), make_env(name, kwargs)
     theirs.action_space.seed(0)
 
@@ -85,7 +85,7 @@ def test_training_stops_mujocos_timers():
     assert not is_timed()
 
 
-def test_an_argument_that_the_tuned_path_cannot_honour_goes_to_gymnasium():
+def test_an_argument_that_batched_mujoco_cannot_honour_goes_to_gymnasium():
     route = source_of("Hopper-v5", {"width": 64}, 2, 1).spec.route
     assert "Gymnasium's interface" in route
     assert "env_kwargs.width" in route

@@ -1,4 +1,4 @@
-"""A user's own robot on the tuned path."""
+"""A user's own robot on batched MuJoCo."""
 
 from pathlib import Path
 

@@ -82,7 +82,7 @@ class NetworkSettings(Section):
     )
     critic_obs: Groups | None = setting(None, "The observation groups that the critic sees. Default: all.", fixed=True)
     first_features: Count | None = setting(
-        None, "New networks learn from only this many of their features, the first. Default: all.", fixed=True
+        None, "New networks use only the first N features of the observation. Default: all.", fixed=True
     )
 
     @property
@@ -108,7 +108,7 @@ class ResourceSettings(Section):
     gpus: Annotated[NonNegative, Field(le=2**16), AfterValidator(_whole_above_one)] | Literal["auto"] = setting(
         "auto", "GPUs for each trial: 0, a fraction, or a whole number. auto takes up to one if the cluster has any."
     )
-    learner_threads: Size = setting(2, "Threads for updates on a CPU. The rounding depends on it, not on the cores.")
+    learner_threads: Size = setting(2, "Threads for updates on a CPU. Rounding depends on this, not on the cores.")
 
     @property
     def devices(self) -> int:

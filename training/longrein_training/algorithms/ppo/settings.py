@@ -13,7 +13,7 @@ class PPOSettings(AlgorithmSettings):
     gae_lambda: Fraction = setting(0.95, "The trade between bias (0) and variance (1) in the advantages.")
     entropy: NonNegative = setting(0.0, "Weight of the entropy bonus.")
     max_grad_norm: Positive = setting(0.5, "Limit on the gradient's norm, for actor and critic separately.")
-    initial_std: Positive = setting(0.6, "First exploration noise, where 1 is half the action range.", fixed=True)
+    initial_std: Positive = setting(0.6, "Initial standard deviation of actions; 1 is half their range.", fixed=True)
     normalize_rewards: bool = setting(True, "Scale rewards by the spread of the discounted returns.", fixed=True)
 
     @property

@@ -19,14 +19,14 @@ class SACSettings(AlgorithmSettings):
     rollout: Count = setting(1, "Steps of each environment between calls of the compiled update.")
     warmup: Whole = setting(5000, "Steps before learning starts.", fixed=True)
     initial_std: Positive | None = setting(
-        None, "First exploration noise, with which the actor acts in the warm-up. Default: uniform actions.", fixed=True
+        None, "Initial standard deviation of actions, also in the warm-up. Default: uniform ones.", fixed=True
     )
     hold_noise: Annotated[Size, Field(le=1000)] = setting(
         1, "The most steps that one draw of exploration noise is held for.", fixed=True
     )
     buffer: Count = setting(1_000_000, "Transitions that the replay buffer holds.", fixed=True)
-    tau: Fraction = setting(0.005, "How fast the target critics follow.")
-    initial_temperature: Positive = setting(1.0, "First weight of the entropy, which then tunes itself.", fixed=True)
+    tau: Fraction = setting(0.005, "Polyak coefficient of the target critics.")
+    initial_temperature: Positive = setting(1.0, "Initial entropy coefficient (alpha), which is then learnt.", fixed=True)
     target_entropy: Number = setting(-1.0, "The entropy that the temperature aims at, for each action dimension.")
     image_shift: Annotated[Fraction, Field(le=0.5)] = setting(
         0.05, "A replayed image is shifted at random by up to this share of its sides."

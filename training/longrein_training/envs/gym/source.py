@@ -33,7 +33,7 @@ def single(made: Env, name: str) -> Env:
 
 
 def batched(made: Env, request: EnvRequest) -> EnvSource:
-    """Gymnasium's own MuJoCo tasks go on to the tuned path."""
+    """Gymnasium's own MuJoCo tasks go on to batched MuJoCo."""
     settings = request.settings
     name, env_kwargs = settings.env, settings.env_kwargs
     count, skip_errors = settings.num_envs, settings.health.skip_errors
@@ -58,7 +58,7 @@ def batched(made: Env, request: EnvRequest) -> EnvSource:
         processes = 1
     route = f"Gymnasium's interface in {processes} process{'es' * (processes > 1)}"
     if unsupported:
-        route += f", because the tuned path cannot honour env_kwargs.{unsupported[0]}"
+        route += f", because batched MuJoCo cannot honour env_kwargs.{unsupported[0]}"
     make = partial(load, name, env_kwargs, maker=request.maker)
     has_time_limit = any(isinstance(wrapper, gymnasium.wrappers.TimeLimit) for wrapper in wrappers_of(made))
     spec = replace(

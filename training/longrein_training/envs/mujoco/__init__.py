@@ -1,1 +1,1 @@
-"""The tuned path: a MujocoTask, stepped by `mujoco.batch.Batch` on the trial's cores."""
+"""Batched MuJoCo: a MujocoTask, stepped by `mujoco.batch.Batch` on the trial's cores."""

@@ -32,7 +32,7 @@ def batched(task: MujocoTask, request: EnvRequest) -> EnvSource:
     draws = process.global_generators_state() != generators
     count, skip_errors = settings.num_envs, settings.health.skip_errors
     threads = min(request.cpus, count)
-    spec = spec_of(TaskEnv(task), f"the tuned MuJoCo path on {threads} thread{'s' * (threads > 1)}", settings)
+    spec = spec_of(TaskEnv(task), f"batched MuJoCo on {threads} thread{'s' * (threads > 1)}", settings)
     robot = robot_of(lambda: TaskEnv(deepcopy(task)))  # A task may keep state of its own.
     with_noise = half_widths(task, spec.inputs)  # Noise takes an image's pixels off the whole numbers.
     inputs = tuple(replace(one, image="float32") if one.image and one in with_noise else one for one in spec.inputs)

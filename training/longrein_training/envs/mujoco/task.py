@@ -1,4 +1,4 @@
-"""The public interface for a MuJoCo robot on the tuned path."""
+"""The public interface for a robot on batched MuJoCo."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
