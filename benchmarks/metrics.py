@@ -61,7 +61,7 @@ def timed_step(trainer: longrein.Trainer) -> tuple[float, int]:
     """The seconds, and the number of metrics."""
     start = time.perf_counter()
     row = trainer.step()
-    return time.perf_counter() - start, sum(name.startswith("env/") for name in row)
+    return time.perf_counter() - start, sum(name.startswith(("env/", "reward/")) for name in row)
 
 
 def main() -> None:
