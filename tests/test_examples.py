@@ -1,4 +1,5 @@
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ from longrein_cluster.runs.status import status
 from longrein_policy.file import save_policy
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
+from longrein_policy.layers import Activation
+from longrein_policy.probes import with_own_probes
 from longrein_policy.shared.storage import Location
 from policies import random_policy
 
@@ -22,6 +25,19 @@ def test_the_bare_reader_acts_as_longrein_does(tmp_path, squash):
     act = runpy.run_path(EXAMPLES / "bare_policy.py")["load"](path)
     for observation in np.random.default_rng(0).normal(0, 20, (8, *policy.inputs[0].shape)):
         np.testing.assert_allclose(act(observation), policy.act(observation), atol=1e-5)
+
+
+def test_the_bare_reader_takes_elu_only_with_its_usual_alpha(tmp_path):
+    base, load = random_policy(hidden=(8,)), runpy.run_path(EXAMPLES / "bare_policy.py")["load"]
+    policies = {}
+    for alpha in (1, 2):
+        layers = base.layers[0], Activation("elu", alpha), base.layers[2]
+        policies[alpha] = with_own_probes(replace(base, layers=layers))
+        save_policy(policies[alpha], Location.parse(tmp_path / str(alpha)))
+    observation = np.linspace(-2, 2, 17)
+    np.testing.assert_allclose(load(tmp_path / "1")(observation), policies[1].act(observation), atol=1e-5)
+    with pytest.raises(ValueError, match="needs longrein"):
+        load(tmp_path / "2")
 
 
 def test_the_bare_reader_refuses_what_it_would_get_wrong(tmp_path):

@@ -81,6 +81,15 @@ class CallsInverse(Slide):
         return mjx.inverse(self.mjx_model, super().advance(data, action))
 
 
+class ResetsToATemplate(Slide):
+    def __init__(self, config=None, config_overrides=None):
+        super().__init__(config, config_overrides)
+        self.template = mjx.make_data(self._mj_model, impl="jax")
+
+    def reset(self, rng):
+        return self.state(self.template, {})
+
+
 class OldClip(Slide):
     def advance(self, data, action):
         return super().advance(data, jnp.clip(action, a_max=0.0))

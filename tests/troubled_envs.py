@@ -68,6 +68,17 @@ class Spike(Match):
         return observation, reward, *rest
 
 
+class Jackpot(Match):
+    """Every 50th step gives 5,000."""
+
+    steps = 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        return observation, 5000 if self.steps % 50 == 0 else reward, *rest
+
+
 class Global(Match):
     def draw(self):
         return np.random.uniform(-1, 1) if self.trouble == "numpy" else random.uniform(-1, 1)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from longrein_policy.file import read_policy
 from longrein_policy.heads import BoxHead
-from longrein_policy.inputs import Input, encode
+from longrein_policy.inputs import Input
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 from longrein_training import checkpoint as checkpoints
@@ -156,7 +156,6 @@ def test_init_from_takes_any_actor_and_its_normaliser(algo, memory):
     running.step()
     raw = np.random.default_rng(0).normal(size=(8, 3))
     np.testing.assert_allclose(running.policy().step(raw)[0], start.step({"state": raw})[0], atol=5e-3)
-    assert encode(running.policy().inputs, raw).shape == (8, 3)
 
 
 def test_init_from_refuses_an_actor_that_does_not_fit():

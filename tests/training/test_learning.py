@@ -99,9 +99,9 @@ def test_the_update_sees_what_the_rollout_saw_across_episodes_and_rollouts():
 
 
 def test_an_uneven_minibatch_leaves_the_weights_finite():
-    for minibatch in (64, 32):
+    for minibatch, size in ((64, 65), (32, 32)):
         running = trainer(f"env=Pendulum-v1 num_envs=5 ppo.rollout=13 ppo.minibatch={minibatch}")
-        assert running.engine.algorithm.minibatches.shuffle(np.random.default_rng(0)).shape[1] in (65, 32)
+        assert running.engine.algorithm.minibatches.shuffle(np.random.default_rng(0)).shape[1] == size
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(advance(running, 65).engine.algorithm.state))
 
 

@@ -55,3 +55,10 @@ def test_a_resume_goes_on_with_the_adapted_rate_unless_it_gives_another(tmp_path
 def test_it_is_refused_where_no_kl_is_measured(given, advice):
     with pytest.raises(InputError, match=f"lr_schedule=adaptive.*{advice}"):
         settings(f"env=Pendulum-v1 lr_schedule=adaptive {given}")
+
+
+def test_it_is_refused_where_the_only_gradient_step_follows_the_measurement():
+    one_epoch = f"{PPO} lr_schedule=adaptive ppo.epochs=1"
+    assert settings(f"{one_epoch} ppo.minibatch=64").lr_schedule == "adaptive"
+    with pytest.raises(InputError, match="two gradient steps"):
+        settings(f"{one_epoch} ppo.minibatch=65")

@@ -195,3 +195,11 @@ def test_iterations_without_a_value_do_not_count():
     history.end_row({"steps": 4})
     assert to_columns(history.rows)["loss"] == [3]
     assert math.isnan(history.rows[0]["never"])
+
+
+def test_a_metric_that_is_one_number_for_all_simulations_outlasts_a_divergence():
+    envs = source_of("toy_tasks:Cart", {}, 2, 1).open(0)
+    envs.reset()
+    for force in (0, 1e12, 0):
+        envs.step(np.array([[0], [force]]))
+    assert envs.take_metrics()["training"] == Total(5, 5)

@@ -105,7 +105,8 @@ def test_a_simulation_that_mujoco_resets_as_unstable_has_diverged():
 
 
 @pytest.mark.parametrize(
-    ("name", "need"), [("ReadsContacts", "uses data._impl"), ("CallsInverse", "calls mjx.inverse")]
+    ("name", "need"),
+    [("ReadsContacts", "uses data._impl"), ("CallsInverse", "calls mjx.inverse"), ("ResetsToATemplate", "resets to")],
 )
 def test_what_native_physics_cannot_serve_is_named_and_auto_takes_jax(name, need):
     with pytest.raises(InputError, match=re.escape(need)):
@@ -126,6 +127,16 @@ def test_what_native_physics_cannot_serve_is_named_and_auto_takes_jax(name, need
 )
 def test_auto_on_a_cpu(text, physics):
     assert f"physics={physics}" in env_source(EnvRequest(settings(text))).spec.route
+
+
+def test_a_mistyped_impl_is_refused():
+    with pytest.raises(InputError, match="Did you mean 'warp'"):
+        make_env("toy_physics:Slide", {"impl": "wrap"})
+
+
+def test_a_class_that_is_defined_anew_is_not_taken_for_the_earlier_one():
+    for maker in (toy_physics.Slide, toy_physics.Heavy):
+        assert type(make_env("<callable>:Task", {}, maker=maker).task.env) is maker
 
 
 def test_the_libraries_are_their_own_again_after_tracing():

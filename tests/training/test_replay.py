@@ -1,13 +1,16 @@
 """What goes into SAC's buffer: transitions over several steps, on the host and on the device."""
 
+from types import SimpleNamespace
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from longrein_training.algorithms.sac.device_replay import DeviceReplayBuffer
+from longrein_training.algorithms.sac.device_replay import DeviceReplayBuffer, replay_buffer
 from longrein_training.algorithms.sac.n_step import Steps, n_step_transitions
 from longrein_training.algorithms.sac.replay import ReplayBuffer, Transitions
-from longrein_training.algorithms.sac.reward_scale import RewardScale
+from longrein_training.algorithms.sac.reward_scale import AtomRewardScale
 
 GAMMA = 0.9
 
@@ -68,9 +71,19 @@ def test_both_buffers_keep_the_newest_rows_and_restore_each_other(capacity):
         assert replay.added == len(kept)
 
 
+def test_a_buffer_that_would_crowd_the_device_takes_its_steps_on_the_host(monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(memory_stats=lambda: {"bytes_limit": 8 * 4 * 50})])
+    small, large = (replay_buffer(capacity, 5, envs_on_device=True) for capacity in (10, 11))
+    assert (type(small), type(large)) == (DeviceReplayBuffer, ReplayBuffer)
+    large.add(Transitions.from_rows(jnp.arange(10.0).reshape(1, 2, 5), 1), np.array([[False, True]]))
+    assert large.rows[0].tolist() == [5, 6, 7, 8, 9]
+
+
 def test_the_reward_scale_is_the_returns_deviation_unless_the_largest_would_leave_the_atoms():
     true_ends = np.ones((100, 1), bool)
-    even = RewardScale.create(1).update(np.resize([2.0, -2.0], (100, 1)), true_ends, GAMMA)
+    even = AtomRewardScale.create(1).update(np.resize([2.0, -2.0], (100, 1)), true_ends, GAMMA)
     assert even.divisor == pytest.approx(2)
-    lasting = even.update(np.full((2, 1), -50.0), np.array([[False], [True]]), GAMMA)
+    lasting = even
+    for terminated in (False, True):  # A return runs on from one rollout into the next.
+        lasting = lasting.update(np.array([[-50.0]]), np.array([[terminated]]), GAMMA)
     assert lasting.divisor == pytest.approx((50 + GAMMA * 50) / 5)

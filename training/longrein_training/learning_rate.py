@@ -41,8 +41,10 @@ class LearningRate:
         if len(self._high_kls) < _FOR_ITERATIONS:
             return None
         algo = self._settings.algo
-        is_adaptive = self._settings.lr_schedule == "adaptive"
-        remedy = f"Lower '{algo}.epochs'" if is_adaptive else "Set lr_schedule=adaptive, or lower 'lr'"
+        if self._settings.lr_schedule == "adaptive":
+            remedy = f"Lower '{algo}.epochs'"
+        else:
+            remedy = "Set lr_schedule=adaptive, or lower 'lr'" if self._settings.engine == "jax" else "Lower 'lr'"
         return (
             f"the KL divergence of {_FOR_ITERATIONS} updates in a row was about {np.median(self._high_kls):.2g}, far "
             f"above the {self._target_kl:g} of '{algo}.target_kl'. Such steps can end exploration early. {remedy}."

@@ -85,7 +85,7 @@ class TrialSpec:
     def kept_frames(self) -> int:
         """Of each image, between iterations. A step that ends an episode adds two."""
         algorithm = self.settings.algorithm
-        return algorithm.buffer_size + 2 * self.settings.num_envs * (self.layout.history + algorithm.delay + 1)
+        return algorithm.buffer_size + 2 * self.settings.num_envs * (self.layout.history + algorithm.n_step_lag + 1)
 
     @property
     def frame_capacity(self) -> int:

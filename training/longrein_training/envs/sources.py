@@ -11,7 +11,8 @@ from longrein_training.envs.loading import Env, load, source_hash
 from longrein_training.envs.mjx import source as mjx_source
 
 _FOLDERS = ("gym", "mujoco", "mjx")
-_last_mjx_env: dict[str, object] = {}  # It has no state, and another would be compiled anew for each evaluation task.
+# It has no state, and another would be compiled anew for each evaluation task.
+_last_mjx_env: dict[tuple[str, EnvMaker | None], object] = {}
 
 
 class Source(Protocol):
@@ -34,7 +35,7 @@ def make_env(
     physics: str = "auto",
 ) -> Env:
     """One Gymnasium environment. This imports the module that `env` names."""
-    key = repr((env, env_kwargs))
+    key = repr((env, env_kwargs)), maker
     made = _last_mjx_env.get(key) or load(env, env_kwargs, render_mode, maker)
     if mjx_source.accepts(made):
         _last_mjx_env.clear()

@@ -48,8 +48,8 @@ class RunningMeanStd(NamedTuple):
         distance = np.abs(rows - median)
         # The first batch has nothing else to go by, so more of it counts as usual.
         spread = np.quantile(distance, 0.5 if self.samples.any() else 0.9, 0, method="lower")
-        is_batch_telling = (len(rows) >= _ENOUGH_SAMPLES) | (self.samples < _ENOUGH_SAMPLES)
-        is_usual_now = is_batch_telling & (distance <= _reach(spread))
+        has_enough_samples = (len(rows) >= _ENOUGH_SAMPLES) | (self.samples < _ENOUGH_SAMPLES)
+        is_usual_now = has_enough_samples & (distance <= _reach(spread))
         is_usual_so_far = np.abs(rows - self.mean) <= _reach(np.sqrt(self.variance))
         mean, std = np.where(self.samples > 0, [self.mean, np.sqrt(self.variance)], [median, spread])
         width = _CLIP * np.where(std > 0, std, 1)

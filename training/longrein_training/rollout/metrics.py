@@ -100,10 +100,10 @@ class MetricLog:
             elif not math.isnan(number := _number(value)):
                 self._values[name].append(number)
 
-    def add_batch(self, metrics: Mapping[str, Array]) -> None:
-        """An array for each name. It is copied, since it may be a view of the simulation."""
+    def add_batch(self, metrics: Mapping[str, Array], count: int) -> None:
+        """For each name, `count` values or one for all. They are copied, since they may be a view of the simulation."""
         for name, values in metrics.items():
-            self._values[name].append(np.array(values, np.float64))
+            self._values[name].append(np.full(count, values, np.float64))
 
     def take(self) -> dict[str, Array]:
         """Every value since the last call, by name."""

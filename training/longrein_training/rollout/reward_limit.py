@@ -7,7 +7,7 @@ import numpy as np
 from longrein_policy.layers import Array
 
 _ALWAYS_ALLOWED, _FAR, _CUT_TO = 1000, 100, 10
-_WITNESSES = 3
+_TIMES_UNTIL_USUAL = 3
 _PERIOD = 100  # Steps.
 
 
@@ -21,7 +21,7 @@ class RewardLimit:
 
     def __init__(self, envs: int) -> None:
         self.first_cut: float | None = None  # For a warning.
-        self._kept = np.full(_WITNESSES, np.nan)
+        self._kept = np.full(_TIMES_UNTIL_USUAL, np.nan)
         self._peaks = np.zeros((2, envs))  # Of the last period and of this one.
         self._age = 0
 
@@ -44,6 +44,15 @@ class RewardLimit:
             self._peaks[0], self._peaks[1] = self._peaks[1], 0
         return reward
 
+    @property
+    def usual_peak(self) -> float:
+        """NaN before the first reward."""
+        return float(self._kept[0])
+
+    def allow(self, usual_peak: float) -> None:
+        """Take on another limit's usual peak, if it is higher."""
+        self._kept = np.fmax(self._kept, usual_peak)
+
     def save(self) -> dict[str, Array]:
         return {"kept": self._kept, "peaks": self._peaks, "age": np.array(self._age)}
 
@@ -51,4 +60,4 @@ class RewardLimit:
         self._kept, self._peaks, self._age = saved["kept"].copy(), saved["peaks"].copy(), int(saved["age"])
 
     def _largest(self, peaks: Array) -> Array:
-        return np.sort(np.append(self._kept, peaks))[-_WITNESSES:]
+        return np.sort(np.append(self._kept, peaks))[-_TIMES_UNTIL_USUAL:]

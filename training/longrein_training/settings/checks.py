@@ -23,6 +23,11 @@ def check_combination(settings: Settings) -> None:
     if settings.lr_schedule == "adaptive" and settings.algorithm.kl_target is None:
         others = algorithms_that(lambda other: "target_kl" in other.settings.model_fields)
         raise InputError(f"lr_schedule=adaptive follows a KL divergence, which {name} does not measure. Use {others}.")
+    if settings.lr_schedule == "adaptive" and settings.algorithm.takes_one_step(settings.iteration_steps):
+        raise InputError(
+            "lr_schedule=adaptive needs two gradient steps in an iteration, as the KL divergence is measured before "
+            f"each. Raise '{settings.algo}.epochs', or lower '{settings.algo}.minibatch'."
+        )
     if settings.evaluate.videos > settings.evaluate.episodes:
         raise InputError(f"'evaluate.videos' can be at most {settings.evaluate.episodes}, the number of episodes.")
     if network.memory != "none" and not algorithm.recurrent:

@@ -65,7 +65,9 @@ def _explain(key: str, problem: ErrorDetails, flat: Flat) -> str:
     if problem["type"] == "missing":
         return f"The setting {key!r} is needed, such as env=Hopper-v5."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    reason = reason.partition(", unable to parse")[0] + (", or auto" if key.endswith("pus") else "")
+    reason = reason.partition(", unable to parse")[0]
+    if key in ("resources.cpus", "resources.gpus"):
+        reason += ", or auto"
     choices = problem.get("ctx", {}).get("expected", "").split("'")[1::2]
     hint = did_you_mean(str(problem["input"]), choices)
     return f"The setting {key!r} cannot be {str(flat.get(key))[:200]!r}: {reason[0].lower()}{reason[1:]}.{hint}"

@@ -49,7 +49,7 @@ class AlgorithmSettings(Section):
         return 0
 
     @property
-    def delay(self) -> int:
+    def n_step_lag(self) -> int:
         """Steps that a transition waits for before it enters that buffer."""
         return 0
 
@@ -57,6 +57,10 @@ class AlgorithmSettings(Section):
     def kl_target(self) -> float | None:
         """What the metric `kl` should stay near, by the section's setting `target_kl`."""
         return None
+
+    def takes_one_step(self, samples: int) -> bool:
+        """Whether an iteration with this many samples has a single gradient step."""
+        return False
 
 
 class NetworkSettings(Section):

@@ -9,7 +9,7 @@ class PPOSettings(AlgorithmSettings):
     minibatch: Count = setting(512, "Samples in a gradient step; raised as needed to split a rollout evenly.")
     epochs: Size = setting(5, "Passes over each rollout.")
     clip: Positive = setting(0.2, "How far the probability ratio may move from 1.")
-    target_kl: Positive = setting(0.01, "The KL divergence of an update that lr_schedule=adaptive aims at.")
+    target_kl: Positive = setting(0.01, "The KL that lr_schedule=adaptive aims at. A far higher one gets a warning.")
     gae_lambda: Fraction = setting(0.95, "The trade between bias (0) and variance (1) in the advantages.")
     entropy: NonNegative = setting(0.0, "Weight of the entropy bonus.")
     max_grad_norm: Positive = setting(0.5, "Limit on the gradient's norm, for actor and critic separately.")
@@ -23,3 +23,6 @@ class PPOSettings(AlgorithmSettings):
     @property
     def kl_target(self) -> float:
         return self.target_kl
+
+    def takes_one_step(self, samples: int) -> bool:
+        return self.epochs == 1 and samples < 2 * self.minibatch

@@ -17,7 +17,7 @@ from longrein_training.algorithms.sac.held_noise import HeldNoise
 from longrein_training.algorithms.sac.n_step import Steps, n_step_transitions
 from longrein_training.algorithms.sac.replay import MAX_UPDATES_PER_CALL, ReplayBuffer, Transitions
 from longrein_training.algorithms.sac.replayed_images import gather_frames, most_batches
-from longrein_training.algorithms.sac.reward_scale import RewardScale
+from longrein_training.algorithms.sac.reward_scale import AtomRewardScale
 from longrein_training.algorithms.sac.settings import SACSettings
 from longrein_training.devices import compile_update
 from longrein_training.nn.distributions import SquashedGaussian
@@ -52,7 +52,7 @@ class State(NamedTuple):
     pending_updates: float  # The fraction of a gradient step that is left over.
     replay: ReplayBuffer
     waiting: Steps | None  # The last `n_step - 1` steps, whose transitions the next rollout completes.
-    reward_scale: RewardScale | None  # For a distributional critic.
+    reward_scale: AtomRewardScale | None  # For a distributional critic.
     held_noise: HeldNoise | None
 
 
@@ -104,9 +104,9 @@ class SAC:
             TrainState.create({"log": np.log(np.float32(self.settings.initial_temperature))}),
         )
         replay = replay_buffer(self.settings.buffer, trial.transition_width, envs.on_device, bool(envs.images))
-        delay = self.settings.delay
-        waiting = Steps.placeholders(delay, envs.count, trial.layout.width, self.action_size) if delay else None
-        reward_scale = RewardScale.create(envs.count) if self.settings.critic == "distributional" else None
+        lag = self.settings.n_step_lag
+        waiting = Steps.placeholders(lag, envs.count, trial.layout.width, self.action_size) if lag else None
+        reward_scale = AtomRewardScale.create(envs.count) if self.settings.critic == "distributional" else None
         held_noise = HeldNoise.create(envs.count, self.action_size) if self.settings.hold_noise > 1 else None
         self.state = State(carry, self.obs_normalizer.init_rms, 0.0, replay, waiting, reward_scale, held_noise)
         self.collector = Collector(trial, envs, self.obs_normalizer, self.actor, self.distribution.sample)

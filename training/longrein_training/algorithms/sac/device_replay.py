@@ -1,5 +1,6 @@
 """The replay buffer on a device, for a learner or environments that are there."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 
 from longrein_policy.layers import Array
 from longrein_training.algorithms.sac.replay import ReplayBuffer
+
+_MOST_OF_A_DEVICE = 1 / 8  # Of its memory, which other trials may share.
 
 
 class DeviceReplayBuffer(ReplayBuffer):
@@ -22,8 +25,10 @@ class DeviceReplayBuffer(ReplayBuffer):
 
 
 def replay_buffer(capacity: int, row_width: int, envs_on_device: bool, has_images: bool = False) -> ReplayBuffer:
-    """Frames are looked up on the host, so with images the buffer stays there."""
-    on_device = not has_images and (envs_on_device or jax.default_backend() != "cpu")
+    """It stays on the host with images, whose frames are looked up there, and if it would crowd the device."""
+    device_bytes = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)  # A CPU gives no statistics.
+    fits = 4 * capacity * row_width <= _MOST_OF_A_DEVICE * device_bytes
+    on_device = fits and not has_images and (envs_on_device or jax.default_backend() != "cpu")
     return (DeviceReplayBuffer if on_device else ReplayBuffer)(capacity, row_width)
 
 

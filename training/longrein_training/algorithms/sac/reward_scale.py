@@ -9,21 +9,21 @@ from longrein_training.algorithms.sac.critics import MAX_VALUE
 from longrein_training.nn.normalizers import RunningMeanStd, discounted_returns
 
 
-class RewardScale(NamedTuple):
+class AtomRewardScale(NamedTuple):
     return_rms: RunningMeanStd
     discounted_return: Array  # [env], since the last true end.
     largest_return: float  # In size.
 
     @staticmethod
-    def create(envs: int) -> "RewardScale":
-        return RewardScale(RunningMeanStd.create(1), np.zeros(envs), 0.0)
+    def create(envs: int) -> "AtomRewardScale":
+        return AtomRewardScale(RunningMeanStd.create(1), np.zeros(envs), 0.0)
 
-    def update(self, rewards: Array, terminated: Array, gamma: float) -> "RewardScale":
+    def update(self, rewards: Array, terminated: Array, gamma: float) -> "AtomRewardScale":
         """Both are [time, env]. A return runs on through a time limit, as the critic's values do."""
         after_true_end = np.vstack([np.zeros_like(terminated[0]), terminated[:-1]])
         returns = discounted_returns(self.discounted_return, rewards, after_true_end, gamma)
         largest = max(self.largest_return, float(np.abs(returns).max()))
-        return RewardScale(self.return_rms.update(returns[..., None]), returns[-1] * ~terminated[-1], largest)
+        return AtomRewardScale(self.return_rms.update(returns[..., None]), returns[-1] * ~terminated[-1], largest)
 
     @property
     def divisor(self) -> float:

@@ -18,7 +18,7 @@ class SACSettings(AlgorithmSettings):
     actor_every: Size = setting(1, "The actor and the temperature learn on every n-th gradient step.")
     rollout: Count = setting(1, "Steps of each environment between calls of the compiled update.")
     warmup: Whole = setting(5000, "Steps before learning starts.", fixed=True)
-    initial_std: Positive | None = setting(
+    initial_std: Annotated[Number, Field(ge=0.001, le=5)] | None = setting(
         None, "Initial standard deviation of actions, also in the warm-up. Default: uniform ones.", fixed=True
     )
     hold_noise: Annotated[Size, Field(le=1000)] = setting(
@@ -26,7 +26,7 @@ class SACSettings(AlgorithmSettings):
     )
     buffer: Count = setting(1_000_000, "Transitions that the replay buffer holds.", fixed=True)
     tau: Fraction = setting(0.005, "Polyak coefficient of the target critics.")
-    initial_temperature: Positive = setting(1.0, "Initial entropy coefficient (alpha), which is then learnt.", fixed=True)
+    initial_temperature: Positive = setting(1.0, "Initial entropy coefficient (alpha), then learnt.", fixed=True)
     target_entropy: Number = setting(-1.0, "The entropy that the temperature aims at, for each action dimension.")
     image_shift: Annotated[Fraction, Field(le=0.5)] = setting(
         0.05, "A replayed image is shifted at random by up to this share of its sides."
@@ -37,7 +37,7 @@ class SACSettings(AlgorithmSettings):
         return self.batch
 
     @property
-    def delay(self) -> int:
+    def n_step_lag(self) -> int:
         return self.n_step - 1
 
     @property

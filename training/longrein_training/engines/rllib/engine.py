@@ -55,6 +55,7 @@ class RllibEngine:
         self._env_metrics: Totals = {}
         self.divergences = Divergences(self.settings.num_envs)
         self.first_cut_reward: float | None = None
+        self._usual_reward_peak = np.nan  # The highest of any environment.
 
     def notes(self, gpus: float) -> list[str]:
         runners, learners = self.config.num_env_runners, max(self.config.num_learners, 1)
@@ -81,6 +82,7 @@ class RllibEngine:
             self._recent = self._recent.add(np.reshape(tally.finished, (-1, 3)))
             self._env_metrics = add_totals(self._env_metrics, tally.metrics)
             self.first_cut_reward = self.first_cut_reward or tally.first_cut_reward
+            self._usual_reward_peak = np.fmax(self._usual_reward_peak, tally.usual_reward_peak)
             for ending in tally.endings:
                 self.divergences.record(slot, ending)
         if not sampled.episodes:  # Every step diverged.
@@ -108,12 +110,14 @@ class RllibEngine:
     def save(self) -> dict[str, Array]:
         state = {"rllib": on_learners(self.learners, learner.save)[0], "obs_rms": self.obs_rms}
         state |= self.algorithm.state._asdict()
-        return flatten({"steps": self.steps, "recent": self._recent, "diverged": self.divergences, "learner": state})
+        health = {"diverged": self.divergences, "usual_reward_peak": self._usual_reward_peak}
+        return flatten({"steps": self.steps, "recent": self._recent, **health, "learner": state})
 
     def restore(self, saved: Mapping[str, Array]) -> list[str]:
         self.steps = unflatten(self.steps, saved, "steps")
         self._recent = unflatten(self._recent, saved, "recent")
         self.divergences.restore(Subtree(saved, "diverged"))
+        self._usual_reward_peak = float(saved.get("usual_reward_peak", np.nan))
         self.obs_rms = unflatten(self.obs_rms, saved, "learner/obs_rms")
         if error := on_learners(self.learners, learner.restore, saved=dict(Subtree(saved, "learner/rllib")))[0]:
             raise error
@@ -132,9 +136,9 @@ class RllibEngine:
         deadline = time.monotonic() + _RUNNER_PATIENCE_SECONDS
         while sampled.steps < self.settings.iteration_steps:
             rollout, steps = self.settings.algorithm.rollout, self.steps + sampled.steps
-            answers = self._ask_runners(
-                SampleRequest(weights, normalizer, rollout, self._seed, steps, watchdog.limit())
-            )
+            peak, hang_seconds = self._usual_reward_peak, watchdog.limit()
+            request = SampleRequest(weights, normalizer, peak, rollout, self._seed, steps, hang_seconds)
+            answers = self._ask_runners(request)
             for answer in answers:
                 if isinstance(answer, LongreinError):
                     raise answer

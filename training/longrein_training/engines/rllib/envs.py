@@ -40,6 +40,7 @@ class Tally:
     discounted_returns: list[float] = field(default_factory=list)  # At each step that did not diverge.
     metrics: Totals = field(default_factory=dict)
     first_cut_reward: float | None = None
+    usual_reward_peak: float = np.nan
 
 
 class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -86,4 +87,8 @@ class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def drain(self) -> Tally:
         tally, self._tally = self._tally, Tally()
-        return replace(tally, metrics=totals_of(self._metrics.take()), first_cut_reward=self._reward_limit.first_cut)
+        limit, metrics = self._reward_limit, totals_of(self._metrics.take())
+        return replace(tally, metrics=metrics, first_cut_reward=limit.first_cut, usual_reward_peak=limit.usual_peak)
+
+    def allow_rewards(self, usual_peak: float) -> None:
+        self._reward_limit.allow(usual_peak)

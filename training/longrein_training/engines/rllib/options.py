@@ -89,7 +89,8 @@ _DERIVED = {
 _READS = {
     *("env", "env_kwargs", "algo", "engine", "preset", "steps", "seeds", "num_envs"),
     *("lr", "lr_schedule", "gamma", "normalize_observations", "network.hidden", "network.activation"),
-    *("ppo.rollout", "ppo.minibatch", "ppo.initial_std", "ppo.normalize_rewards", *MAPPED["ppo"].values()),
+    *("ppo.rollout", "ppo.minibatch", "ppo.initial_std", "ppo.normalize_rewards", "ppo.target_kl"),
+    *MAPPED["ppo"].values(),
     *("sac.rollout", "sac.batch", "sac.updates_per_step", "sac.warmup", "sac.buffer", *MAPPED["sac"].values()),
     *("rllib", "health", "checkpoint", "evaluate", "objective", "track", "resources", "sweep"),
 }

@@ -21,6 +21,7 @@ from longrein_training.streams import Stream, stream
 class SampleRequest(NamedTuple):
     weights: Mapping[str, Any]
     normalizer: Normalizer
+    usual_reward_peak: float
     rollout: int
     seed: int
     steps: int  # The trial's so far, which with its seed gives the random streams.
@@ -74,6 +75,7 @@ class Runner(SingleAgentEnvRunner):
         process.seed_global_generators(seeds[0])
         self.module.set_state(request.weights)
         self.normalizer = request.normalizer
+        self.env.unwrapped.call("allow_rewards", request.usual_reward_peak)
         try:
             if not self._is_seeded:
                 self.env.reset(seed=seeds[1])

@@ -15,7 +15,7 @@ from longrein_training.envs.importable import is_importable
 from longrein_training.envs.interface import EnvRequest, EnvSource
 from longrein_training.envs.loading import Env, load, wrappers_of
 from longrein_training.envs.mujoco import builtin
-from longrein_training.envs.mujoco import source as tuned
+from longrein_training.envs.mujoco import source as mujoco_source
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
 from longrein_training.envs.user_code import user_code
@@ -48,7 +48,7 @@ def batched(made: Env, request: EnvRequest) -> EnvSource:
         is_builtin = name in builtin.TASKS and not request.maker
         unsupported = builtin.unsupported_arguments(made, env_kwargs) if is_builtin else []
         if is_builtin and not unsupported:
-            return tuned.batched(builtin.builtin_task(name, made, env_kwargs), request)
+            return mujoco_source.batched(builtin.builtin_task(name, made, env_kwargs), request)
         spec = replace(spec, robot=robot_of(lambda: made))
 
     useful = int(2 * count * step_seconds / _WORTH_SHARING_SECONDS)

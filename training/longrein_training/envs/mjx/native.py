@@ -16,7 +16,8 @@ from mujoco.batch import MODEL_FIELDS, Batch, SimulationError
 from longrein_policy.layers import Array
 from longrein_training import process
 from longrein_training.envs.health import instability
-from longrein_training.envs.mjx.slim_data import OVERFLOW, STATE_FIELDS, Fields, UnservedError
+from longrein_training.envs.mjx.slim_data import OVERFLOW, STATE_FIELDS, Fields, UnsupportedError
+from longrein_training.envs.mujoco.simulations import INSTABILITIES
 
 Sizes = Mapping[str, int]  # Of the fields that lie side by side in a row.
 # MuJoCo derives these from masses and poses. When those change, MJX and Warp leave them as they were.
@@ -35,7 +36,7 @@ class NativeEngine:
 
     def advance(self, data: Fields, model_changes: Fields, substeps: int) -> Fields:
         if unknown := [name for name in model_changes if name not in MODEL_FIELDS]:
-            raise UnservedError(f"varies model.{unknown[0]}")
+            raise UnsupportedError(f"varies model.{unknown[0]}")
         # Each array that crosses costs tens of microseconds, so the fields cross as one.
         results = {name: array for name, array in data.items() if array.size and name != OVERFLOW}
         state = {name: array for name, array in results.items() if name in STATE_FIELDS}
@@ -68,7 +69,7 @@ class NativeEngine:
                 batch.step(nstep=substeps) if substeps else batch.forward()
             rows = np.concatenate(outputs, 1, dtype=state_rows.dtype)
             # MuJoCo resets an unstable simulation, which would hide it from the health rule.
-            rows[batch.warning[:, :, 1].any(1) | (batch.status != 0)] = np.nan
+            rows[batch.warning[:, list(INSTABILITIES), 1].any(1) | (batch.status != 0)] = np.nan
         return rows.reshape(*axes, -1)
 
     def _batch(self, changes: Sizes, model_rows: Array) -> Batch:

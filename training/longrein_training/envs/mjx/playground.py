@@ -16,6 +16,7 @@ from longrein_training.envs.mjx.menagerie import robots_on_demand
 from longrein_training.envs.user_code import user_code
 
 PREFIX = "playground:"
+_IMPLS = ("jax", "warp")
 
 Randomizer = Callable[[Any, Any], tuple[Any, Any]]  # (model, keys) -> (models, their vmap axes)
 
@@ -120,6 +121,8 @@ def _overrides(config: Any, env_kwargs: Mapping[str, Any], env: str) -> dict[str
             overrides[key] = kind(value)
         elif kind in (int, float, bool, str) and type(value) is not kind:
             raise InputError(f"The setting 'env_kwargs.{key}' cannot be {value!r}: its default is {known[key]!r}.")
+        if key == "impl" and value not in _IMPLS:
+            raise InputError(f"'env_kwargs.impl' is jax or warp, not {value!r}.{did_you_mean(value, _IMPLS)}")
     return overrides
 
 

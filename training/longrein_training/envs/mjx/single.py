@@ -15,7 +15,7 @@ from longrein_policy.layers import Array
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.health import UNSTABLE, instability
 from longrein_training.envs.mjx.ctrl import ctrl_function
-from longrein_training.envs.mjx.states import from_named, is_key, is_unstable
+from longrein_training.envs.mjx.states import from_named, is_unstable, without_weak_types
 from longrein_training.envs.mjx.task import MjxTask
 
 
@@ -40,8 +40,7 @@ def _compiled(task: MjxTask) -> tuple[Any, Any]:
 
     def checked(function: Callable[..., Any], *arguments: Any) -> tuple[Any, jax.Array]:
         state = jax.tree.map(jnp.asarray, function(*arguments))
-        # A weak type that only one of the two gives would make `step` compile twice.
-        return jax.tree.map(lambda leaf: leaf if is_key(leaf) else leaf.astype(leaf.dtype), state), is_unstable(state)
+        return without_weak_types(state), is_unstable(state)
 
     return jax.jit(partial(checked, reset)), jax.jit(partial(checked, partial(repeated, step, task.action_repeat)))
 

@@ -22,7 +22,7 @@ DERIVED_FIELDS = tuple(field.name for field in mjx.Data.fields() if field.name n
 _MJX_FIELDS = {field.name for kind in (mjx.Data, mjx.DataJAX) for field in kind.fields()}
 
 
-class UnservedError(InputError):
+class UnsupportedError(InputError):
     """The task needs something that only MJX's own JAX physics gives."""
 
     def __init__(self, need: str) -> None:
@@ -82,7 +82,7 @@ class SlimData:
     def _use(self, name: str) -> None:
         if name not in self._fields:
             call = _mjx_call()
-            raise UnservedError(f"calls mjx.{call}" if call else f"uses data.{name}")
+            raise UnsupportedError(f"calls mjx.{call}" if call else f"uses data.{name}")
         self._usage.fields.add(name)
 
 

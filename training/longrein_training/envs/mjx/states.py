@@ -23,6 +23,11 @@ def is_key(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def without_weak_types(state: Any) -> Any:
+    """A checkpoint does not keep them, and `reset` and `step` may differ in them, which would compile a step twice."""
+    return jax.tree.map(lambda leaf: leaf if is_key(leaf) else leaf.astype(leaf.dtype), state)
+
+
 def named(state: Any) -> dict[str, Any]:
     return {
         f"state/{jax.tree_util.keystr(path, simple=True, separator='.')}": (

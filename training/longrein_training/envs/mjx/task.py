@@ -16,7 +16,7 @@ from longrein_training.devices import full_precision
 from longrein_training.envs.mjx.interception import Engine, Physics, intercepted
 from longrein_training.envs.mjx.native import NativeEngine
 from longrein_training.envs.mjx.playground import Randomizer, batched
-from longrein_training.envs.mjx.slim_data import DERIVED_FIELDS, Fields, UnservedError, Usage
+from longrein_training.envs.mjx.slim_data import DERIVED_FIELDS, Fields, UnsupportedError, Usage
 from longrein_training.envs.user_code import user_code
 
 _EPISODE_STEPS = 1000  # Where the config has no `episode_length`.
@@ -68,7 +68,7 @@ def task_of(env: Any, name: str, request: PhysicsRequest) -> MjxTask:
         raise InputError(f"physics={engine} uses one device. Lower 'resources.gpus', or use physics=jax.")
     try:
         with user_code(f"Running {name} on physics={engine}"):
-            return _served(task, engine, request)
+            return _with_engine(task, engine, request)
     except InputError as error:
         if request.name != "auto" or not has_jax_model:
             raise
@@ -86,7 +86,7 @@ def _fastest_engine(model: mujoco.MjModel, request: PhysicsRequest, has_jax_mode
     return "native" if has_contacts or model.nv > _MOST_JAX_DOFS or not has_jax_model else "jax"
 
 
-def _served(task: MjxTask, name: str, request: PhysicsRequest) -> MjxTask:
+def _with_engine(task: MjxTask, name: str, request: PhysicsRequest) -> MjxTask:
     model = task.env.mj_model
     engine: Engine = NativeEngine(model, request.threads) if name == "native" else _NoEngine()
     usage = _trace(replace(task, physics=Physics(engine, model, DERIVED_FIELDS, Usage())), request.randomizer)
@@ -108,15 +108,18 @@ class _NoEngine:
 def _trace(task: MjxTask, randomizer: Randomizer | None) -> Usage:
     """Tracing takes every branch, so it sees all that a task will ever read. Nothing is compiled."""
 
-    def first_step() -> Any:
+    def first_states() -> tuple[Any, Any]:
         keys, reset, step = np.zeros(2, np.uint32), task.env.reset, task.env.step
         if randomizer:
             keys = np.zeros((2, 2), np.uint32)
             reset, step = batched(task.env, randomizer, keys)
-        return step(reset(jnp.asarray(keys)), jnp.zeros((*keys.shape[:-1], task.env.action_size)))
+        first = reset(jnp.asarray(keys))
+        return first, step(first, jnp.zeros((*keys.shape[:-1], task.env.action_size)))
 
     assert task.physics
-    state = jax.eval_shape(task.on_engine(first_step))
-    if isinstance(state.data, mjx.Data) or not task.physics.usage.has_stepped:
-        raise UnservedError("does not step its data by mjx.step or mujoco_playground.step")
+    first, second = jax.eval_shape(task.on_engine(first_states))
+    if isinstance(second.data, mjx.Data) or not task.physics.usage.has_stepped:
+        raise UnsupportedError("does not step its data by mjx.step or mujoco_playground.step")
+    if isinstance(first.data, mjx.Data):
+        raise UnsupportedError("resets to data that comes from neither mjx.make_data nor mjx.forward")
     return task.physics.usage

@@ -15,7 +15,7 @@ from longrein_training.envs.health import OVERFLOW_METRIC, UNSTABLE, DivergedEpi
 from longrein_training.envs.interface import Act, ActorState, Rollout, Unrolled
 from longrein_training.envs.mjx.playground import Randomizer, batched
 from longrein_training.envs.mjx.single import repeated
-from longrein_training.envs.mjx.states import fits, from_named, is_key, is_unstable, named
+from longrein_training.envs.mjx.states import fits, from_named, is_key, is_unstable, named, without_weak_types
 from longrein_training.envs.mjx.task import MjxTask
 from longrein_training.rollout.metrics import Total, Totals, add_totals, success_in
 from longrein_training.streams import Stream, stream
@@ -42,7 +42,7 @@ class MjxEnvs:
     ) -> None:
         self._task, self._inputs, self._count, self._seed, self._devices = task, inputs, count, seed, devices
         reset, self._step = map(task.on_engine, batched(task.env, randomizer, self._keys(Stream.MODELS)))
-        self._reset = jax.jit(lambda keys: devices.shard(_settled(reset(keys))))
+        self._reset = jax.jit(lambda keys: devices.shard(without_weak_types(reset(keys))))
         self._compiled = cache(lambda act: jax.jit(partial(self._unroll, act)))
         self._lengths, self._draws = np.zeros(count, np.int32), 0
         self._metrics: Totals = {}
@@ -144,7 +144,7 @@ class MjxEnvs:
             outcome = next_obs, reward, terminated, done, diverged
             row = Rollout(acted.obs, episode_start, acted.dist_params, acted.raw_action, *outcome)
             metrics = {name: jnp.where(diverged, jnp.nan, x) for name, x in self._scalar_metrics(states).items()}
-            carry = _replaced(states, spares, done), jnp.where(done, 0, lengths + 1), acted.actor_state
+            carry = _reset_where_done(states, spares, done), jnp.where(done, 0, lengths + 1), acted.actor_state
             return carry, (row, acted.action, metrics, cause)
 
         shard = self._devices.shard
@@ -157,12 +157,7 @@ class MjxEnvs:
         return shard(states), shard(rollout, 1), actions, for_host
 
 
-def _settled(states: Any) -> Any:
-    """Without weak types, which a checkpoint does not keep and which would make a rollout compile twice."""
-    return jax.tree.map(lambda leaf: leaf if is_key(leaf) else leaf.astype(leaf.dtype), states)
-
-
-def _replaced(states: Any, spares: Any, done: Any) -> Any:
+def _reset_where_done(states: Any, spares: Any, done: Any) -> Any:
     def choose(leaf: Any, spare: Any) -> Any:
         kept = leaf if is_key(leaf) else leaf.astype(spare.dtype)
         return jnp.where(done.reshape(-1, *[1] * (leaf.ndim - 1)), spare, kept)

@@ -21,7 +21,7 @@ from longrein_training.rollout.metrics import REWARD_PREFIX
 
 # A step computes these only for sensors. In a Batch they would hold zeros or another simulation's values.
 _NOT_COMPUTED = {"cacc", "cfrc_int", "qfrc_inverse", "subtree_angmom", "subtree_linvel"}
-_INSTABILITIES = {
+INSTABILITIES = {
     mujoco.mjtWarning.mjWARN_BADQPOS.value: "QPOS",
     mujoco.mjtWarning.mjWARN_BADQVEL.value: "QVEL",
     mujoco.mjtWarning.mjWARN_BADQACC.value: "QACC",
@@ -230,7 +230,7 @@ class Simulations(Batch):
         except SimulationError as error:  # The other simulations have taken their step.
             unstable = {index: f"MuJoCo failed: {self.error(index)}" for index in error.ids.tolist()}
         if np.count_nonzero(self.warning):  # [simulation, kind, (where, count)]. MuJoCo has reset those itself.
-            for kind, field in _INSTABILITIES.items():
+            for kind, field in INSTABILITIES.items():
                 for index in np.flatnonzero(self.warning[:, kind, 1]).tolist():
                     place = f"{field} at index {self.warning[index, kind, 0]}"
                     unstable.setdefault(index, f"{UNSTABLE}. MuJoCo: Nan, Inf or huge value in {place}.")

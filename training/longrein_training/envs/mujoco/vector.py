@@ -56,7 +56,7 @@ class MujocoEnvs:
             next_obs[ids], reward[ids], terminated[ids], done[ids] = self._obs[ids], 0, False, True
             is_diverged = np.isin(np.arange(len(done)), ids)
             metrics = {name: np.where(is_diverged, np.nan, values) for name, values in metrics.items()}
-        self._metrics.add_batch(metrics)
+        self._metrics.add_batch(metrics, len(done))
         self._obs, success = next_obs, self._no_success
         if done.any():
             if (reported := success_in(metrics)) is not None:
