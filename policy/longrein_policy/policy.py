@@ -110,7 +110,9 @@ class Policy:
         if not deterministic:
             warnings.warn("A Longrein policy always acts deterministically.", stacklevel=2)
         if state is not None and episode_start is not None:
-            state = np.where(np.reshape(episode_start, (*np.shape(state)[:-1], 1)), 0, state)
+            if np.ndim(episode_start):
+                episode_start = np.reshape(episode_start, (*np.shape(state)[:-1], 1))
+            state = np.where(episode_start, 0, state)
         return self.step(observation, state)
 
     def _forward(self, features: Array, state: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 import longrein as api
-from commands import FIXTURES, wait_for
+from commands import FIXTURES, free_port, wait_for
 from longrein_cluster.doctor import check_storage
 from longrein_cluster.runs import lock
 from longrein_cluster.runs.lock import LOCK_FILE, holding, is_held
@@ -178,3 +178,10 @@ def test_wrong_credentials_are_named_before_any_work(bucket, server):
             api.train({"env": "Pendulum-v1"}, bucket / "run")
     finally:
         server.request("POST", "/moto-api/reset-auth", "inf")
+
+
+def test_a_bucket_is_read_as_it_is_written_whatever_proxy_the_environment_names(bucket, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    (bucket / "file").write_bytes(b"content")
+    assert (bucket / "file").read_bytes() == b"content"

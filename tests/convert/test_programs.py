@@ -309,3 +309,18 @@ def test_damaged_torchscript_gives_a_policy_or_our_error(member, tmp_path, asser
         return rewritten(tmp_path / "f", lambda name, data: part.read_bytes() if name.endswith(member) else data)
 
     assert_survives_mutation(part, repacked, rounds=60)
+
+
+@pytest.mark.parametrize("form", ["trace", "onnx"])
+def test_the_normalizer_option_leaves_a_batch_norm_on_the_input_in_place(
+    form, tmp_path, load, observations, assert_plays
+):
+    module = seeded(nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 2)))
+    module[0].weight.data.abs_()
+    file = save(module, form, tmp_path / "actor")
+    np.savez(tmp_path / "statistics.npz", mean=np.zeros(5), var=np.ones(5))
+    with pytest.raises(InputError, match="scales the input itself"):
+        load(file, normalizer=str(tmp_path / "statistics.npz"))
+    policy, told = load(file, normalizer="none")
+    assert_plays(policy, observations(5), outputs(module, observations(5)))
+    assert "own scaling of its input stays" in told

@@ -98,3 +98,17 @@ def test_a_model_written_by_hand_in_the_layout_of_version_1(tmp_path, load, obse
     imported, told = load(tmp_path)
     assert_plays(imported, observations(3), policy["mean_layer"](policy["net"](rows)).detach().numpy())
     assert "The actor is net,mean_layer" in told
+
+
+def test_the_critics_scaler_and_a_clipped_mean_in_version_2(tmp_path, load):
+    saved_agent("separate", tmp_path)
+    file, settings = tmp_path / "checkpoints/agent_100.pt", tmp_path / "params/agent.yaml"
+    modules, config = torch.load(file), yaml.safe_load(settings.read_text())
+    modules["state_preprocessor"] = modules.pop("observation_preprocessor")
+    config["agent"]["observation_preprocessor"] = None
+    config["models"]["policy"]["clip_mean_actions"] = True
+    torch.save(modules, file)
+    settings.write_text(yaml.safe_dump(config))
+    policy, told = load(file)
+    assert policy.normalizer is None
+    assert "Actions are not clipped" in told

@@ -93,6 +93,7 @@ def test_predict_clears_the_memory_where_an_episode_starts():
     second, _ = policy.predict(observations, state, episode_start=np.array([True, False]), deterministic=True)
     assert (second[0] == first[0]).all()
     assert (second[1] != first[1]).any()
+    assert (policy.predict(observations, state, episode_start=True)[0] == first).all()
     with pytest.raises(InputError, match="is recurrent"):
         policy.act(observations)
 

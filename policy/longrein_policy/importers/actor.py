@@ -37,6 +37,7 @@ class Actor:
     algo: str | None = None
     probes: Probes | None = None  # With the actions that the tool's own runtime gave.
     robot: Robot | None = None
+    is_normalizer_a_layer: bool = False  # Then it is a part of the network, which --normalizer must not replace.
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -89,7 +90,12 @@ def complete(actor: Actor, job: Conversion, describe_env: DescribeEnv | None) ->
     actor = _with_channel_order_of(env, actor, job)
     inputs = _inputs(actor, job, env, takes)
     normalizer = actor.normalizer
-    if given := job.take("normalizer"):
+    given = job.take("normalizer")
+    if given and normalizer and actor.is_normalizer_a_layer:
+        if given != "none":
+            raise job.refuse("its network scales the input itself, and Longrein cannot put --normalizer before that.")
+        job.warnings.append("The network's own scaling of its input stays, with --normalizer none too.")
+    elif given:
         normalizer = None if given == "none" else read_normalizer(Location.parse(given), inputs, actor.normalizer_clip)
     return Policy(
         inputs=inputs,

@@ -31,6 +31,12 @@ class Conversion:
         self.used.add(option)
         return getattr(self.options, option)
 
+    def note_clip(self, limit: float) -> None:
+        if not self.options.action_bounds:
+            self.notes.append(
+                f"The environment clips actions to ±{limit}. To do that here, give --action-bounds=-{limit},{limit}."
+            )
+
     def refuse(self, problem: str) -> InputError:
         return ConversionError(f"Cannot convert {self.location}: {problem}")
 

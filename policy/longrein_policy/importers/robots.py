@@ -40,10 +40,13 @@ def with_robot(actor: Actor, job: Conversion, metadata: Mapping[str, str] | None
     if deploy:
         job.assumptions.append("deploy.yaml describes this policy's robot.")
         names = [actuator.joint for actuator in actuators] or [None] * gives
-        actuators = read("joints in deploy.yaml", _unitree_actuators, deploy, names) or actuators
+        deployed = read("joints in deploy.yaml", _unitree_actuators, deploy, names)
+        actuators = deployed or actuators
         parts = read("observations in deploy.yaml", _unitree_parts, deploy, takes, job)
         with suppress(*MALFORMED):
-            period = step if 0 < (step := float(deploy["step_dt"])) < 1e3 else period  # YAML reads 2e-2 as text.
+            step = float(deploy["step_dt"])  # YAML reads 2e-2 as text.
+            if (deployed or parts) and 0 < step < 1e3:  # If nothing else fits, the file is another robot's.
+                period = step
     if not parts and "observation_names" in stated:
         parts = read("observation's parts", _mjlab_parts, _listed(stated["observation_names"]), takes, gives, job)
     robot = Robot(tuple(actuators), tuple(parts)) if actuators or parts else None

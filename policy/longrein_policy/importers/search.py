@@ -56,6 +56,11 @@ def read_checkpoint(location: Location) -> Any:
 
 def candidates(root: Location) -> list[Location]:
     """Whatever may be a checkpoint in or below the folder, highest step first."""
+    return sorted(candidates_in(root), key=lambda place: (_step(place), natural_key(place.path)), reverse=True)
+
+
+def candidates_in(root: Location) -> list[Location]:
+    """In no order, and without reading any file."""
     found, folders, seen = [], [(root, 0)], 0
     for folder, depth in folders:
         children = folder.children()
@@ -70,7 +75,7 @@ def candidates(root: Location) -> list[Location]:
                 found.append(child)
             elif depth < _MAX_DEPTH and child.is_dir():
                 folders.append((child, depth + 1))
-    return sorted(found, key=lambda place: (_step(place), natural_key(place.path)), reverse=True)
+    return found
 
 
 def _step(location: Location) -> int:

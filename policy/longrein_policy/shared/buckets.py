@@ -108,6 +108,7 @@ def _s3_client(bucket: str, options: str) -> Any:
         retries={"total_max_attempts": 1},
         signature_version=None if session.get_credentials() else botocore.UNSIGNED,
         max_pool_connections=64,
+        proxies={},  # pyarrow, which lists and writes, does not follow http_proxy either.
     )
     region = filesystem("s3", bucket, options).region or None
     return session.create_client("s3", region_name=region, endpoint_url=endpoint, config=config)

@@ -40,9 +40,9 @@ def fields_of(node: Any) -> dict[Any, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def walk(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+def walk(node: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Every container and array in the tree's top levels, with its path, parents first."""
-    stack = [(path, node)]
+    stack: list[tuple[tuple[str, ...], Any]] = [((), node)]
     while stack:
         path, node = stack.pop()
         yield path, node

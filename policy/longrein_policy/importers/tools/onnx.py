@@ -39,7 +39,9 @@ def convert(tree: Any, job: Conversion) -> Actor | Policy:
     with reading(job.location):
         model = read_model(tree.data, job.location)
     graph = Graph(model)
-    return _own_export(graph) if METADATA_KEY in graph.metadata else with_robot(_actor(graph, job), job, graph.metadata)
+    if METADATA_KEY in graph.metadata:
+        return _own_export(graph)
+    return with_robot(replace(_actor(graph, job), is_normalizer_a_layer=True), job, graph.metadata)
 
 
 def _own_export(graph: "Graph") -> Policy:

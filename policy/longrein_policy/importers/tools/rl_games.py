@@ -85,9 +85,12 @@ def _continuous_head(params: dict[str, Any], gives: int, job: Conversion) -> tup
         return "tanh", None
     if not params:
         job.assumptions.append("The mean is clipped to -1..1 and rescaled, as by default. If not, give --head none.")
+    limit: Any = fields_of(params.get("env")).get("clip_actions")  # Isaac Lab makes this its action space.
+    has_limit = isinstance(limit, int | float) and 0 < limit < np.inf
     if fields_of(params.get("config")).get("clip_actions") is False:
+        if has_limit:
+            job.note_clip(limit)
         return "none", None
-    limit = fields_of(params.get("env")).get("clip_actions")  # Isaac Lab makes this its action space.
-    if isinstance(limit, int | float) and 0 < limit < np.inf:
+    if has_limit:
         return "rescale", BoxHead("rescale", np.full(gives, -limit), np.full(gives, limit))
     return "rescale", None

@@ -61,10 +61,8 @@ def convert(tree: Any, job: Conversion) -> Actor:
     if squash:
         scale, offset = (np.broadcast_to(array, last.bias.shape) for array in squash)
         space = BoxHead("tanh", offset - scale, offset + scale)
-    if isinstance(limit := config.get("clip_actions"), int | float) and not job.options.action_bounds:
-        job.notes.append(
-            f"The environment clips actions to ±{limit}. To do that here, give --action-bounds=-{limit},{limit}."
-        )
+    if isinstance(limit := config.get("clip_actions"), int | float):
+        job.note_clip(limit)
     groups = fields_of(config.get("obs_groups"))
     if isinstance(names := groups.get(role, groups.get("policy")), list | tuple) and len(names) > 1:
         job.assumptions.append(f"The observation is these groups, joined: {', '.join(names)[:200]}.")

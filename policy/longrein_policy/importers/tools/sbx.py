@@ -1,5 +1,6 @@
 """SBX, Stable-Baselines3 in JAX: a zip whose `data` holds the whole policy object as a pickle."""
 
+from dataclasses import replace
 from typing import Any
 
 from longrein_policy.heads import ChoiceHead
@@ -55,11 +56,15 @@ def convert(tree: Any, job: Conversion) -> Actor:
     layers = [layer for each in dense for layer in (*activation, each)][len(activation) :]
     if settings.get("use_batch_norm"):
         folded = _with_batch_norms(dense, activation, params, state["batch_stats"])
-        if normalizer or job.options.normalizer:
-            raise job.refuse("it has both VecNormalize and a batch norm on its input, which Longrein cannot express.")
+        if normalizer:
+            raise job.refuse(
+                "it has both VecNormalize and a batch norm on its input, which Longrein cannot express. "
+                "If the statistics beside it are another model's, give --normalizer none."
+            )
         layers, normalizer = list(folded.layers), folded.normalizer
     head = "argmax" if isinstance(space, ChoiceHead) else head
-    return Actor(layers, head, inputs, space, normalizer, 10.0, env=env_in_path(job), algo="ppo" if is_ppo else None)
+    actor = Actor(layers, head, inputs, space, normalizer, 10.0, env=env_in_path(job), algo="ppo" if is_ppo else None)
+    return replace(actor, is_normalizer_a_layer=bool(settings.get("use_batch_norm")))
 
 
 def _function_name(function: Any) -> str | None:

@@ -56,7 +56,9 @@ def _head(agent: dict[str, Any], model: dict[str, Any], gives: int, job: Convers
         if not output:
             raise job.refuse(f"Longrein cannot express its output, {str(model.get('output'))[:80]}.")
         bound = np.full(gives, float(output[1] or 1))
-        return ("tanh", BoxHead("tanh", -bound, bound)) if output[2] else ("none", None)
+        if output[2]:
+            return "tanh", BoxHead("tanh", -bound, bound)
+        return "clip" if model.get("clip_actions" if "Deterministic" in kind else "clip_mean_actions") else "none", None
     if job.options.head:
         return None, None
     if has_key(agent, r"critic(_1)?"):  # SAC, TD3 and DDPG.
@@ -135,10 +137,16 @@ def _normalizer(
     names = ["observation_preprocessor", "state_preprocessor"]
     if "STATES" in str(model.get("network")):
         names.reverse()
+    elif names[0] in fields_of(config.get("agent")):  # Only skrl 2 has that setting.
+        names.pop()
     for name in (name for name in names if agent.get(name)):
         scaler = StateDict(agent[name], job)
         mean, variance = scaler.take("running_mean"), scaler.take("running_variance")
         if name == "observation_preprocessor" or mean.size == takes:
+            if name != names[0] and name == "state_preprocessor" and not job.options.normalizer:
+                job.assumptions.append(
+                    "state_preprocessor is the actor's, as in skrl 1. If not, give --normalizer none."
+                )
             settings = fields_of(fields_of(config.get("agent")).get(f"{name}_kwargs"))
             std = np.sqrt(variance) + float(settings.get("epsilon", _EPSILON))
             return Normalizer(mean, std, settings.get("clip_threshold", _CLIP))

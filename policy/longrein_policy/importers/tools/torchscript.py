@@ -1,5 +1,6 @@
 """TorchScript, scripted or traced, as legged_gym, Isaac Lab and rsl_rl export it. Its code is read and never run."""
 
+from dataclasses import replace
 from typing import Any
 
 from longrein_policy.importers.actor import Actor
@@ -26,7 +27,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
         index = job.choose({f"output {number}": "" for number in range(len(outputs))})
     elif len(outputs) > 1:
         job.assumptions.append(f"The action is the first of its {len(outputs)} outputs. If not, give --network.")
-    return with_robot(_actor(outputs[index], takes), job)
+    return with_robot(replace(_actor(outputs[index], takes), is_normalizer_a_layer=True), job)
 
 
 def _actor(output: Any, takes: int) -> Actor:
