@@ -11,7 +11,9 @@ import longrein as api
 from commands import FIXTURES
 from longrein_cluster.report import write_report
 from longrein_cluster.runs.records import Run
+from longrein_cluster.tuning.preflight import checked_changes
 from longrein_policy.shared.storage import Location
+from watch.driven import new_run
 
 HARMS = {"empty": lambda file: file.write_text(""), "missing": Path.unlink}
 
@@ -67,3 +69,24 @@ def test_without_settings_either_the_error_says_what_is_left(tmp_path):
         (folder / name).write_text("")
     with pytest.raises(api.InputError, match="checkpoints can still be exported"):
         api.status(folder)
+
+
+def test_a_swept_entry_of_a_nested_argument_outlasts_a_change_to_another_and_the_loss_of_its_record(tmp_path):
+    run = new_run(tmp_path, env="toy_tasks:Cart", steps=8, sweep={"params": {"env_kwargs.weights.effort": [-1, -2]}})
+    run = run.with_changes(checked_changes(run, {"env_kwargs.weights.goal": 3}, []))
+    run.save()
+    expected = [{"weights": {"goal": 3, "effort": effort}} for effort in (-1, -2)]
+    assert [run.settings_of(trial).env_kwargs for trial in run.trials()] == expected
+
+    last = run.trials()[-1]
+    with api.Trainer({"env": "toy_tasks:Cart", "env_kwargs": expected[-1]}) as trainer:
+        trainer.save(tmp_path / f"checkpoints/{last.name}.1.1/checkpoint_000000")
+    (folder := tmp_path / "trials" / last.name).joinpath("trial.json").unlink()
+    assert run.trials()[-1].params == {"env_kwargs.weights.effort": -2}
+    assert api.load_policy(folder).env_kwargs == expected[-1]
+
+
+def test_an_entry_of_an_argument_that_is_swept_whole_cannot_be_changed(tmp_path):
+    run = new_run(tmp_path, sweep={"params": {"env_kwargs.weights": [{"a": 1}, {"a": 2}]}})
+    with pytest.raises(api.InputError, match="The sweep sets these"):
+        checked_changes(run, {"env_kwargs.weights.b": 3}, [])

@@ -10,7 +10,7 @@ from scipy.stats import trim_mean
 
 from commands import longrein
 from evaluation.kit import fill, pendulum_policy
-from longrein import InputError, resume
+from longrein import InputError, evaluate, resume
 from longrein_cluster.report import write_report
 from longrein_cluster.report.curves import curves_of
 from longrein_cluster.runs.metrics import read_metrics
@@ -140,6 +140,10 @@ def test_videos_are_embedded_from_inside_the_run_or_from_a_named_folder(tmp_path
     assert Page(write_report(run.location, tmp_path / "eval")).embedded("video/mp4") == videos
     (tmp_path / "eval").rename(tmp_path / "run/eval")
     assert Page(write_report(run.location)).embedded("video/mp4") == videos
+    evaluate(tmp_path / "run", tmp_path / "run/varied", episodes=1, videos=1, max_steps=3, vary={"g": [4.5]})
+    page = write_report(run.location)
+    assert Page(page).embedded("video/mp4")[0] == videos[0]
+    assert b"g=4.5" in page.read_bytes()
 
 
 def test_bad_input_is_refused_and_a_users_own_report_is_kept(tmp_path):

@@ -114,3 +114,13 @@ def test_the_coordinator_adds_up_each_replicas_latest_counts():
     for replica, counts in [("a", first), ("b", second), ("a", first)]:
         total = asyncio.run(coordinator.totals(replica, counts))
     assert (sum(total.buckets["arm"]), total.seconds["arm"], total.errors) == (2, 0.75, {("arm", 400): 1})
+
+
+def test_the_stamp_of_another_tools_folder_follows_the_checkpoints_below_it(tmp_path):
+    (tmp_path / "nn").mkdir()
+    stamps = []
+    for name, content in (("a.pth", "half"), ("a.pth", "the whole"), ("b.pth", "newer"), ("log.txt", "no checkpoint")):
+        (tmp_path / "nn" / name).write_text(content)
+        stamps.append(source_stamp(tmp_path))
+    assert len(set(stamps[:3])) == 3
+    assert stamps[3] == stamps[2]

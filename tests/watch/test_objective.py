@@ -117,3 +117,25 @@ def test_the_settings_are_read_as_people_type_them(text):
     given = settings(f"env=X {text} evaluate.every=off objective=\N{MINUS SIGN}kl evaluate.env_kwargs.push=1,5")
     assert (given.track, given.evaluate.every, given.objective) == (["wandb", "mlflow"], None, "-kl")
     assert given.evaluate.env_kwargs == {"push": "1,5"}
+
+
+def test_the_best_policy_is_of_the_task_as_it_is_now(tmp_path):
+    Driven(launch(run := new_run(tmp_path, objective=f"-{ERROR}"))).reach(400, {ERROR: 1}, save=True)
+    harder = run.with_changes({"env_kwargs.g": 20})
+    harder.launches.append({"changes": harder.changes, "changed_at": {"seed-0": 400}})
+    trial = Driven(launch(harder))
+    for steps, error in ((600, 3), (800, 5)):
+        trial.reach(steps, {ERROR: error}, save=steps < 800)
+    assert best_steps(run) == [600]
+
+
+def test_a_best_policy_that_is_the_only_copy_outlasts_a_change_of_objective(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise api.InputError("The cluster is too small.")
+
+    run = two_seeds(tmp_path, f"-{ERROR}")
+    monkeypatch.setattr("longrein_cluster.tuning.experiment.launch", refuse)
+    with pytest.raises(api.InputError, match="too small"):
+        api.resume(tmp_path, {"objective": "eval/return_mean", "evaluate.every": 200})
+    assert best_steps(run) == [400, 400]
+    assert run.evaluations(run.trials()[0]).policies() == [400, 800]

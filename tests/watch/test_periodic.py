@@ -127,3 +127,20 @@ def test_a_sweep_is_judged_by_evaluations_and_one_that_crashes_costs_no_training
     broken.unlink()
     assert "resuming" not in longrein("resume", "run", **options).stderr
     assert evaluated(Run.open(Location.parse(tmp_path / "run")), 2) == [(64, 2), (128, 2)]
+
+
+def test_an_evaluations_entry_of_a_nested_argument_keeps_the_others(tmp_path):
+    given = {"env_kwargs.weights.a": 1, "env_kwargs.weights.b": 2, "evaluate.env_kwargs.weights.b": 3}
+    assert new_run(tmp_path, **given).settings.evaluation_changes == {"weights": {"a": 1, "b": 3}}
+
+
+def test_where_the_best_evaluated_policy_was_deleted_the_next_takes_its_place(tmp_path):
+    supervisor = launch(run := new_run(tmp_path, evaluate=EVALUATE, objective=RETURN))
+    trial = Driven(supervisor)
+    for steps in (200, 400, 600, 800):
+        trial.reach(steps, evaluate=True)
+    settle(supervisor)
+    lowest, second, *_ = sorted((200, 400, 600, 800), key=by_plain_loop)
+    run.evaluations(run.trials()[0]).policy(lowest).remove()
+    api.resume(tmp_path, {"objective": f"-{RETURN}"})
+    assert read_policy(run.best_policy(run.trials()[0])).origin["steps"] == second

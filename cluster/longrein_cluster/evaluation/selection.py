@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from longrein_cluster.runs.checkpoints import good_checkpoints
-from longrein_cluster.runs.records import TRIAL_FILE, Run
+from longrein_cluster.runs.records import Run
+from longrein_cluster.runs.sources import is_trial_folder
 from longrein_cluster.runtime.console import say
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
@@ -17,7 +18,7 @@ def select(source: Location, each: str | None) -> Iterator[tuple[str, Location]]
         return
     if each not in ("trial", "checkpoint"):
         raise InputError(f"--each is trial or checkpoint, not {each!r}.")
-    if (source / TRIAL_FILE).is_file():
+    if is_trial_folder(source):
         run = Run.open(source.absolute().parent.parent)
         trials = [trial for trial in run.trials() if trial.name == source.absolute().name]
     else:

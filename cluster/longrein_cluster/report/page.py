@@ -1,10 +1,12 @@
 """Gathering a run's records into report.html."""
 
+import json
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, repeat
 
+from longrein_cluster.evaluation.conditions import condition_text
 from longrein_cluster.pages import check_replaceable, write_page
 from longrein_cluster.report.changes import Change, changes_of
 from longrein_cluster.report.charts import COLOURS, GREY, Series, chart
@@ -90,6 +92,7 @@ def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Locati
         },
         progress=[(_embedded("video/mp4", content), steps, video) for content, steps, video in progress],
         videos=[(_embedded("video/mp4", video), record) for video, record in videos],
+        condition_texts={r.condition: condition_text(json.loads(r.condition)) for _, r in videos if r.condition},
         filmed=filmed,
         diverged=diverged if any(diverged.values()) else None,
         warnings=_warnings(run, trials, sum(diverged.values())),

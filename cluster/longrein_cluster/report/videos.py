@@ -26,6 +26,7 @@ def choose_videos(run: Location, evaluation: Location | None) -> tuple[list[tupl
         for folder in _evaluations_in(run):
             with suppress(InputError):  # Some other tool's episodes.
                 found += _filmed(folder)
+    found.sort(key=lambda filmed: bool(filmed[1].condition))  # Those from --vary come last.
     chosen: list[tuple[bytes, Record]] = []
     room = _MOST_BYTES
     for file, record in found:

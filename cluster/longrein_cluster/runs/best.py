@@ -10,7 +10,7 @@ from longrein_cluster.runs.objective import DEFAULT
 from longrein_cluster.runs.records import Run, Trial
 from longrein_policy.file import read_policy
 from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import MissingFileError
+from longrein_policy.shared.storage import Location, MissingFileError
 from longrein_training.checkpoint import POLICY, Checkpoint
 
 
@@ -26,10 +26,12 @@ def offer_checkpoints(run: Run, trial: Trial, checkpoints: Sequence[Checkpoint])
             return details[DEFAULT]
         return objective.last([row for row in rows if row["steps"] <= details["steps"]])
 
-    record = None
+    task_start, record = _task_start(run, trial), None
+    on_this_task = [checkpoint for checkpoint in checkpoints if checkpoint.steps > task_start]
     with suppress(InputError):
-        record = score_of(read_policy(best).origin)
-    chosen = max(checkpoints, key=lambda checkpoint: objective.merit(score_of(checkpoint.manifest)))
+        origin = read_policy(best).origin
+        record = score_of(origin) if origin["steps"] > task_start or not on_this_task else None
+    chosen = max(on_this_task or checkpoints, key=lambda checkpoint: objective.merit(score_of(checkpoint.manifest)))
     if record is None or objective.merit(score_of(chosen.manifest)) > objective.merit(record):
         best.write_bytes(chosen.read(POLICY))
 
@@ -40,13 +42,42 @@ def offer_evaluated(run: Run, trial: Trial, results: Results | None = None) -> b
     if not objective.is_evaluated:
         return False
     scores = {steps: objective.in_row(result.columns) for steps, result in (results or evaluations.results()).items()}
-    ranked = sorted((objective.merit(score), steps) for steps, score in scores.items() if score is not None)
-    if ranked:
+    task_start = _task_start(run, trial)
+    ranked = sorted(
+        (steps > task_start, objective.merit(score), steps) for steps, score in scores.items() if score is not None
+    )
+    current = _steps_of(best)
+    for *_, steps in reversed(ranked):
         with suppress(MissingFileError):  # The user has made room.
-            policy = evaluations.policy(ranked[-1][1]).read_bytes()
+            policy = evaluations.policy(steps).read_bytes()
             if not best.is_file() or best.read_bytes() != policy:
                 best.write_bytes(policy)
+            break
+        if steps == current:
+            break
     return bool(ranked)
+
+
+def choose_anew(run: Run, trial: Trial, checkpoints: Sequence[Checkpoint]) -> None:
+    """For a new objective. If that is an evaluation, the best so far is evaluated too, as it may be the only copy."""
+    best = run.best_policy(trial)
+    if run.objective.is_evaluated and (steps := _steps_of(best)):
+        run.evaluations(trial).policy(steps).write_bytes(best.read_bytes())
+    offer_checkpoints(run, trial, checkpoints)
+
+
+def _steps_of(policy: Location) -> int | None:
+    try:
+        return read_policy(policy).origin["steps"]
+    except InputError:
+        return None
+
+
+def _task_start(run: Run, trial: Trial) -> int:
+    """The step of the last change to the environment's arguments, or -1. Earlier scores are of another task."""
+    prefixes = ("env_kwargs.", "evaluate.env_kwargs.") if run.objective.is_evaluated else ("env_kwargs.",)
+    changing = (launch for launch in run.launches if any(key.startswith(prefixes) for key in launch["changes"]))
+    return max((launch.get("changed_at", {}).get(trial.name, -1) for launch in changing), default=-1)
 
 
 def rescore(run: Run, trial: Trial) -> None:

@@ -3,7 +3,8 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
+from operator import getitem
 
 from longrein_cluster.runs.best import rescore
 from longrein_cluster.runs.checkpoints import good_checkpoints
@@ -13,7 +14,7 @@ from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import Checkpoint
 from longrein_training.migrations import Flat, added_settings
-from longrein_training.settings.keys import SOURCES, dotted, flat_settings, is_fixed
+from longrein_training.settings.keys import SOURCES, dotted, flat_settings, is_fixed, nested
 from longrein_training.settings.resolve import resolve, validate
 from longrein_training.settings.sweep import axes, configurations
 from longrein_training.settings.text import read_experiment
@@ -51,7 +52,7 @@ def rebuild_trial(run: Run, name: str) -> Trial | None:
         return None
     configuration, stored = int(parts[1] or 0), checkpoint.settings or {}
     if stored:
-        params = {key: stored[key] for key in axes(run.settings)}
+        params = {key: reduce(getitem, key.split("."), nested(stored)) for key in axes(run.settings)}
     elif run.settings.sweep.search == "optuna":
         raise InputError(f"The record of the trial {name} is damaged, and its checkpoint is too old to hold settings.")
     else:

@@ -67,7 +67,9 @@ class Run:
 
     def settings_of(self, trial: Trial, placed: Flat | None = None) -> "Settings":
         """What the trial trains with. `placed` are settings that follow from the cluster, for one launch alone."""
-        flat = trial.settings | self.changes | (placed or {}) | {"seeds": [trial.seed]}
+        # A change is stored as a whole nested argument, of which the sweep may have chosen one entry.
+        entries = {key: value for key, value in trial.params.items() if "env_kwargs." in key}
+        flat = trial.settings | self.changes | entries | (placed or {}) | {"seeds": [trial.seed]}
         return _validate(_unswept(flat))
 
     def swept_settings(self, params: Flat) -> "Settings":

@@ -9,7 +9,7 @@ from typing import Any
 from longrein_cluster.runs.checkpoints import good_checkpoints
 from longrein_cluster.runs.objective import Objective
 from longrein_cluster.runs.ranking import best_trial
-from longrein_cluster.runs.records import TRIAL_FILE, TUNE_FOLDER, Run, Trial
+from longrein_cluster.runs.records import TUNE_FOLDER, Run, Trial
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input
 from longrein_policy.loading import load_stored
@@ -46,7 +46,12 @@ def load_source(source: Pathlike, env_kwargs: Mapping[str, Any] | None = None, /
 def source_stamp(source: Pathlike) -> str:
     """Cheap text that changes when the source's policy may have."""
     location, _ = _locate(Location.parse(source))
-    return f"{location} {location.stat() if location.is_file() else [child.name for child in location.children()]}"
+    if location.is_file():
+        return f"{location} {location.stat()}"
+    from longrein_policy.importers.search import candidates_in
+
+    places = (place.children() if place.is_dir() else [place] for place in candidates_in(location))
+    return str(sorted((file.path, file.stat()) for files in places for file in files if file.is_file()))
 
 
 def find_checkpoint(location: Location) -> tuple[Checkpoint, list[str]] | None:
@@ -57,7 +62,7 @@ def find_checkpoint(location: Location) -> tuple[Checkpoint, list[str]] | None:
         trial = best_trial(trials, run.objective)
         by = "" if run.objective == Objective() else f" by {run.objective.text}"
         role = f", the best of {len(trials)} trials{by}," if len(trials) > 1 else ""
-    elif (location / TRIAL_FILE).is_file() and Run.is_at(location.absolute().parent.parent):
+    elif is_trial_folder(location):
         run = Run.open(location.absolute().parent.parent)
         trial, role = run.trial(location.absolute().name), ""
     else:
@@ -68,6 +73,10 @@ def find_checkpoint(location: Location) -> tuple[Checkpoint, list[str]] | None:
     if not trial or not checkpoint:
         raise InputError("\n".join([f"{location} has no good checkpoint yet.", *notes]))
     return checkpoint, [*notes, f"Using trial {trial.name}{role} at step {checkpoint.steps:,}."]
+
+
+def is_trial_folder(location: Location) -> bool:
+    return _is_part_of_run(location.absolute().parent, "trials")
 
 
 def owner_of(checkpoint: Checkpoint) -> tuple[Run, Trial] | None:

@@ -50,7 +50,8 @@ def _played(policy: Location, settings: Settings, scratch: Path) -> Outcome:
 
     asked, location = settings.evaluate, Location.parse(scratch)
     sources = [("The policy", policy)]
-    targets = load_targets(sources, asked.env_kwargs, None, {"env": settings.env}, settings.health.skip_errors)
+    changes = settings.evaluation_changes
+    targets = load_targets(sources, changes, None, {"env": settings.env}, settings.health.skip_errors)
     folder, warning = Folder(location, targets, range(asked.episodes), asked.videos, False), None
     for batch in folder.missing(workers=1):
         episodes, failure = play_batch(batch)

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from longrein_cluster.runs.best import offer_checkpoints, rescore
+from longrein_cluster.runs.best import choose_anew, rescore
 from longrein_cluster.runs.checkpoints import good_checkpoints
 from longrein_cluster.runs.lock import LOCK_FILE, Hold, holding
 from longrein_cluster.runs.metrics import read_rows, repair_metrics
@@ -112,7 +112,10 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
         sources = read_policies(current.source_copies)
         specs = check_trials(current, sources)
         if any(key.startswith("env_kwargs.") for key in changed):
-            check_same_spaces(check_trials(earlier, sources), specs)
+            others = {key: value for key, value in changed.items() if not key.startswith("env_kwargs.")}
+            check_same_spaces(check_trials(earlier.with_changes(others), sources), specs)
+        files = [earlier.best_policy(trial) for trial in trials] if "objective" in changed else []
+        best_policies = [(file, file.read_bytes()) for file in files if file.is_file()]
         try:
             _continue(current, changed, specs, address, hold)
         except InputError:  # The cluster refused the request, so its changes must not stay.
@@ -120,6 +123,8 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
                 for added in {trial.name for trial in current.trials()} - {trial.name for trial in trials}:
                     (location / "trials" / added).remove()
                 _record(earlier, trials)
+                for file, content in best_policies:
+                    file.write_bytes(content)
             raise
     return _outcome(current)
 
@@ -171,13 +176,13 @@ def _apply_objective(run: Run, trials: list[Trial]) -> None:
     objective, attempts = run.objective, run.attempts()
     stale = [trial for trial in trials if trial.objective != objective.text]
     concurrently(partial(rescore, run), stale)
-    if trials and not scores_of(trials, objective):
+    if stale and not scores_of(trials, objective):  # With the same objective, the environment may have been mended.
         furthest = max(trials, key=lambda trial: trial.saved_steps)
         if reason := why_missing(run.settings_of(furthest), read_rows(run, furthest)):
             raise InputError(reason)
 
     def apply(trial: Trial) -> None:
-        offer_checkpoints(run, trial, list(good_checkpoints(attempts[trial.name])))
+        choose_anew(run, trial, list(good_checkpoints(attempts[trial.name])))
         run.save_trial(trial)
 
     concurrently(apply, stale)

@@ -50,7 +50,7 @@ def check_trials(run: Run, sources: Mapping[str, Policy]) -> list[TrialSpec]:
 def _check_evaluation(settings: Settings) -> None:
     if settings.evaluate.every and settings.evaluate.env_kwargs:
         try:
-            make_env(settings.env, settings.env_kwargs | settings.evaluate.env_kwargs).close()
+            make_env(settings.env, settings.env_kwargs | settings.evaluation_changes).close()
         except InputError as error:
             raise InputError(f"With 'evaluate.env_kwargs': {error}") from None
 
@@ -97,7 +97,7 @@ def checked_changes(run: Run, given: Flat, trials: list[Trial]) -> Flat:
     def refusal(reason: str, *keys: str) -> InputError:
         return InputError("\n".join([reason, *(lines.get(key, f"  {key}: {given.get(key)} now") for key in keys)]))
 
-    if swept := [key for key in given if key in after.sweep.params]:
+    if swept := [key for key in given if any(f"{key}.".startswith(f"{axis}.") for axis in after.sweep.params)]:
         raise refusal("The sweep sets these for each trial:", *swept)
     if not set(before.seeds) <= set(after.seeds):
         raise refusal("A resume can add seeds but not remove any.", "seeds")

@@ -246,7 +246,8 @@ class Supervisor:
         for attempt, steps, outcome in self.evaluator.finished():
             result, name = outcome.result, attempt.trial.name
             attempt.metrics.results = attempt.metrics.results | {steps: result}
-            self._score(attempt)
+            if self.run.objective.is_evaluated:
+                self._score(attempt)
             self._check_objective(attempt)
             self.recorder.evaluated(attempt, steps, outcome)
             if outcome.warning:

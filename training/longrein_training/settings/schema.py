@@ -33,6 +33,12 @@ def _whole_above_one(value: float) -> float:
     return value
 
 
+def _laid_over(below: Any, above: Any) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {name: _laid_over(below.get(name), value) for name, value in above.items()}
+
+
 class AlgorithmSettings(Section):
     """What the section of every algorithm has."""
 
@@ -195,6 +201,11 @@ class Settings(Section):
     def asked_physics(self) -> str:
         is_jax_meant = self.legacy.auto_physics_is_jax or self.env_kwargs.get("impl") == "jax"
         return "jax" if self.physics == "auto" and is_jax_meant else self.physics
+
+    @property
+    def evaluation_changes(self) -> dict[str, Any]:
+        """`evaluate.env_kwargs`, where a nested argument keeps the entries that only `env_kwargs` gives."""
+        return {name: _laid_over(self.env_kwargs.get(name), value) for name, value in self.evaluate.env_kwargs.items()}
 
     @property
     def iteration_steps(self) -> int:
