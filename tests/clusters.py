@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from commands import free_port, wait_for
+from commands import free_port, is_listening, wait_for
 from longrein_cluster.runtime.head import LOCAL_ONLY, PROXY_SHIELD
 
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -58,6 +58,7 @@ class Cluster:
         ports += [f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"]
         sizes = [f"--num-cpus={cpus}", "--object-store-memory=100000000"]
         self._start("head", [RAY, "start", "--head", "--block", f"--temp-dir={self.folder}", *ports, *sizes, *options])
+        wait_for(lambda: is_listening(self.jobs_port))
 
     def start_with_autoscaler(self, idle_seconds, **kinds):
         """A head with no CPU. Each kind of worker is (resources, the most nodes), and none is up at first."""

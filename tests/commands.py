@@ -1,6 +1,7 @@
 """Running `longrein` as a user does, in a process of its own."""
 
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -44,10 +45,9 @@ _ports_given = set()
 
 
 def free_port():
-    """Never the same one twice, as its first taker may not be listening yet."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    if port in _ports_given:
+    """Its taker listens only seconds later, so it is never given twice, and lies below the ephemeral ports."""
+    port = 20_000 + secrets.randbelow(12_000)
+    if port in _ports_given or is_listening(port):
         return free_port()
     _ports_given.add(port)
     return port

@@ -76,8 +76,12 @@ def _steps_of(policy: Location) -> int | None:
 def _task_start(run: Run, trial: Trial) -> int:
     """The step of the last change to the environment's arguments, or -1. Earlier scores are of another task."""
     prefixes = ("env_kwargs.", "evaluate.env_kwargs.") if run.objective.is_evaluated else ("env_kwargs.",)
-    changing = (launch for launch in run.launches if any(key.startswith(prefixes) for key in launch["changes"]))
-    return max((launch.get("changed_at", {}).get(trial.name, -1) for launch in changing), default=-1)
+    starts = [
+        launch["changed_at"].get(trial.name, -1)
+        for launch in run.launches
+        if "changed_at" in launch and any(key.startswith(prefixes) for key in launch["changes"])
+    ]
+    return max(starts, default=-1)
 
 
 def rescore(run: Run, trial: Trial) -> None:
