@@ -70,7 +70,7 @@ def test_a_trainer_loads_a_checkpoint_whole_and_goes_on_without_starting_ray(fol
         running.save(tmp_path)
         assert running.step()["steps"] > 64
     for name, array in opened(tmp_path).arrays().items():
-        if not name.startswith(("envs/default/", "usual_reward_peak")):  # Earlier versions did not store these.
+        if not name.startswith("envs/default/"):  # The task's own model, which earlier versions did not store.
             np.testing.assert_array_equal(array, half.arrays()[name], err_msg=name)
     with longrein.Trainer.load(tmp_path) as again:
         assert again.policy().inputs == read_policy(half.policy).inputs

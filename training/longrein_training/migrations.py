@@ -48,6 +48,7 @@ def _health(old: Arrays) -> dict[str, Array]:
         "reward_limit/kept": np.full(3, np.nan),
         "reward_limit/peaks": np.zeros((2, envs)),
         "reward_limit/age": np.array(0),
+        "usual_reward_peak": np.array(np.nan),
     }
 
 

@@ -46,14 +46,13 @@ def offer_evaluated(run: Run, trial: Trial, results: Results | None = None) -> b
     ranked = sorted(
         (steps > task_start, objective.merit(score), steps) for steps, score in scores.items() if score is not None
     )
-    current = _steps_of(best)
     for *_, steps in reversed(ranked):
         with suppress(MissingFileError):  # The user has made room.
             policy = evaluations.policy(steps).read_bytes()
             if not best.is_file() or best.read_bytes() != policy:
                 best.write_bytes(policy)
             break
-        if steps == current:
+        if steps == _steps_of(best):
             break
     return bool(ranked)
 
