@@ -150,12 +150,6 @@ class Trainer:
                 "an episode diverged. Such episodes end there, nothing is learnt from that step, and `diverged` counts "
                 f"them. Trainer.load(...).first_diverged gives this one. {first}",
             )
-        if reward := self.engine.first_cut_reward:
-            self._warn_once(
-                "reward",
-                f"a reward of {reward:.3g} is far beyond all others, so it was cut for learning. "
-                "Rewards of that size pass once they have recurred.",
-            )
         if warning := self._lr.warning:
             self._warn_once("kl", warning)
         is_endless = not (self.trial.env.has_time_limit or row["episodes"] or row["diverged"])
