@@ -1,9 +1,11 @@
 """Files on a local disk or in object storage, behind one small path type. Only URIs load pyarrow."""
 
 import errno
+import fcntl
 import os
 import re
 import shutil
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,13 @@ from longrein_policy.shared.errors import InputError, LongreinError
 _SCHEMES = ("s3", "gs")
 _REQUESTS_AT_ONCE = 16
 _SPARE_BYTES = 2**20
+_LITTER = re.compile(
+    r"\.DS_Store|\._.*|\.localized|Icon\r|\.Spotlight-V100|\.fseventsd|\.Trashes|\.TemporaryItems"  # macOS
+    r"|(eh)?Thumbs\.db|desktop\.ini|\$RECYCLE\.BIN|System Volume Information"  # Windows
+    r"|lost\+found|\.directory|\.Trash-\d+|\.nfs[0-9a-f]+"  # Linux
+    r"|\.[0-9a-f]{32}\.partial",  # A write of ours that was killed.
+    re.IGNORECASE,
+)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -113,6 +122,10 @@ class Location:
             return [self / name for name in sorted(_buckets().names_in(self.filesystem, self.path))]
         return []
 
+    def contents(self) -> list[Self]:
+        """List the folder's children without the litter, so that a folder with only `.DS_Store` counts as empty."""
+        return [child for child in self.children() if not is_litter(child.name)]
+
     def read_start(self, most: int) -> bytes:
         """At most so many of the file's first bytes."""
         with self.explained("read"):
@@ -143,11 +156,11 @@ class Location:
     def write_bytes(self, data: bytes) -> None:
         with self.explained("write"):
             if not self.is_local:
-                try:
-                    with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-                        stream.write(data)
-                except FileNotFoundError:
-                    raise InputError(f"Cannot write {self}: there is no such bucket. Create it first.") from None
+                # pyarrow stores even a stream that Ctrl-C has cut short, and only the main thread takes signals.
+                if threading.current_thread() is threading.main_thread():
+                    concurrently(self._upload, [data])
+                else:
+                    self._upload(data)
                 return
             path = Path(self.path)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -156,7 +169,7 @@ class Location:
                 with partial.open("wb") as file:
                     file.write(data)
                     file.flush()
-                    os.fsync(file.fileno())
+                    _flush_to_disk(file.fileno())
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
@@ -169,15 +182,15 @@ class Location:
         else:
             self.write_bytes(self.read_bytes() + data)
 
-    def sync(self) -> None:
-        """Make a local folder and its files survive a loss of power."""
+    def sync(self, *, names_only: bool = False) -> None:
+        """Make a local folder and its files survive a loss of power. After `write_bytes`, only the names need it."""
         if not self.is_local:
             return
         with self.explained("write"):
-            for location in [*self.children(), self, self.parent]:
+            for location in [self] if names_only else [*self.contents(), self, self.parent]:
                 descriptor = os.open(location.path, os.O_RDONLY)
                 try:
-                    os.fsync(descriptor)
+                    _flush_to_disk(descriptor)
                 finally:
                     os.close(descriptor)
 
@@ -203,6 +216,13 @@ class Location:
             target.write_bytes(self.read_bytes())
         return target
 
+    def _upload(self, data: bytes) -> None:
+        try:
+            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
+                stream.write(data)
+        except FileNotFoundError:
+            raise InputError(f"Cannot write {self}: there is no such bucket. Create it first.") from None
+
     def _info(self) -> Any:
         return self.filesystem.get_file_info(self.path)
 
@@ -223,6 +243,20 @@ def concurrently(function: Callable[[Item], Result], items: Iterable[Item]) -> l
     """For work that waits on storage, where a request may take tens of milliseconds."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(function, items))
+
+
+def is_litter(name: str) -> bool:
+    """Tell whether a file of this name is one that an operating system, or a killed write, leaves in any folder."""
+    return bool(_LITTER.fullmatch(name))
+
+
+def _flush_to_disk(descriptor: int) -> None:
+    """Wait until the drive has stored the file. On macOS, `fsync` leaves it in the drive's cache."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with suppress(OSError):  # Network file systems do not have it.
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
 
 
 def is_disk_full(error: BaseException | None) -> bool:
