@@ -139,7 +139,8 @@ class Trainer:
     def save(self, path: Pathlike) -> None:
         """Write a checkpoint to a new folder or over an earlier one."""
         self._check_open()
-        self._trainer.snapshot().replace(Location.parse(path))
+        with ctrl_c_deferred():
+            self._trainer.snapshot().replace(Location.parse(path))
 
     def close(self) -> None:
         if not self._closed:

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -16,13 +15,14 @@ from longrein_policy.file import from_bytes, to_bytes
 from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location, MissingFileError
+from longrein_policy.shared.storage import Location, MissingFileError, is_litter
 from longrein_training.migrations import FORMAT_VERSION, Flat, upgrade_arrays, upgrade_settings
 
 MANIFEST, POLICY = "checkpoint.json", "policy.safetensors"
-_OUR_FILES = re.compile(r"checkpoint\.json|(policy|init|teacher|state-\d+)\.safetensors|\.[0-9a-f]{32}\.partial")
+NEXT = "checkpoint.next.json"  # The manifest of a save that is under way, or was cut short.
 _FILE_BYTES = 2**24  # Arrays are spread over files of about this size, so only one file is in memory at a time.
 _QUICK_BYTES = 2**22
+Manifest = dict[str, Any]
 
 
 class DamagedCheckpointError(InputError):
@@ -42,6 +42,74 @@ def _canonical(manifest: Mapping[str, Any]) -> bytes:
     return json.dumps(manifest, sort_keys=True).encode()
 
 
+def _sealed(manifest: Mapping[str, Any]) -> bytes:
+    return json.dumps({**manifest, "sha256": _checksum(_canonical(manifest))}, indent=1).encode()
+
+
+def _read_manifest(file: Location) -> Manifest | None:
+    """Give the manifest in the file, or None if that is missing, changed or not ours."""
+    try:
+        manifest: Manifest = json.loads(file.read_bytes(limit=2**26))
+        if manifest.pop("sha256") != _checksum(_canonical(manifest)):
+            return None
+    except (MissingFileError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise InputError(f"The checkpoint {file.parent} is from a newer Longrein. Upgrade Longrein.")
+    return manifest
+
+
+def _entry(data: bytes, arrays: list[str]) -> dict[str, Any]:
+    return {"bytes": len(data), "sha256": _checksum(data), "arrays": arrays}
+
+
+def _free_names(stem: str, taken: Collection[str]) -> Iterator[str]:
+    return (name for index in count() if (name := f"{stem}-{index:03d}.safetensors") not in taken)
+
+
+def _stored_files(manifest: Manifest | None) -> dict[str, Any]:
+    """Give the manifest's entries by the names that their files have in the folder."""
+    return {entry.get("file", name): entry for name, entry in manifest["files"].items()} if manifest else {}
+
+
+def _holds(file: Location, entry: Mapping[str, Any]) -> bool:
+    return file.is_file() and file.stat()[0] == entry["bytes"] and _checksum(file.read_bytes()) == entry["sha256"]
+
+
+def _current_manifest(folder: Location) -> Manifest | None:
+    """Give the manifest that counts, which is NEXT from the moment when all its files are there."""
+    upcoming = _read_manifest(folder / NEXT)
+    if upcoming and all(_holds(folder / name, entry) for name, entry in reversed(_stored_files(upcoming).items())):
+        return {key: value for key, value in upcoming.items() if key != "replaces"}
+    return _read_manifest(folder / MANIFEST)
+
+
+def _settle(folder: Location) -> None:
+    """Finish a save that was cut short after it had written all its files, or else undo it."""
+    if not (folder.is_dir() and (upcoming := _read_manifest(folder / NEXT))):
+        return
+    if current := _current_manifest(folder):
+        _commit(folder, current)
+    written = [name for name, entry in _stored_files(upcoming).items() if _holds(folder / name, entry)]
+    _remove_unlisted(folder, [*written, *upcoming["replaces"]], current)
+
+
+def _commit(folder: Location, manifest: Manifest) -> None:
+    """Write the manifest. Even a loss of power keeps what came before it, and what comes after, in order."""
+    folder.sync(names_only=True)
+    (folder / MANIFEST).write_bytes(_sealed(manifest))
+    folder.sync(names_only=True)
+
+
+def _remove_unlisted(folder: Location, ours: Iterable[str], manifest: Manifest | None) -> None:
+    """End a save: remove those of our files that the manifest does not list, what killed writes left, and then NEXT."""
+    stale = set(ours) - _stored_files(manifest).keys()
+    for child in folder.children():
+        if child.name in stale or (is_litter(child.name) and child.name.endswith(".partial")):
+            child.remove()
+    (folder / NEXT).remove()
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """What a checkpoint is written from."""
@@ -53,40 +121,48 @@ class Snapshot:
 
     def write(self, folder: Path) -> None:
         """Into an empty folder that nothing reads yet."""
-        for name, data in self._files(taken=()):
+        entries = {}
+        for name, data, arrays in self._files(taken=()):
             (folder / name).write_bytes(data)
+            entries[name] = _entry(data, arrays)
+        (folder / MANIFEST).write_bytes(_sealed(self._manifest(entries)))
 
     def replace(self, folder: Location) -> None:
-        """Into a new folder, or over an earlier checkpoint, whose state stays whole until the manifest is replaced."""
-        present = [child.name for child in folder.children()]
-        ours = [name for name in present if _OUR_FILES.fullmatch(name)]
-        is_checkpoint = any(name.startswith("state-") for name in ours)
-        if folder.is_file() or (not is_checkpoint and any(not name.endswith(".partial") for name in present)):
-            raise InputError(f"{folder} exists and is not a checkpoint. Give a new or empty folder.")
-        stale = set(ours)
-        for name, data in self._files(taken=ours):
-            (folder / name).write_bytes(data)
-            stale.discard(name)
-        for name in stale:
-            (folder / name).remove()
+        """Save into a new folder or over an earlier checkpoint. Stopped anywhere, this leaves the old or the new.
 
-    def _files(self, taken: Collection[str]) -> Iterator[tuple[str, bytes]]:
-        """One at a time, with the manifest last. No file of the state has a name that is `taken`."""
-        entries: dict[str, Any] = {}
+        The new manifest comes first, under the name NEXT, so that all files of an unfinished save are known as ours.
+        The others take free names. The policy cannot, so it comes last, and replacing it is what makes NEXT count.
+        """
+        _settle(folder)
+        present = {child.name for child in folder.contents()}
+        earlier = _read_manifest(folder / MANIFEST) if present else None
+        if folder.is_file() or (present and not earlier):
+            found = f" It holds {min(present)}, which no valid {MANIFEST} lists." if present else ""
+            raise InputError(f"{folder} exists and is not a checkpoint.{found} Give a new or empty folder.")
+        # The files are made twice, as only one fits in memory at a time.
+        entries = {name: _entry(data, arrays) for name, data, arrays in self._files(present)}
+        for key in self.sources:
+            if (name := source_file(key)) in present:
+                entries[name]["file"] = next(_free_names(Path(name).stem, present))
+        manifest = self._manifest(entries)
+        (folder / NEXT).write_bytes(_sealed(manifest | {"replaces": list(_stored_files(earlier))}))
+        for name, data, _ in self._files(present):
+            if name == POLICY:
+                folder.sync(names_only=True)
+            (folder / entries[name].get("file", name)).write_bytes(data)
+        _commit(folder, manifest)
+        _remove_unlisted(folder, _stored_files(earlier), manifest)
 
-        def listed(name: str, data: bytes, arrays: list[str]) -> tuple[str, bytes]:
-            entries[name] = {"bytes": len(data), "sha256": _checksum(data), "arrays": arrays}
-            return name, data
-
-        free_names = (name for index in count() if (name := f"state-{index:03d}.safetensors") not in taken)
-        for group in self._groups():
-            data = safetensors.numpy.save({name: np.asarray(self.arrays[name], order="C") for name in group})
-            yield listed(next(free_names), data, group)
-        yield listed(POLICY, to_bytes(self.policy), [])
+    def _files(self, taken: Collection[str]) -> Iterator[tuple[str, bytes, list[str]]]:
+        """Give each file's name, bytes and arrays, with the policy last. The state's names are not among `taken`."""
+        for name, group in zip(_free_names("state", taken), self._groups(), strict=False):
+            yield name, safetensors.numpy.save({key: np.asarray(self.arrays[key], order="C") for key in group}), group
         for key, policy in self.sources.items():
-            yield listed(source_file(key), to_bytes(policy), [])
-        manifest = {"format_version": FORMAT_VERSION, **self.details, "files": entries}
-        yield MANIFEST, json.dumps({**manifest, "sha256": _checksum(_canonical(manifest))}, indent=1).encode()
+            yield source_file(key), to_bytes(policy), []
+        yield POLICY, to_bytes(self.policy), []
+
+    def _manifest(self, entries: Mapping[str, Any]) -> Manifest:
+        return {"format_version": FORMAT_VERSION, **self.details, "files": entries}
 
     def _groups(self) -> list[list[str]]:
         groups: list[list[str]] = [[]]
@@ -106,17 +182,14 @@ class Checkpoint:
     manifest: Mapping[str, Any]
 
     @staticmethod
+    def is_at(location: Location) -> bool:
+        return (location / MANIFEST).is_file() or (location / NEXT).is_file()
+
+    @staticmethod
     def open(location: Location) -> "Checkpoint":
         """Reads and checks the manifest only."""
-        try:
-            manifest = json.loads((location / MANIFEST).read_bytes(limit=2**26))
-            is_whole = manifest.pop("sha256") == _checksum(_canonical(manifest))
-        except (MissingFileError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            is_whole = False
-        if not is_whole:
+        if not (manifest := _current_manifest(location)):
             raise DamagedCheckpointError(f"The checkpoint {location} is damaged: {MANIFEST} is missing or changed.")
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise InputError(f"The checkpoint {location} is from a newer Longrein. Upgrade Longrein.")
         return Checkpoint(location, manifest)
 
     @property
@@ -138,12 +211,13 @@ class Checkpoint:
         return self.location / POLICY
 
     def check(self, *, quick: bool = False) -> None:
-        """Refuse a torn or changed checkpoint. A quick check takes large files by their size alone."""
+        """Refuse a torn or changed checkpoint. A quick check takes large files by size: it is only for listings."""
         for name, entry in self.manifest["files"].items():
             self.read(name, size_only=quick and entry["bytes"] > _QUICK_BYTES)
 
     def read(self, name: str, *, size_only: bool = False) -> bytes:
-        entry, file = self.manifest["files"][name], self.location / Path(name).name
+        entry = self.manifest["files"][name]
+        file = self.location / Path(entry.get("file", name)).name
         try:
             data = b"" if size_only else file.read_bytes()
             if (file.stat()[0] if size_only else len(data)) != entry["bytes"]:
