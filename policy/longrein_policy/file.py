@@ -17,6 +17,7 @@ from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import verify
 from longrein_policy.robot import Robot
 from longrein_policy.shared.errors import InputError
+from longrein_policy.shared.redaction import redacted
 from longrein_policy.shared.storage import Location
 
 FORMAT_VERSION = 2
@@ -109,7 +110,7 @@ def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
         "layers": [split(layer, f"layers.{index}") for index, layer in enumerate(policy.layers)],
         "head": split(policy.head, "head"),
         "env": policy.env,
-        "env_kwargs": dict(policy.env_kwargs),
+        "env_kwargs": redacted(policy.env_kwargs),
         "control_period": policy.control_period,
         "origin": dict(policy.origin),
     }

@@ -13,6 +13,7 @@ from longrein_policy.inputs import Input
 from longrein_policy.layers import Activation, Array, Conv, Dense, Layer, Recurrent
 from longrein_policy.policy import Policy
 from longrein_policy.robot import Actuator, Part, observation_parts
+from longrein_policy.shared.redaction import redacted
 
 
 def summarize(policy: Policy) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def summary_text(policy: Policy) -> str:
         ("Parameters", f"{count_parameters(policy):,}"),
         ("Hidden state", f"{policy.state_size} values" if policy.state_size else "none"),
         ("Action", _head_text(policy.head)),
-        ("Environment", f"{policy.env or 'unknown'} {dict(policy.env_kwargs) or ''}".rstrip()),
+        ("Environment", f"{policy.env or 'unknown'} {redacted(policy.env_kwargs) or ''}".rstrip()),
         ("Control period", f"{period:g} s" if period else "unknown"),
         ("Origin", ", ".join(f"{key} {value}" for key, value in origin.items()) or "unknown"),
         *((label, text) for label, texts in lists.items() for text in (texts if isinstance(texts, list) else [texts])),

@@ -13,6 +13,7 @@ from longrein_policy.inputs import Input
 from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError, did_you_mean
+from longrein_policy.shared.redaction import redacted
 
 # An environment's inputs, action head and control period, from its id.
 DescribeEnv = Callable[[str], tuple[tuple[Input, ...], Head, float | None]]
@@ -81,7 +82,7 @@ def with_options(
         )
     notes = [f"Using {options.env} in place of {policy.env}."] if policy.env else []
     if policy.env_kwargs:
-        notes.append(f"The arguments {dict(policy.env_kwargs)} belong to {policy.env}, and are left out.")
+        notes.append(f"The arguments {redacted(policy.env_kwargs)} belong to {policy.env}, and are left out.")
     if policy.env and policy.robot:
         notes.append(f"The description of the robot belongs to {policy.env}, and is left out.")
     robot = None if policy.env else policy.robot
