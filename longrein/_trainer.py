@@ -52,7 +52,8 @@ class Trainer:
         base = experiment if isinstance(experiment, Mapping) else read_experiment(Location.parse(experiment))
         env = {**base, **(overrides or {})}.get("env")
         given = _without_env(base) | _without_env(overrides or {}) | ({} if env is None else {"env": name_of(env)})
-        settings = resolve(given if seed is None else given | dotted({"seeds": [seed]}), _has_gpu)
+        maker = env if callable(env) else None
+        settings = resolve(given if seed is None else given | dotted({"seeds": [seed]}), _has_gpu, maker=maker)
         if settings.sweep.params:
             raise InputError("A Trainer is one trial, so it takes no 'sweep'. Use longrein.train.")
         if len(settings.seeds) > 1:
@@ -63,7 +64,7 @@ class Trainer:
             say(f"Warning: nothing reads {', '.join(unread)}, as a Trainer saves only when you call save().")
         if unread := [repr(key) for key in given if key.startswith(RUN_ONLY)]:
             say(f"Warning: nothing reads {', '.join(unread)}, which only longrein.train does.")
-        self._open(settings, load_sources(settings), env if callable(env) else None)
+        self._open(settings, load_sources(settings), maker)
         if settings.init_from:
             say(describe_init_from(self._trainer.trial))
 

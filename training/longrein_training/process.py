@@ -60,14 +60,16 @@ def jax_has_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
-def prepare_jax(threads: int) -> None:
-    """Fix the size of XLA's thread pool, and cache compilations. JAX reads both when the process first computes.
+def fix_xla_threads(threads: int) -> None:
+    """XLA splits sums by the size of its thread pool, so a fixed size makes them the same on any number of cores."""
+    os.environ["PJRT_NPROC"] = str(threads)
 
-    XLA splits sums by the size of its pool, so a fixed size makes them the same on any number of cores.
-    """
+
+def prepare_jax(threads: int) -> None:
+    """Fix the size of XLA's thread pool, and cache compilations. JAX reads both when the process first computes."""
     import jax
 
-    os.environ["PJRT_NPROC"] = str(threads)
+    fix_xla_threads(threads)
     if jax.config.values["jax_compilation_cache_dir"]:  # The user's own, or ours from an earlier trial.
         return
     with suppress(OSError, RuntimeError):  # No home, or one that cannot be written.

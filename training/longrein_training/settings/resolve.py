@@ -11,15 +11,25 @@ from longrein_training.algorithms import ALGORITHMS
 from longrein_training.migrations import Flat
 from longrein_training.settings.checks import check_combination
 from longrein_training.settings.keys import SECTIONS, AllSettings, dotted, nested
+from longrein_training.settings.lineage import inherited_names
 from longrein_training.settings.schema import Settings
 
 
-def resolve(given: Flat, has_gpu: Callable[[Settings], bool] = lambda settings: False) -> Settings:
-    """`has_gpu` is asked only where a GPU would change the preset."""
+def resolve(
+    given: Flat,
+    has_gpu: Callable[[Settings], bool] = lambda settings: False,
+    *,
+    maker: object = None,
+    may_import: bool = True,
+) -> Settings:
+    """Lay the given settings over the preset. `has_gpu` is asked only where a GPU would change that.
+
+    A class gets the presets of its bases. It is `maker`, or else what `env` names, if its module may be imported.
+    """
     settings = parse(given)
     if settings.preset == "auto" and _gpu_preset(settings) and has_gpu(settings):
         return resolve(given | {"preset": "gpu"})
-    return validate(_preset(settings) | given)
+    return validate(_preset(settings, inherited_names(settings, maker) if may_import else []) | given)
 
 
 def validate(flat: Flat) -> Settings:
@@ -41,7 +51,7 @@ def parse(flat: Flat) -> Settings:
         raise InputError("\n".join(problems.values())) from None
 
 
-def _preset(settings: Settings) -> Flat:
+def _preset(settings: Settings, inherited: list[str]) -> Flat:
     presets = {"auto": {}, **ALGORITHMS[settings.algo].presets.get(settings.engine, {}), "none": {}}
     if on_gpu := _gpu_preset(settings):
         presets["gpu"] = {"*": on_gpu}
@@ -54,6 +64,9 @@ def _preset(settings: Settings) -> Flat:
     for pattern, entry in presets[settings.preset].items():
         if fnmatchcase(settings.env, pattern):
             flat |= dotted(entry)
+        elif any(fnmatchcase(name, pattern) for name in inherited):
+            # A subclass may observe other things, so nothing is left out of its observation.
+            flat |= {key: value for key, value in dotted(entry).items() if key != "network.first_features"}
     return flat
 
 

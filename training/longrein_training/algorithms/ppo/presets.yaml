@@ -1,4 +1,5 @@
-# By engine and `preset`. Every entry whose pattern matches `env` applies, in order, and then the user's own settings.
+# By engine and `preset`. Every entry whose pattern matches `env`, or a base of its class, applies, in order. The
+# user's own settings come last.
 jax:
   auto:
     "*":
@@ -51,7 +52,7 @@ jax:
       num_envs: 16
       gamma: 0.9999
       ppo: {rollout: 256, minibatch: 512, epochs: 5, gae_lambda: 0.98}
-    "*:Go1Walk":
+    "longrein.robots*:Go1Walk":
       steps: 4_500_000
       num_envs: 256
       lr: 8.0e-4

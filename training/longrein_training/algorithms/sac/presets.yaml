@@ -1,4 +1,5 @@
-# By engine and `preset`. Every entry whose pattern matches `env` applies, in order, and then the user's own settings.
+# By engine and `preset`. Every entry whose pattern matches `env`, or a base of its class, applies, in order. The
+# user's own settings come last.
 jax:
   auto:
     "*":

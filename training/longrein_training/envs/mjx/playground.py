@@ -4,7 +4,7 @@ import copy
 import inspect
 import io
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from importlib import import_module
@@ -17,6 +17,7 @@ from longrein_training.envs.user_code import user_code
 
 PREFIX = "playground:"
 _IMPLS = ("jax", "warp")
+_SUITES = ("dm_control_suite", "locomotion", "manipulation")
 
 Randomizer = Callable[[Any, Any], tuple[Any, Any]]  # (model, keys) -> (models, their vmap axes)
 
@@ -60,12 +61,20 @@ def registered_randomizer(env: str) -> Randomizer:
     return found
 
 
+def tasks_among(classes: Sequence[type]) -> list[str]:
+    """List Playground's tasks that are made from one of these classes, as `env` names them."""
+    if not any(map(is_mjx, classes)):
+        return []
+    makers = {name: maker for suite in _SUITES for name, maker in getattr(_playground(), suite)._envs.items()}
+    return [PREFIX + name for name, maker in makers.items() if getattr(maker, "func", maker) in classes]
+
+
 def tuned_ppo_config(env: str) -> Any | None:
     """Playground's settings for Brax's PPO, if `env` is one of its tasks."""
     if not env.startswith(PREFIX):
         return None
     playground, name = _playground(), env.removeprefix(PREFIX)
-    for suite in ("dm_control_suite", "locomotion", "manipulation"):
+    for suite in _SUITES:
         if name in getattr(playground, suite).ALL_ENVS:
             return import_module(f"mujoco_playground.config.{suite}_params").brax_ppo_config(name)
     return None

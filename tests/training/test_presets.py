@@ -1,0 +1,69 @@
+"""Which preset an environment gets."""
+
+import sys
+from functools import partial
+
+import pytest
+from gymnasium.envs.mujoco.ant_v5 import AntEnv
+
+import longrein
+from longrein.robots import Go1Walk
+from longrein_training.settings.keys import flat_settings
+from longrein_training.settings.resolve import resolve
+from toy_envs import Toy
+
+
+class Trot(Go1Walk):
+    pass
+
+
+class SlowTrot(Trot):
+    pass
+
+
+class MyAnt(AntEnv):
+    pass
+
+
+def preset(env, **given):
+    return flat_settings(resolve({"env": env, **given})) | {"env": None}
+
+
+@pytest.mark.parametrize("env", [f"{__name__}:Trot", f"{__name__}:SlowTrot", "longrein.robots.go1:Go1Walk"])
+def test_a_subclass_gets_the_preset_of_its_base_below_the_users_settings(env):
+    assert preset(env, lr=0.5) == preset("longrein.robots:Go1Walk", lr=0.5)
+    assert (preset(env)["num_envs"], preset(env)["network.history"]) == (256, 3)
+    assert preset(env, preset="none") == preset("toy_envs:Toy", preset="none")
+
+
+def test_a_class_that_is_given_to_a_trainer_gets_the_preset_of_its_base():
+    class Local(Go1Walk):
+        pass
+
+    with longrein.Trainer({"env": partial(Local), "num_envs": 2}) as trainer:
+        assert trainer.policy().history == 3
+
+
+def test_a_name_alone_brings_no_preset(monkeypatch):
+    monkeypatch.setattr("toy_envs.Go1Walk", type("Go1Walk", (Toy,), {}), raising=False)
+    assert preset("toy_envs:Go1Walk") == preset("toy_envs:Toy")
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_a_subclass_of_gymnasiums_task_gets_its_preset_but_keeps_its_whole_observation(algo):
+    assert preset(f"{__name__}:MyAnt", algo=algo) == preset("Ant-v5", algo=algo) | {"network.first_features": None}
+
+
+def test_a_subclass_of_playgrounds_task_gets_its_preset():
+    from mujoco_playground._src.locomotion.go1.joystick import Joystick
+
+    settings = resolve({"env": "<callable>:Mine"}, maker=type("Mine", (Joystick,), {}))
+    assert flat_settings(settings) | {"env": None} == preset("playground:Go1JoystickFlatTerrain")
+
+
+def test_a_module_is_imported_for_its_preset_only_where_that_is_allowed(tmp_path, monkeypatch):
+    (tmp_path / "my_gait.py").write_text("from longrein.robots import Go1Walk\nclass Pace(Go1Walk): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    resolve({"env": "my_gait:Pace"}, may_import=False)
+    assert "my_gait" not in sys.modules
+    assert resolve({"env": "my_gait.py:Pace"}).network.history == 3
