@@ -37,6 +37,8 @@ def load(path):
 
     def act(observation):
         x = np.asarray(observation, np.float32)
+        if not np.isfinite(x).all():
+            raise ValueError("The observation holds NaN or infinity.")
         if normalizer:
             limit = normalizer["clip"] or np.inf
             x = np.clip((x - arrays["normalizer.mean"]) / arrays["normalizer.std"], -limit, limit)

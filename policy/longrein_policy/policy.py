@@ -84,8 +84,7 @@ class Policy:
     def act(self, observation: Any) -> Array:
         """The action for one observation, or the actions for a batch."""
         if self.state_size:
-            reason = "is recurrent" if self.is_recurrent else "keeps a history of observations"
-            raise InputError(f"This policy {reason}. Call `action, state = policy.step(observation, state)`.")
+            raise self._needs_state("step")
         return self._forward(encode(self.inputs, observation), _NO_STATE)[0]
 
     def step(self, observation: Any, state: Any = None) -> tuple[Array, Array | None]:
@@ -104,9 +103,16 @@ class Policy:
         return action, np.concatenate([hidden_state, past], -1)
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+        self, observation: Any, state: Any = ..., episode_start: Any = None, deterministic: bool = True
     ) -> tuple[Array, Array | None]:
-        """`step` with Stable-Baselines3's signature. `episode_start` clears the state where it is true."""
+        """Call `step` with Stable-Baselines3's signature. `episode_start` clears the state where it is true.
+
+        For a policy with a state, `state` may be left out only where `episode_start` is true.
+        """
+        if state is ...:
+            if self.state_size and (episode_start is None or not np.all(episode_start)):
+                raise self._needs_state("predict")
+            state = None
         if not deterministic:
             warnings.warn("A Longrein policy always acts deterministically.", stacklevel=2)
         if state is not None and episode_start is not None:
@@ -114,6 +120,13 @@ class Policy:
                 episode_start = np.reshape(episode_start, (*np.shape(state)[:-1], 1))
             state = np.where(episode_start, 0, state)
         return self.step(observation, state)
+
+    def _needs_state(self, method: str) -> InputError:
+        reason = "is recurrent" if self.is_recurrent else "keeps a history of observations"
+        return InputError(
+            f"This policy {reason}. Call `action, state = policy.{method}(observation, state)`, "
+            "with `state = None` at an episode's start."
+        )
 
     def _forward(self, features: Array, state: Array) -> tuple[Array, Array]:
         output, state = run_layers(self.layers, self.normalizer(features) if self.normalizer else features, state)

@@ -27,18 +27,19 @@ def ppo(tmp_path):
     return tmp_path / "ppo.cleanrl_model", lambda rows: agent.actor_mean(torch.tensor(np.float32(rows))).numpy()
 
 
-def test_continuous_ppo_warns_of_what_its_file_lacks(ppo, load, observations, assert_plays):
-    policy, told = load(ppo[0])
+def test_continuous_ppo_is_refused_until_its_statistics_are_given_or_denied(ppo, load, observations, assert_plays):
+    with pytest.raises(InputError, match=r"normalises observations.*--normalizer FILE, or --normalizer none"):
+        load(ppo[0])
+    policy, told = load(ppo[0], normalizer="none")
     assert_plays(policy, observations(3), ppo[1](observations(3)))
-    assert "does not save the statistics" in told
     assert "Actions are not clipped" in told
-    assert len(policy.origin["warnings"]) == 2
+    assert len(policy.origin["warnings"]) == 1
 
 
 def test_the_environment_in_the_folders_name_gives_the_bounds(ppo, tmp_path, load, observations, assert_plays):
     (folder := tmp_path / "runs/Pendulum-v1__ppo_continuous_action__1__1700000000").mkdir(parents=True)
     ppo[0].rename(folder / ppo[0].name)
-    policy, _ = load(tmp_path)
+    policy, _ = load(tmp_path, normalizer="none")
     assert_plays(policy, observations(3), ppo[1](observations(3)).clip(-2, 2))
     assert (policy.env, policy.control_period) == ("Pendulum-v1", 0.05)
 
@@ -55,7 +56,7 @@ def test_given_statistics_get_the_tools_clip(name, ppo, tmp_path, load, observat
 
 
 def test_a_given_head_and_key_are_applied(ppo, load, observations, assert_plays):
-    policy, told = load(ppo[0], head="tanh", action_bounds="[0],[10]", obs_key="joints")
+    policy, told = load(ppo[0], head="tanh", action_bounds="[0],[10]", obs_key="joints", normalizer="none")
     assert_plays(policy, [{"joints": row} for row in observations(3)], 5 + 5 * np.tanh(ppo[1](observations(3))))
     assert "The head is tanh, as given" in told
 
@@ -80,7 +81,7 @@ def test_a_given_head_and_key_are_applied(ppo, load, observations, assert_plays)
 )
 def test_an_option_that_cannot_hold_is_refused(options, message, ppo, load):
     with pytest.raises(InputError, match=message):
-        load(ppo[0], **options)
+        load(ppo[0], **{"normalizer": "none"} | options)
 
 
 @pytest.mark.parametrize(("name", "activation"), [("actor", nn.Tanh), ("network", nn.ReLU)])

@@ -10,8 +10,10 @@ import longrein
 from commands import FIXTURES
 from commands import longrein as command
 from longrein_policy.exporters import exporter_for
+from longrein_policy.exporters.signature import example
 from longrein_policy.file import save_policy, version_of
 from longrein_policy.heads import BoxHead, ChoiceHead
+from longrein_policy.inputs import Input
 from longrein_policy.policy import Probes
 from longrein_policy.probes import with_own_probes
 from longrein_policy.shared.storage import Location
@@ -88,6 +90,35 @@ def test_an_export_acts_as_the_policy_does(name, suffix, tmp_path, observations)
             assert ((policy.head.low <= action) & (action <= policy.head.high)).all()
     if state is not None:
         np.testing.assert_allclose(memory[0], state, atol=1e-5)
+
+
+GUARDED = {
+    "tanh": (lambda: random_policy(hidden=(4,), head=BoxHead("tanh", [-1], [1])), np.nan),
+    "two memories": (two_memories, -(2**63)),
+    "history": (POLICIES["history"], np.nan),
+    "image": (lambda: random_policy((Input((4, 4), image="float32"),), (4,), ChoiceHead((3,), dtype="uint8")), 255),
+    "whole bytes": (lambda: random_policy(hidden=(4,), head=BoxHead("rescale", [0], [255], "uint8")), -(2**63)),
+}
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+@pytest.mark.parametrize("name", GUARDED)
+def test_an_unusable_observation_gives_no_valid_action_and_spares_the_state_and_other_rows(name, suffix, tmp_path):
+    pytest.importorskip("onnxruntime" if suffix == ".onnx" else "torch")
+    policy, invalid, file = GUARDED[name][0](), GUARDED[name][1], tmp_path / f"out{suffix}"
+    file.write_bytes(*exporter_for(Location(str(file)))(policy).values())
+    run = runner(file)[2]
+    good = example(policy, 4, row=2)
+    good[len(policy.inputs) :] = run(*good)[1:]
+    expected = run(*good)
+    for index, array in enumerate(good):  # Each input in turn, and the state.
+        given = [part.copy() for part in good]
+        given[index].reshape(4, -1)[1:, -1] = [np.nan, np.inf, -np.inf] if array.dtype.kind == "f" else [2, -3, 99]
+        action, *state = run(*given)
+        np.testing.assert_array_equal(action[1:], invalid)
+        np.testing.assert_array_equal(action[0], expected[0][0])
+        if state:
+            np.testing.assert_array_equal(state[0], [expected[1][0], *given[-1][1:]])
 
 
 def test_a_released_onnx_export_still_opens():

@@ -91,7 +91,8 @@ def test_stacked_seeds_and_the_runners_statistics(tmp_path, load, observations, 
     (tmp_path / "bare").write_bytes(pickle.dumps(stacked))
     with pytest.raises(InputError, match="holds 3 networks"):
         load(tmp_path / "bare")
-    assert "this file has no statistics" in load(tmp_path / "bare", network=0)[1]
+    with pytest.raises(InputError, match=r"this file has no statistics.*--normalizer"):
+        load(tmp_path / "bare", network=0)
     stats = {"mean": np.tile(mean, (3, 16, 1)), "var": np.tile(variance, (3, 16, 1))}
     (tmp_path / "whole").write_bytes(pickle.dumps((stacked, stats)))
     assert_plays(load(tmp_path / "whole", network=2, action_bounds="-1,1")[0], rows, runs[2][1].clip(-1, 1))

@@ -50,7 +50,8 @@ def test_ppo_takes_the_highest_iteration_with_its_own_moments(tmp_path, load, ob
         assert_plays(load(source)[0], rows, expected)
     assert "untrained" in load(folder / "agent_1.pth")[1]
     (folder / "obs_moments_245.pth").unlink()
-    assert "obs_moments_245.pth is missing" in load(tmp_path)[1]
+    with pytest.raises(InputError, match=r"obs_moments_245.pth is missing.*--normalizer"):
+        load(tmp_path)
 
 
 def test_sac_is_squashed_onto_the_environments_bounds(tmp_path, load, observations, assert_plays):

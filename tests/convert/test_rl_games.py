@@ -9,6 +9,8 @@ import pytest
 import yaml
 
 from longrein import InputError
+from longrein_policy.importers.readers.files import read_file
+from longrein_policy.shared.storage import Location
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/rl_games"
 BOUNDS = {"action_bounds": "[0,-3],[10,1]"}
@@ -54,3 +56,13 @@ def test_the_settings_decide_the_head_and_may_refuse_the_network(tmp_path, load)
     params["network"]["rnn"]["concat_input"] = True
     with pytest.raises(InputError, match="concat_input"):
         loaded()
+
+
+def test_a_normaliser_that_the_settings_name_must_be_there(tmp_path, load):
+    torch = pytest.importorskip("torch")
+    shutil.copytree(FIXTURES / "ppo", tmp_path, dirs_exist_ok=True)
+    weights = read_file(Location(str(tmp_path / "nn/ppo.pth")))["model"]
+    network = {name: torch.tensor(array) for name, array in weights.items() if "a2c_network" in name}
+    torch.save({"model": network}, tmp_path / "nn/ppo.pth")
+    with pytest.raises(InputError, match=r"normalize_input.*--normalizer"):
+        load(tmp_path)

@@ -144,6 +144,9 @@ def test_new_sac_is_squashed_and_a_lone_module_warns_of_its_filter(tmp_path, loa
     with pytest.raises(InputError, match="0: default_policy\n  1: rival"):
         load(tmp_path / "all")
     assert "Network 1 is rival" in load(tmp_path / "all", network="rival")[1]
+    shutil.rmtree(tmp_path / "all/env_runner")
+    with pytest.raises(InputError, match=r"env_runner/ is missing.*--normalizer"):
+        load(tmp_path / "all", network="rival")
 
 
 def test_a_custom_connector_is_refused(tmp_path, load):

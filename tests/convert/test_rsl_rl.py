@@ -110,3 +110,11 @@ def test_edited_settings_are_read_or_reported(text, activation, tmp_path, load, 
     policy, told = load(tmp_path)
     assert policy.layers[1].function == activation
     assert ("Warning: agent.yaml" in told) == (activation == "elu")
+
+
+def test_a_normaliser_that_the_settings_name_must_be_there(tmp_path, load, observations):
+    state, settings, _ = make(observations(5), obs_normalization=False)
+    save(tmp_path, {"actor_state_dict": state}, {"actor": settings | {"obs_normalization": True}})
+    with pytest.raises(InputError, match=r"ask for a normaliser.*--normalizer"):
+        load(tmp_path)
+    assert load(tmp_path, normalizer="none")[0].normalizer is None

@@ -144,7 +144,8 @@ def test_each_model_in_a_zoo_folder_gets_its_own_statistics(tmp_path, load):
 def test_missing_or_unclear_statistics_are_never_passed_over(tmp_path, load):
     model = make(sb3.PPO, normalize={}).learn(1)
     model.save(tmp_path / "model.zip")
-    assert "vecnormalize.pkl is missing" in load(tmp_path)[0].origin["warnings"][0]
+    with pytest.raises(InputError, match=r"vecnormalize.pkl is missing.*--normalizer"):
+        load(tmp_path)
     for name in ("a.pkl", "b.pkl"):
         model.get_vec_normalize_env().save(tmp_path / name)
     with pytest.raises(InputError, match="--normalizer"):
@@ -153,6 +154,22 @@ def test_missing_or_unclear_statistics_are_never_passed_over(tmp_path, load):
     assert load(tmp_path, normalizer="none")[0].normalizer is None
     (tmp_path / "vecnormalize.pkl").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(InputError, match="Git LFS"):
+        load(tmp_path)
+
+
+def test_the_zoos_settings_tell_whether_statistics_are_needed(tmp_path, load):
+    make(sb3.SAC).save(tmp_path / "model.zip")
+    (tmp_path / "config.yml").write_text("normalize: true")
+    with pytest.raises(InputError, match=r"vecnormalize.pkl is missing"):
+        load(tmp_path)
+    (tmp_path / "config.yml").write_text("normalize: dict(norm_obs=False, norm_reward=True)")
+    assert load(tmp_path)[0].normalizer is None
+
+
+def test_a_model_trained_on_raw_observations_does_not_take_anothers_statistics(tmp_path, load):
+    make(sb3.PPO).learn(1).save(tmp_path / "model.zip")
+    make(sb3.PPO, normalize={}).get_vec_normalize_env().save(tmp_path / "vecnormalize.pkl")
+    with pytest.raises(InputError, match=r"without VecNormalize.*--normalizer none"):
         load(tmp_path)
 
 

@@ -85,6 +85,9 @@ def test_without_its_settings_it_assumes_or_asks(tmp_path, load, observations, a
 def test_modules_stored_separately_find_each_other(tmp_path, load, observations, assert_plays):
     agent = saved_agent("separate", tmp_path, store_separately=True)
     assert_plays(load(tmp_path)[0], observations(3), evaluated(agent, observations(3)))
+    (tmp_path / "checkpoints/observation_preprocessor_100.pt").unlink()
+    with pytest.raises(InputError, match=r"observation_preprocessor.*was not saved.*--normalizer"):
+        load(tmp_path)
 
 
 def test_a_model_written_by_hand_in_the_layout_of_version_1(tmp_path, load, observations, assert_plays):

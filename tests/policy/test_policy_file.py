@@ -89,13 +89,22 @@ def test_a_discrete_observation_outside_its_range_is_refused():
 
 def test_predict_clears_the_memory_where_an_episode_starts():
     policy, observations = random_policy(memory="lstm"), np.ones((2, 17))
-    first, state = policy.predict(observations)
+    first, state = policy.predict(observations, None)
     second, _ = policy.predict(observations, state, episode_start=np.array([True, False]), deterministic=True)
     assert (second[0] == first[0]).all()
     assert (second[1] != first[1]).any()
     assert (policy.predict(observations, state, episode_start=True)[0] == first).all()
     with pytest.raises(InputError, match="is recurrent"):
         policy.act(observations)
+
+
+@pytest.mark.parametrize("kind", [{"history": 3}, {"memory": "gru"}, {"memory": "lstm"}])
+@pytest.mark.parametrize("given", [{}, {"deterministic": True}, {"episode_start": [True, False]}])
+def test_predict_never_starts_an_episode_unasked(kind, given):
+    observations, stateless = np.ones((2, 17)), random_policy()
+    with pytest.raises(InputError, match=r"action, state = policy.predict\(observation, state\)"):
+        random_policy(**kind).predict(observations, **given)
+    assert (stateless.predict(observations, **given)[0] == stateless.act(observations)).all()
 
 
 def test_the_network_gets_the_last_frames_oldest_first_and_the_first_frame_fills_them():
@@ -113,9 +122,9 @@ def test_the_network_gets_the_last_frames_oldest_first_and_the_first_frame_fills
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_predict_clears_the_history_where_an_episode_starts(memory):
     policy = random_policy(memory=memory, history=3)
-    _, state = policy.predict(np.zeros((2, 17)))
+    _, state = policy.predict(np.zeros((2, 17)), state=None)
     second, _ = policy.predict(np.ones((2, 17)), state, episode_start=np.array([True, False]))
-    fresh, _ = policy.predict(np.ones((2, 17)))
+    fresh, _ = policy.predict(np.ones((2, 17)), episode_start=np.ones(2, bool))
     assert (second[0] == fresh[0]).all()
     assert (second[1] != fresh[1]).any()
 

@@ -6,11 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from longrein_policy.exporters.summary import summarize
+from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
 from longrein_policy.probes import check_actions
 from longrein_policy.shared.errors import InputError, LongreinError
+
+GUARD = "longrein_guard"  # Begins the name of each ONNX node that replaces a result for an unusable observation.
 
 
 def metadata(policy: Policy) -> str:
@@ -42,6 +45,25 @@ def one_hot_table(spec: Input) -> tuple[Array, Array]:
     """For each feature of a discrete input: which element it reads, and the value at which it is 1."""
     values = [np.arange(low, low + count) for low, count in zip(spec.start, spec.categories, strict=True)]
     return np.repeat(np.arange(spec.size), spec.categories), np.concatenate(values)
+
+
+def invalid_action(head: Head) -> Array:
+    """Choose what a graph gives for an unusable observation: NaN, or a whole number that no action can be.
+
+    Its type is that of the graph's action, which is int64 if the actions leave no value of their own type free.
+    """
+    if np.dtype(head.dtype).kind == "f":
+        return np.array(np.nan, head.dtype)
+    if isinstance(head, BoxHead):
+        low, high = np.rint(head.low.min()), np.rint(head.high.max())
+    else:
+        low, high = min(head.start), np.add(head.start, head.categories).max() - 1
+    limits = np.iinfo(head.dtype)
+    if limits.min < low:
+        return np.array(limits.min, head.dtype)
+    if high < limits.max < 2**63:
+        return np.array(limits.max, head.dtype)
+    return np.array(-(2**63), np.int64)
 
 
 def check_graph(policy: Policy, run: Callable[[list[Array]], Sequence[Array]], runtime: str) -> None:

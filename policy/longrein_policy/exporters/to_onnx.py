@@ -8,7 +8,15 @@ import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from longrein_policy.exporters.signature import check_graph, example, metadata, names, one_hot_table
+from longrein_policy.exporters.signature import (
+    GUARD,
+    check_graph,
+    example,
+    invalid_action,
+    metadata,
+    names,
+    one_hot_table,
+)
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input
 from longrein_policy.layers import GRU, LSTM, Activation, Conv, Dense, LayerNorm, output_width
@@ -72,7 +80,8 @@ _ACTIVATIONS: dict[str, Callable[[_Graph, str, float], str]] = {
 def to_bytes(policy: Policy) -> bytes:
     inputs, outputs = names(policy)
     g = _Graph()
-    x = g("Concat", *(_features(g, spec) for spec in policy.inputs), axis=1)
+    features = [_features(g, spec) for spec in policy.inputs]
+    x = g("Concat", *features, axis=1)
     past: list[str] = []
     if policy.history > 1:
         x, *past = _stack_frame(g, policy, x, inputs[-1])
@@ -96,12 +105,16 @@ def to_bytes(policy: Policy) -> bytes:
             start += layer.state_size
         else:
             assert_never(layer)
-    g("Reshape", g.cast(_action(g, policy.head, x), policy.head.dtype), [-1, *policy.head.shape], output=outputs[0])
+    is_usable, invalid = _is_usable(g, policy, features, [x, *inputs[len(features) :]]), invalid_action(policy.head)
+    action = _action(g, policy.head, x)
+    wide = np.int64 if invalid.dtype.kind != "f" else np.promote_types(invalid.dtype, np.float32)  # What `Where` takes.
+    action = g("Where", is_usable, g.cast(action, wide), invalid.astype(wide), name=f"{GUARD}_action")
+    g("Reshape", g.cast(action, invalid.dtype), [-1, *policy.head.shape], output=outputs[0])
     if policy.state_size:
-        g("Concat", *states, *past, axis=1, output=outputs[1])
+        g("Where", is_usable, g("Concat", *states, *past, axis=1), inputs[-1], name=f"{GUARD}_state", output=outputs[1])
 
     given = example(policy, 1)
-    taken = [np.zeros((1, *policy.head.shape), policy.head.dtype), *given[len(policy.inputs) :]]
+    taken = [np.zeros((1, *policy.head.shape), invalid.dtype), *given[len(policy.inputs) :]]
     graph = helper.make_graph(g.nodes, "policy", _declare(inputs, given), _declare(outputs, taken), g.constants)
     opsets = [helper.make_opsetid("", _OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="longrein")
@@ -126,6 +139,17 @@ def _features(g: _Graph, spec: Input) -> str:
         return flat
     elements, values = one_hot_table(spec)
     return g.cast(g("Equal", g("Gather", flat, elements, axis=1), values), np.float32)
+
+
+def _is_usable(g: _Graph, policy: Policy, features: list[str], others: list[str]) -> str:
+    """Test each row for finite values and known categories, since Clip, Relu, Max and ArgMax may all swallow a NaN."""
+    magnitudes = g("Abs", g("Concat", *features, *others, axis=1))
+    checks = [g("Less", magnitudes, math.inf)]
+    for spec, one_hot in zip(policy.inputs, features, strict=True):
+        if spec.categories:
+            checks.append(g("Greater", g("ReduceSum", one_hot, [1]), spec.size - 0.5))
+    passed = g("Concat", *(g.cast(check, np.float32) for check in checks), axis=1)
+    return g.cast(g("ReduceMin", passed, axes=[1]), np.bool_)
 
 
 def _stack_frame(g: _Graph, policy: Policy, frame: str, state: str) -> tuple[str, str, str]:

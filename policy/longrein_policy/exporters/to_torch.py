@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from longrein_policy.exporters.signature import check_graph, example, metadata, names, one_hot_table
+from longrein_policy.exporters.signature import check_graph, example, invalid_action, metadata, names, one_hot_table
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
 from longrein_policy.layers import GRU, LSTM, Activation, Array, Conv, Dense, LayerNorm
@@ -70,7 +70,8 @@ def _module(policy: Policy) -> Any:
 
 
 def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
-    x = torch.cat([_features(spec, value) for spec, value in zip(policy.inputs, inputs, strict=False)], 1)
+    features = [_features(spec, value) for spec, value in zip(policy.inputs, inputs, strict=False)]
+    x = torch.cat(features, 1)
     past = []
     if policy.history > 1:
         earlier, flag = inputs[-1][:, policy.hidden_size : -1], inputs[-1][:, -1:]
@@ -97,7 +98,7 @@ def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
             start += layer.state_size
         else:
             assert_never(layer)
-    head = policy.head
+    head, is_usable = policy.head, _is_usable(policy, features, [x, *inputs[len(features) :]])
     if isinstance(head, BoxHead):
         dtype = np.float64 if head.dtype == "float64" else np.float32
         scale, offset, low, high = (torch.tensor(a.astype(dtype).ravel()) for a in (*head.affine, head.low, head.high))
@@ -105,8 +106,20 @@ def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
         x = x if np.dtype(head.dtype).kind == "f" else x.round()
     else:
         x = torch.stack([x[:, block].argmax(1) for block in head.blocks], 1) + torch.tensor(head.start)
-    action = x.to(getattr(torch, head.dtype)).reshape(-1, *head.shape)
-    return (action, torch.cat([*states, *past], 1)) if policy.state_size else action
+    invalid = torch.tensor(invalid_action(head))
+    action = torch.where(is_usable, x.to(invalid.dtype), invalid).reshape(-1, *head.shape)
+    if not policy.state_size:
+        return action
+    return action, torch.where(is_usable, torch.cat([*states, *past], 1), inputs[-1])
+
+
+def _is_usable(policy: Policy, features: list[Tensor], others: list[Tensor]) -> Tensor:
+    """Test each row for finite values and known categories, since a clip or an argmax would hide the others."""
+    is_usable = torch.cat([*features, *others], 1).isfinite().all(1, keepdim=True)
+    for spec, one_hot in zip(policy.inputs, features, strict=True):
+        if spec.categories:
+            is_usable = is_usable & (one_hot.sum(1, keepdim=True) == spec.size)
+    return is_usable
 
 
 def _features(spec: Input, value: Tensor) -> Tensor:

@@ -40,6 +40,14 @@ class Conversion:
     def refuse(self, problem: str) -> InputError:
         return ConversionError(f"Cannot convert {self.location}: {problem}")
 
+    def require_normalizer(self, reason: str) -> None:
+        """Refuse a checkpoint that lacks its observation statistics, unless the user gives them or says `none`."""
+        if not self.options.normalizer:
+            raise self.refuse(
+                f"{reason}. Without the statistics its actions would be wrong. "
+                "Give --normalizer FILE, or --normalizer none if observations were not normalised."
+            )
+
     def activation(
         self, stored: Any, default: str | None = None, reason: str = "", approximate_gelu: bool = False
     ) -> list[Layer]:

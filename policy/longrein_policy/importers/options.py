@@ -86,7 +86,9 @@ def with_options(
     if policy.env and policy.robot:
         notes.append(f"The description of the robot belongs to {policy.env}, and is left out.")
     robot = None if policy.env else policy.robot
-    return replace(policy, env=options.env, env_kwargs={}, control_period=period, robot=robot), tuple(notes)
+    origin = {key: value for key, value in policy.origin.items() if key != "physics"}
+    moved = replace(policy, env=options.env, env_kwargs={}, control_period=period, robot=robot, origin=origin)
+    return moved, tuple(notes)
 
 
 def _bounds(value: Any) -> tuple[Array, Array]:

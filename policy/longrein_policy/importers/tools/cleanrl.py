@@ -32,11 +32,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
         head, space = "tanh", BoxHead("tanh", offset - scale, offset + scale)
     elif layers := weights.sequential("actor_mean", activation):
         head = "clip"
-        if not job.options.normalizer:
-            job.warnings.append(
-                "CleanRL's continuous PPO normalises observations and does not save the statistics, so the actions "
-                "are probably wrong. Give --normalizer FILE, or --normalizer none if your script did not normalise."
-            )
+        job.require_normalizer("CleanRL's continuous PPO normalises observations, and saves only the network")
     else:
         head, layers = "argmax", weights.sequential("actor" if is_ppo else "network", activation)
     weights.check_rest(r"critic\.|actor_logstd|fc_logstd")

@@ -196,10 +196,7 @@ def _normalizer(
         mean, std = (array[pick].reshape(-1, width)[0] for array in found[0][1])  # Each environment has a copy.
         return Normalizer(mean, std)
     if is_continuous:
-        job.warnings.append(
-            "PureJaxRL's continuous PPO normalises observations, and this file has no statistics. "
-            "Give --normalizer FILE, or --normalizer none if yours did not normalise."
-        )
+        job.require_normalizer("PureJaxRL's continuous PPO normalises observations, and this file has no statistics")
     else:
         job.assumptions.append("Observations are not normalised. If they are, give --normalizer.")
     return None

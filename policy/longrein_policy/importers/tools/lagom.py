@@ -62,7 +62,5 @@ def _normalizer(config: dict[str, Any], width: int, is_off_policy: bool, job: Co
     if file.is_file():
         return read_normalizer(file, [Input((width,))], _CLIP)
     if switches or not is_off_policy:
-        job.warnings.append(
-            f"{file.name} is missing, so the actions are probably wrong. Give --normalizer FILE, or none."
-        )
+        job.require_normalizer(f"{file.name} is missing")
     return None

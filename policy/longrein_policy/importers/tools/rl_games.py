@@ -54,6 +54,8 @@ def convert(tree: Any, job: Conversion) -> Actor:
             mean, variance = (source.take(f"{prefix}running_{name}").ravel() for name in ("mean", "var"))
             normalizer = Normalizer(mean, np.sqrt(variance + _EPSILON), _CLIP)
     weights.check_rest(_UNNEEDED)
+    if config.get("normalize_input") is True and not normalizer:
+        job.require_normalizer("its settings have normalize_input, but the file holds no running_mean_std")
     if isinstance(limit := fields_of(params.get("env")).get("clip_observations"), int | float) and limit < np.inf:
         job.warnings.append(f"Its environment clips raw observations to ±{limit}. Do the same before the policy.")
     algo = "sac" if is_sac else "ppo"

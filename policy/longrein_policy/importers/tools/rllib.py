@@ -133,6 +133,8 @@ def _read_module(folder: Location, job: Conversion) -> _Saved:
     _, args, kwargs = _arguments(root) if root != folder else (None, [], {})
     config = fields_of(args[0] if args else kwargs.get("config"))
     if not (root / "env_runner").is_dir() and not job.options.normalizer:
+        if config.get("_env_to_module_connector") or config.get("env_to_module_connector"):
+            job.require_normalizer("env_runner/ is missing, which holds its connectors and any observation filter")
         job.warnings.append("env_runner/ is missing, so any observation filter is too. Give the whole checkpoint.")
 
     pipeline = root / "env_runner/env_to_module_connector"
@@ -254,7 +256,7 @@ def _normalizer(saved: _Saved, job: Conversion) -> Normalizer | None:
         raise job.refuse("it has several observation filters. Give this policy's statistics with --normalizer.")
     if not stats or stats[0]["num_pushes"] < 2:
         if saved.filters or saved.config.get("observation_filter", "NoFilter") != "NoFilter":
-            job.warnings.append("Its observation filter is empty, so actions are probably wrong. See --normalizer.")
+            job.require_normalizer("its observation filter is empty")
         return None
     attributes = {**saved.filters[0], **stats[0]}  # Each of these names has a newer and an older form.
     mean = stored_array(attributes["mean_array"]).ravel()

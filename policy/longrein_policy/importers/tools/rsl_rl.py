@@ -47,8 +47,8 @@ def convert(tree: Any, job: Conversion) -> Actor:
         or model.get("obs_normalization")
         or model.get(f"{role}_obs_normalization")
     )
-    if wanted is True and not (normalizer or job.options.normalizer):
-        job.warnings.append("Its settings ask for a normaliser, but the file holds none. See --normalizer.")
+    if wanted is True and not normalizer:
+        job.require_normalizer("its settings ask for a normaliser, but the file holds none")
 
     range_names = "distribution.range_scale", "distribution.range_offset"
     squash = [weights.take(name) for name in range_names if name in weights]

@@ -112,16 +112,17 @@ def vec_normalizer(
     if found:
         job.assumptions.append(f"{found.name} holds this model's observation statistics. If not, give --normalizer.")
         if is_on_policy and not was_wrapped and data.get("_last_obs") is not None:
-            job.warnings.append("It seems to have been trained without VecNormalize. If so, give --normalizer none.")
+            raise job.refuse(
+                f"it seems to have been trained without VecNormalize, yet {found.name} lies beside it. "
+                "Give --normalizer none, or that file if the statistics are this model's."
+            )
         try:
             return read_normalizer(found, inputs, 10.0)
         except InputError as error:
             raise InputError(f"{error} Give --normalizer with the right file, or --normalizer none.") from None
-    if was_wrapped or zoo.get("normalize"):
-        job.warnings.append(
-            "It was trained with VecNormalize, but vecnormalize.pkl is missing, so its actions are probably wrong. "
-            "Give --normalizer FILE, or --normalizer none if only rewards were normalised."
-        )
+    only_rewards = re.search(r"norm_obs\W+False", str(zoo.get("normalize")))  # The zoo takes a dict, or its code.
+    if (was_wrapped or zoo.get("normalize")) and not only_rewards:
+        job.require_normalizer("it was trained with VecNormalize, but vecnormalize.pkl is missing")
     else:
         job.assumptions.append("Observations are not normalised, as no vecnormalize.pkl is near. See --normalizer.")
     return None

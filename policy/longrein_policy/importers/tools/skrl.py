@@ -150,4 +150,7 @@ def _normalizer(
             settings = fields_of(fields_of(config.get("agent")).get(f"{name}_kwargs"))
             std = np.sqrt(variance) + float(settings.get("epsilon", _EPSILON))
             return Normalizer(mean, std, settings.get("clip_threshold", _CLIP))
+    settings = fields_of(config.get("agent"))
+    if settings.get(name := next((name for name in names if name in settings), names[0])):
+        job.require_normalizer(f"the {name} that its settings name was not saved with it")
     return None

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from longrein_policy.exporters.signature import GUARD
 from longrein_policy.importers.readers.onnx_files import array_of
 from longrein_policy.importers.tracing.onnx_operators import OPERATORS
 from longrein_policy.importers.tracing.signals import Budget, Signal, bounded, opaque, source
@@ -27,7 +28,7 @@ class Graph:
         self.constants = {tensor.name: array_of(tensor) for tensor in model.graph.initializer}
         self.inputs = {spec.name: spec for spec in model.graph.input if spec.name not in self.constants}
         self.outputs = [spec.name for spec in model.graph.output]
-        self.nodes = list(model.graph.node)
+        self.nodes = list(map(_without_guard, model.graph.node))
         self._makers = {name: node for node in self.nodes for name in node.output if name}
         names = [*self.constants, *self.inputs, *(name for node in self.nodes for name in node.output if name)]
         if len(set(names)) < len(names):
@@ -146,6 +147,12 @@ class Graph:
         except Exception as error:  # Its errors have no base class of their own.
             raise InputError(f"ONNX Runtime cannot run it ({' '.join(str(error)[:400].split())}).") from None
         return np.array(actions)
+
+
+def _without_guard(node: onnx.NodeProto) -> onnx.NodeProto:
+    """Skip our own exports' check for unusable observations, which every policy makes for itself."""
+    is_guard = node.op_type == "Where" and node.name.startswith(GUARD)
+    return onnx.helper.make_node("Identity", node.input[1:2], node.output) if is_guard else node
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
