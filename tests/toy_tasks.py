@@ -38,17 +38,3 @@ class Cart(longrein.MujocoTask):
 
     def metrics(self, sim):
         return {"lifetime": sim.persistent["lifetime"], "steps": sim.steps, "training": sim.training}
-
-
-class OwnNames(Cart):
-    """As a task may be that was written before the interface had these names."""
-
-    def __init__(self):
-        super().__init__()
-        self.noise, self.persistent = 0.1, True
-
-    def after_step(self, sim, action):
-        raise AssertionError
-
-    def metrics(self, sim):
-        return {}

@@ -84,6 +84,11 @@ class Global(Match):
         return np.random.uniform(-1, 1) if self.trouble == "numpy" else random.uniform(-1, 1)
 
 
+class LateGlobal(Match):
+    def draw(self):
+        return np.random.uniform(-1, 1) if self.age > 25 else super().draw()
+
+
 class Filmed(Match):
     """Its camera fails whoever reads it."""
 
@@ -106,8 +111,54 @@ class Centred(gymnasium.ObservationWrapper):
         return observation - np.float32(self.running_mean)
 
 
+class Renamed(gymnasium.wrappers.NormalizeObservation):
+    pass
+
+
+class Frozen(Renamed):
+    def __init__(self, env):
+        super().__init__(env)
+        self.update_running_mean = False
+
+
+class Scaled(gymnasium.RewardWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.stats = gymnasium.wrappers.utils.RunningMeanStd()
+
+    def reward(self, reward):
+        self.stats.update(np.array([reward]))
+        return reward / np.sqrt(self.stats.var + 1)
+
+
+class Smoothed(Centred):
+    """A filter, which each episode starts anew."""
+
+    def reset(self, **kwargs):
+        self.running_mean = 0.0
+        return super().reset(**kwargs)
+
+
+class Promoting(gymnasium.Wrapper):
+    """A curriculum that follows a mean."""
+
+    mean_reward = 0.0
+
+    def step(self, action):
+        self.unwrapped.g = 10 + self.mean_reward
+        result = super().step(action)
+        self.mean_reward += 0.01 * (result[1] - self.mean_reward)
+        return result
+
+
 def wrapped(wrapper):
-    return getattr(gymnasium.wrappers, wrapper, Centred)(gymnasium.make("Pendulum-v1"))
+    return (globals().get(wrapper) or getattr(gymnasium.wrappers, wrapper))(gymnasium.make("Pendulum-v1"))
+
+
+def deeply_wrapped():
+    env = gymnasium.make("Pendulum-v1")
+    env = gymnasium.wrappers.NormalizeReward(env)
+    return gymnasium.wrappers.ClipAction(env)
 
 
 class Servo(longrein.MujocoTask):

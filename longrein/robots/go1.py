@@ -89,6 +89,7 @@ class Go1Walk(MujocoTask):
         count = len(ids)
         sim.qpos[ids, 2] = STANDING_HEIGHT + 0.03
         sim.qpos[ids, 7:] = STANDING + rng.uniform(-0.1, 0.1, (count, 12))
+        sim.ctrl[ids] = STANDING  # The motors' target until the first action has passed the delay.
         sim.memory["command"][ids] = self.draw_commands(sim, ids, rng)
 
         dynamics = rng.uniform([0.4, -1, 0, 0.85, 0.7], [1.2, 2.5, 0.02, 1.15, 1.5], (count, 5))

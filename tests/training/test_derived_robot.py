@@ -160,8 +160,8 @@ def test_the_trial_actions_touch_neither_the_task_nor_the_global_generators():
     task = Counting()
     np.random.seed(0)
     assert robot(lambda: task)
-    assert task.steps < 5
-    assert np.random.random() == np.random.RandomState(0).random(task.steps + 1)[-1]
+    assert task.steps == 0
+    assert np.random.random() == np.random.RandomState(0).random()
 
 
 def test_a_trained_policy_carries_its_robot():

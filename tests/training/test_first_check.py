@@ -23,9 +23,6 @@ PPO = "num_envs=4 ppo.rollout=8 ppo.minibatch=32 ppo.epochs=1 network.hidden=4 s
 @pytest.mark.parametrize(
     ("env", "kwargs", "parts"),
     [
-        ("troubled_envs:wrapped", {"wrapper": "NormalizeObservation"}, ["NormalizeObs", "normalize_observations"]),
-        ("troubled_envs:wrapped", {"wrapper": "NormalizeReward"}, ["NormalizeReward", "ppo.normalize_rewards"]),
-        ("troubled_envs:wrapped", {"wrapper": "Centred"}, ["Centred keeps running statistics"]),
         ("toy_envs:OutOfBounds", {}, ["observation[0] was 1, outside its space's -1..0.5"]),
         ("troubled_envs:Servo", {"sleep": "enable"}, ["sleep flag is turned off"]),
     ],
@@ -36,8 +33,32 @@ def test_what_will_mislead_gets_one_warning(env, kwargs, parts):
 
 
 @pytest.mark.parametrize(
+    ("wrapper", "setting"),
+    [
+        ("NormalizeObservation", "normalize_observations"),
+        ("NormalizeReward", "ppo.normalize_rewards"),
+        ("Renamed", "normalize_observations"),
+        ("Centred", "normalize_observations"),
+        ("Scaled", "ppo.normalize_rewards"),
+    ],
+)
+def test_a_wrapper_that_normalises_by_running_statistics_is_refused(wrapper, setting):
+    with pytest.raises(InputError, match=f"Remove the wrapper {wrapper} .*{setting}"):
+        source_of("troubled_envs:wrapped", {"wrapper": wrapper}, 2, 1)
+
+
+def test_the_refusal_of_a_wrapper_names_its_line():
+    with pytest.raises(InputError, match=r"troubled_envs\.py, line \d+: env = gymnasium.wrappers.NormalizeReward\(env"):
+        source_of("troubled_envs:deeply_wrapped", {}, 2, 1)
+
+
+@pytest.mark.parametrize(
     ("env", "kwargs"),
-    [("wrapped", {"wrapper": "RecordEpisodeStatistics"}), ("Match", {"trouble": "nan"}), ("Servo", {})],
+    [
+        *(("wrapped", {"wrapper": name}) for name in ("RecordEpisodeStatistics", "Frozen", "Smoothed", "Promoting")),
+        ("Match", {"trouble": "nan"}),
+        ("Servo", {}),
+    ],
 )
 def test_the_rest_passes_without_a_word(env, kwargs):
     spec = source_of(f"troubled_envs:{env}", kwargs, 2, 1).spec
@@ -66,15 +87,18 @@ def test_a_class_takes_a_time_limit_and_without_one_there_is_a_hint():
     assert source_of("troubled_envs:Servo", {"max_episode_steps": 7}, 2, 1).open(0).task.max_steps == 7
 
 
-@pytest.mark.parametrize("generator", ["numpy", "python"])
-def test_draws_from_a_global_generator_give_equal_weights_and_a_warning(generator, tmp_path):
-    checkpoints = []
+@pytest.mark.parametrize(
+    "env", ["Global env_kwargs.trouble=numpy", "Global env_kwargs.trouble=python", "LateGlobal env_kwargs.length=50"]
+)
+def test_draws_from_a_global_generator_give_equal_weights_and_an_exact_resume(env, tmp_path):
+    text, checkpoints = f"env=troubled_envs:{env} {PPO} steps=160", []
     for index in range(2):
-        running = trainer(f"env=troubled_envs:Global env_kwargs.trouble={generator} {PPO}")
+        running = trainer(text)
         random.seed(index), np.random.seed(index)
-        checkpoints.append(saved(advance(running, 32), tmp_path / str(index)))
+        checkpoints.append(saved(advance(running, 128), tmp_path / str(index)))
     assert_same_state(*checkpoints)
-    assert "a resume will not be exact" in running.trial.notes()[0]
+    resumed = advance(restored(trainer(text), checkpoints[0]))
+    assert_same_state(saved(resumed, tmp_path / "resumed"), saved(advance(running), tmp_path / "unbroken"))
 
 
 def test_making_a_trainer_leaves_the_users_own_generators_alone():

@@ -56,26 +56,18 @@ def test_an_evaluation_episode_is_noisy_and_depends_on_its_seed_alone():
     assert 0 < abs(env.reset(seed=0)[0]["place"][0]) <= 0.25
 
 
-def test_a_task_with_its_own_use_for_the_new_names_still_runs():
-    assert trainer(RUN.replace("Cart", "OwnNames")).step()["reward/goal"] == 0
-
-
 @pytest.mark.parametrize(
     ("kwargs", "message"),
     [
         ({"weights": {"efort": 1}}, "no such term. Did you mean 'effort'"),
         ({"weights": {"effort": "1"}}, "not a number"),
+        ({"noise": {"plaec": 1}}, "which the observation lacks. Did you mean 'place'"),
         ({"noise": {"place": [1, 2]}}, r"noise\['place'\] must be a number, or an array of shape \(1,\)"),
     ],
 )
 def test_a_mistake_is_named_before_training(kwargs, message):
     with pytest.raises(InputError, match=message):
         source_of(CART, kwargs, 2, 1)
-
-
-def test_noise_for_a_missing_group_is_warned_of():
-    (warning,) = source_of(CART, {"noise": {"plaec": 1}}, 2, 1).spec.warnings
-    assert "Did you mean 'place'" in warning
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,12 @@
 """A short run of one Gymnasium environment that refuses what cannot work, and warns of what will mislead."""
 
 import inspect
-import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -14,11 +14,11 @@ from longrein_policy.inputs import Input
 from longrein_policy.layers import Array
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.health import STEPPING, feature_name, may_skip, not_finite, raised
-from longrein_training.envs.loading import Env, wrappers_of
+from longrein_training.envs.loading import Env
+from longrein_training.envs.own_state import OwnState
 from longrein_training.envs.user_code import user_code
 
 _STEPS, _SECONDS = 20, 1.0
-_STATISTIC = re.compile(r"(^|_)(means?|avg|mu|var|variance|std|sigma|m2|sumsq)(_|$)")
 _OLD_API = "That is the old Gym API; see Gymnasium's migration guide."
 
 
@@ -27,20 +27,23 @@ class Checked(NamedTuple):
     warnings: list[str]
 
 
-def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool) -> Checked:
+def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, own: OwnState | None) -> Checked:
     """An episode that diverges is no reason to refuse, unless no step is healthy."""
-    env.action_space.seed(0)
+    actions = deepcopy(env.action_space)  # It may belong to the class.
+    actions.seed(0)
     durations: list[float] = []
     observations: list[Array] = []
-    statistics, cause, is_over = _statistics(env), None, True
+    cause, is_over, unsaved = None, True, {}
     with user_code(f"Checking the environment {name!r}"):
         for attempt in range(_STEPS):
             try:
                 if is_over:
                     observations.append(_flatten(inputs, _reset(env, name, attempt), f"{name}.reset()"))
+                    if own and not attempt:
+                        unsaved = own.fingerprints()
                     if cause := not_finite(inputs, observations[-1]):
                         continue
-                action, start = env.action_space.sample(), time.perf_counter()
+                action, start = actions.sample(), time.perf_counter()
                 observation, reward, terminated, truncated, _ = _step(env, name, action)
                 seconds = time.perf_counter() - start
             except Exception as error:
@@ -62,29 +65,12 @@ def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool) -
                 break
     if not durations:
         raise InputError(f"{name} diverged at once in each of {_STEPS} episodes. In the last, {cause}")
-    changed = dict.fromkeys(key[0] for key, value in _statistics(env).items() if value != statistics.get(key))
-    warnings = [_statistics_warning(wrapper) for wrapper in changed]
-    return Checked(float(np.median(durations)), warnings + _bounds_warnings(env, inputs, np.array(observations)))
-
-
-def _statistics_warning(wrapper: str) -> str:
-    return (
-        f"the wrapper {wrapper} keeps running statistics that no checkpoint or policy file holds, so a resume, an "
-        "evaluation and a robot will see other numbers than training does. Remove it: the settings "
-        "normalize_observations and ppo.normalize_rewards do that job, and are saved."
-    )
-
-
-def _statistics(env: Env) -> dict[tuple[str, str], bytes]:
-    """The means, variances and the like that wrappers hold, themselves or in an object such as a RunningMeanStd."""
-    found = {}
-    for wrapper in wrappers_of(env):
-        parts = [wrapper, *(part for part in vars(wrapper).values() if not isinstance(part, gymnasium.Env))]
-        for index, part in enumerate(parts):
-            for key, value in getattr(part, "__dict__", {}).items():
-                if _STATISTIC.search(key) and isinstance(value, float | np.ndarray | np.floating):
-                    found[type(wrapper).__name__, f"{index}.{key}"] = np.asarray(value).tobytes()
-    return found
+    warnings = _bounds_warnings(env, inputs, np.array(observations))
+    if own and own.fingerprints():
+        with suppress(Exception):  # What the same seed sets up in the same way again, a replay restores.
+            env.reset(seed=0)
+        warnings += own.warnings(unsaved)
+    return Checked(float(np.median(durations)), warnings)
 
 
 def _reset(env: Env, name: str, seed: int) -> Any:

@@ -1,47 +1,120 @@
-"""Any deterministic Gymnasium environment, saved without pickle: its episode's seed and the actions since."""
+"""Any deterministic Gymnasium environment, saved without pickle: its state before a reset, and the actions since."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Array
+from longrein_training import process
 from longrein_training.envs.guarded import Guarded
-from longrein_training.envs.loading import Env
+from longrein_training.envs.loading import Env, wrappers_of
+from longrein_training.envs.own_state import OwnState
 from longrein_training.streams import Stream, stream
+
+_MOST_EARLIER_STEPS = 2000
+_QUICK_COST = 500
+
+
+def keeps_own_state(env: Env) -> bool:
+    """Tell whether anything may outlive a reset. In what `gymnasium.make` gives for its own ids, nothing does."""
+    modules = [type(layer).__module__ for layer in (env.unwrapped, *wrappers_of(env))]
+    return not all(module.startswith(("gymnasium.envs.", "gymnasium.wrappers.common")) for module in modules)
 
 
 class Replayable(Guarded):
-    """Seeds each episode from (trial seed, slot, episode number)."""
+    """Seeds each episode from (trial seed, slot, episode number).
 
-    def __init__(self, env: Env, inputs: Sequence[Input], skip_errors: bool, seed: int, slot: int) -> None:
+    A replay starts from the environment's own state before a reset. Taking that state at each reset would slow short
+    episodes, so the dearer it is to take, the more episodes go by, whose actions are kept instead.
+    """
+
+    def __init__(
+        self, env: Env, inputs: Sequence[Input], skip_errors: bool, seed: int, slot: int, draws: bool = False
+    ) -> None:
+        """`draws` tells whether the environment draws from `random` or `np.random`."""
         super().__init__(env, inputs, skip_errors)
-        self.slot, self._trial_seed, self._episode = slot, seed, -1
+        self.slot, self._trial_seed, self._episode, self._draws = slot, seed, -1, draws
+        self.own = OwnState(env) if keeps_own_state(env) else None
+        self.shared: set[int] = set()  # The ids of the parts that other environments have too.
+        self._start = np.zeros(0, np.uint8)
+        self._earlier: list[bytes] = []  # The actions of each whole episode since `_start`.
+        self._steps_to_next_start = 0
 
     def next_episode(self) -> Array:
         self._episode += 1
-        return self.reset(int(stream(self._trial_seed, Stream.RESETS, self.slot, self._episode).integers(2**31)))
+        if self.own:
+            self._keep_start(self.own)
+        seed = int(stream(self._trial_seed, Stream.RESETS, self.slot, self._episode).integers(2**31))
+        if self._draws:
+            self._global_seed = int(stream(seed, Stream.GLOBAL_GENERATORS).integers(2**32))
+            process.seed_global_generators(self._global_seed)
+        return self.reset(seed)
 
-    def save(self) -> dict[str, Array]:
-        return {
+    def step(self, action: Array) -> tuple[Array, float, bool, bool, object]:
+        if self._draws:  # The draws then depend on no other environment, so a replay repeats them.
+            process.seed_global_generators(self._global_seed + 1 + self.length)
+        return Guarded.step(self, action)
+
+    def save(self, quick: bool = False) -> dict[str, Array]:
+        """A `quick` save leaves a large state for the replay to find."""
+        saved = {
             "counts": np.array([self._episode, self.length]),
             "actions": self.as_actions(bytes(self.actions)).ravel(),
             "outcome": self._outcome(hashed=any(group.image for group in self._inputs)),
         }
+        if self.own:
+            saved["start"] = self._start
+            saved["earlier_actions"] = np.frombuffer(b"".join(self._earlier), np.uint8)
+            saved["earlier_sizes"] = np.array([len(actions) for actions in self._earlier], np.int64)
+            if not (quick and self.own.cost > _QUICK_COST):
+                saved["own"] = self.own.save()
+        return saved
 
-    def restore(self, by_slot: Mapping[int, Mapping[str, Array]]) -> Array | None:
-        """Replay the episode. If it cannot be, or turns out differently, give the first observation of a new one."""
-        saved = by_slot[self.slot]
+    def replay(self, saved: Mapping[str, Array], twin: Callable[[], OwnState]) -> bool:
+        """Play up to the saved step, and tell whether the episode has turned out as it did then."""
         episode, length = saved["counts"].tolist()
-        self._episode = episode - 1
-        actions = saved["actions"].reshape(-1, *self.env.action_space.shape or ())
+        earlier = []
+        if self.own and "start" in saved:
+            if "own" in saved:  # It tells which numbers the constructor gave then.
+                self.own.restore(saved["own"], twin)
+            self.own.restore(saved["start"], twin)
+            earlier = np.split(saved["earlier_actions"], np.cumsum(saved["earlier_sizes"]))[:-1]
+        self._episode, self._steps_to_next_start = episode - len(earlier) - 1, 0
         skip_errors, self.skip_errors = self.skip_errors, True  # What raises now and did not then is no replay.
-        self.next_episode()
-        is_whole = len(actions) == length and not any(done for _, _, _, done, _ in map(self.step, actions))
+        for data in earlier:
+            self._play(self.as_actions(data.tobytes()))
+        actions = saved["actions"].reshape(-1, *self.env.action_space.shape or ())
+        is_whole = self._play(actions if len(actions) == length else actions[:0]) and self.length == length
         self.skip_errors = skip_errors
-        outcome = self._outcome(hashed=saved["outcome"].dtype == np.uint8)
-        return None if is_whole and np.array_equal(outcome, saved["outcome"]) else self.next_episode()
+        return is_whole and np.array_equal(self._outcome(hashed=saved["outcome"].dtype == np.uint8), saved["outcome"])
+
+    def restore_own_state(self, saved: Mapping[str, Array], twin: Callable[[], OwnState]) -> bool:
+        """Put right what a replay has left otherwise than it was saved, and tell whether nothing is missing."""
+        if not self.own or "own" not in saved or np.array_equal(self.own.save(), saved["own"]):
+            return True
+        return self.own.restore(saved["own"], twin)
+
+    def restart(self) -> Array:
+        """Begin a new episode, from which any later replay starts."""
+        self._steps_to_next_start = 0
+        return self.next_episode()
+
+    def _play(self, actions: Array) -> bool:
+        """Play the next episode, and tell whether it goes on after these actions."""
+        self.next_episode()
+        return not any(done for _, _, _, done, _ in map(self.step, actions))
+
+    def _keep_start(self, own: OwnState) -> None:
+        if self._steps_to_next_start > 0:
+            self._earlier.append(bytes(self.actions))
+            self._steps_to_next_start -= self.length or 1
+        if self._steps_to_next_start <= 0:
+            self._start, self._earlier = own.save(), []
+            # A replay of one environment would miss what the others have done to a shared part in the meantime.
+            is_alone = self._episode and not own.changed & self.shared
+            self._steps_to_next_start = min(4 * own.cost, _MOST_EARLIER_STEPS) if is_alone else 0
 
     def _outcome(self, hashed: bool) -> Array:
         """An image would make it large."""

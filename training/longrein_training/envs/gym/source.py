@@ -9,13 +9,18 @@ import gymnasium
 
 from longrein_policy.shared.errors import InputError
 from longrein_training import process
+from longrein_training.envs.control_period import control_period
+from longrein_training.envs.global_draws import may_draw
 from longrein_training.envs.gym.check import check_env
+from longrein_training.envs.gym.normalizers import refuse_normalizers
+from longrein_training.envs.gym.replayable import keeps_own_state
 from longrein_training.envs.gym.vector import GymEnvs
 from longrein_training.envs.importable import is_importable
 from longrein_training.envs.interface import EnvRequest, EnvSource
 from longrein_training.envs.loading import Env, load, wrappers_of
 from longrein_training.envs.mujoco import builtin
 from longrein_training.envs.mujoco import source as mujoco_source
+from longrein_training.envs.own_state import OwnState
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
 from longrein_training.envs.user_code import user_code
@@ -41,20 +46,24 @@ def batched(made: Env, request: EnvRequest) -> EnvSource:
         for space in ("observation_space", "action_space"):
             if not hasattr(made.unwrapped, space):
                 raise InputError(f"{name} must set self.{space} in its __init__.")
+        own = OwnState(made)
         spec = spec_of(made, "", settings)  # Refuses unsupported spaces before anything is sampled from them.
+        refuse_normalizers(made, name, own)
         generators = process.global_generators_state()
-        step_seconds, warnings = check_env(made, name, spec.inputs, skip_errors)
-        draws = process.global_generators_state() != generators
+        step_seconds, warnings = check_env(made, name, spec.inputs, skip_errors, own if keeps_own_state(made) else None)
+        draws = process.global_generators_state() != generators or may_draw(own.objects)
+        changes_class = own.changes_a_class()
         is_builtin = name in builtin.TASKS and not request.maker
         unsupported = builtin.unsupported_arguments(made, env_kwargs) if is_builtin else []
         if is_builtin and not unsupported:
             return mujoco_source.batched(builtin.builtin_task(name, made, env_kwargs), request)
-        spec = replace(spec, robot=robot_of(lambda: made))
+        spec = replace(spec, control_period=control_period(made), robot=robot_of(lambda: made))
+    own.revert()  # The check must leave no trace in what all environments share, such as their class.
 
     useful = int(2 * count * step_seconds / _WORTH_SHARING_SECONDS)
     processes = max(1, min(request.cpus, count, useful))
-    # Draws from a global generator would depend on which environments share a process.
-    if processes > 1 and (draws or request.maker or not request.subprocesses or not is_importable(name)):
+    # A class attribute that changes would depend on which environments share a process.
+    if processes > 1 and (changes_class or request.maker or not request.subprocesses or not is_importable(name)):
         processes = 1
     route = f"Gymnasium's interface in {processes} process{'es' * (processes > 1)}"
     if unsupported:
@@ -64,7 +73,7 @@ def batched(made: Env, request: EnvRequest) -> EnvSource:
     spec = replace(
         spec, route=route, warnings=tuple(warnings), has_time_limit=has_time_limit, uses_global_generators=draws
     )
-    return EnvSource(spec, lambda seed: GymEnvs(make, spec.inputs, count, seed, processes, skip_errors))
+    return EnvSource(spec, lambda seed: GymEnvs(make, spec.inputs, count, seed, processes, skip_errors, draws))
 
 
 @contextmanager

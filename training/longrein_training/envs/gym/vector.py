@@ -21,6 +21,7 @@ from longrein_training.envs.gym.replayable import Replayable
 from longrein_training.envs.health import STEPPING
 from longrein_training.envs.interface import Step
 from longrein_training.envs.loading import Env
+from longrein_training.envs.own_state import twin_of
 from longrein_training.envs.user_code import user_code
 from longrein_training.rollout.metrics import MetricLog, Totals, episode_success, total_of
 from longrein_training.streams import seed_global_generators
@@ -37,10 +38,11 @@ class GymEnvs:
         seed: int,
         processes: int,
         skip_errors: bool = False,
+        draws: bool = False,
     ) -> None:
         self._slots = [slots.tolist() for slots in np.array_split(np.arange(count), min(processes, count))]
-        self._workers = [_Worker((make, inputs, skip_errors, slots, seed)) for slots in self._slots[1:]]
-        self._local = _Group(make, inputs, skip_errors, self._slots[0], seed)
+        self._workers = [_Worker((make, inputs, skip_errors, slots, seed, draws)) for slots in self._slots[1:]]
+        self._local = _Group(make, inputs, skip_errors, self._slots[0], seed, draws)
 
     def reset(self) -> Array:
         return np.concatenate(self._each("reset", lambda _: ()))
@@ -61,8 +63,8 @@ class GymEnvs:
             totals[name] = total_of(np.sort(values))  # Sorted, the sum does not depend on the grouping.
         return totals
 
-    def save(self) -> dict[str, Array]:
-        envs = [env for group in self._each("save", lambda _: ()) for env in group]
+    def save(self, quick: bool = False) -> dict[str, Array]:
+        envs = [env for group in self._each("save", lambda _: (quick,)) for env in group]
         return {f"{slot}/{name}": array for slot, env in enumerate(envs) for name, array in env.items()}
 
     def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
@@ -96,15 +98,25 @@ class _Group:
     """Gymnasium's SyncVectorEnv would merge every step's `info` into arrays, which costs more than a cheap step."""
 
     def __init__(
-        self, make: Callable[[], Env], inputs: Sequence[Input], skip_errors: bool, slots: list[int], seed: int
+        self,
+        make: Callable[[], Env],
+        inputs: Sequence[Input],
+        skip_errors: bool,
+        slots: list[int],
+        seed: int,
+        draws: bool,
     ) -> None:
-        self.envs = []
+        made = {}
         for slot in slots:
             seed_global_generators(seed, 0, slot)
-            self.envs.append(Replayable(make(), inputs, skip_errors, seed, slot))
+            made[slot] = make()
+        self.envs = [Replayable(env, inputs, skip_errors, seed, slot, draws) for slot, env in made.items()]
         if len({id(one.env.unwrapped) for one in self.envs}) < len(slots):
             raise InputError("'env' gives the same object each time. Training needs a new environment from each call.")
-        self._metrics = MetricLog()
+        parts = [set(map(id, env.own.objects)) for env in self.envs[:2] if env.own]
+        for env in self.envs:
+            env.shared = parts[0] & parts[1] if parts[1:] else set()
+        self._metrics, self._twin = MetricLog(), twin_of(make)
 
     def reset(self) -> Array:
         return np.array([env.next_episode() for env in self.envs])
@@ -127,11 +139,17 @@ class _Group:
     def take_metrics(self) -> dict[str, Array]:
         return self._metrics.take()
 
-    def save(self) -> list[dict[str, Array]]:
-        return [env.save() for env in self.envs]
+    def save(self, quick: bool) -> list[dict[str, Array]]:
+        return [env.save(quick) for env in self.envs]
 
     def restore(self, by_slot: Mapping[int, Mapping[str, Array]]) -> list[Array | None]:
-        return [env.restore(by_slot) for env in self.envs]
+        """Give the first observation of a new episode for each one that cannot go on.
+
+        Each stage is finished for all environments before the next, as they may share a part of their state.
+        """
+        replayed = [env.replay(by_slot[env.slot], self._twin) for env in self.envs]
+        whole = [env.restore_own_state(by_slot[env.slot], self._twin) for env in self.envs]
+        return [None if all(fine) else env.restart() for env, *fine in zip(self.envs, replayed, whole, strict=True)]
 
     def close(self) -> None:
         for env in self.envs:

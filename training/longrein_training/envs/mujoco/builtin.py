@@ -74,7 +74,7 @@ class _Runner(_Builtin):
         velocity = (self.x(sim) - self.x_before) / self.dt
         forward, control = self.args.forward_reward_weight * velocity, -self.args.ctrl_cost_weight * _squares(action)
         self.info = {
-            "x_position": sim.qpos[:, 0],
+            "x_position": sim.qpos[:, 0].copy(),
             "x_velocity": velocity,
             "reward_forward": forward,
             "reward_ctrl": control,

@@ -1,6 +1,6 @@
 """The observation noise that a MujocoTask declares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from longrein_training.envs.mujoco.task import MujocoTask
 def half_widths(task: MujocoTask, inputs: Sequence[Input]) -> dict[Input, Array]:
     """For each noisy array of the observation, in its shape. A group may be a dict that holds several."""
     found = {}
-    for group, half_width in _declared(task).items():
+    for group, half_width in task.noise.items():
         for member in _members(group, inputs):
             try:
                 found[member] = np.broadcast_to(np.asarray(half_width, np.float64), member.shape)
@@ -22,18 +22,12 @@ def half_widths(task: MujocoTask, inputs: Sequence[Input]) -> dict[Input, Array]
     return {member: found[member] for member in inputs if member in found}
 
 
-def noise_warnings(task: MujocoTask, inputs: Sequence[Input]) -> list[str]:
-    """Not errors, since a task from before `MujocoTask.noise` may use the name for something of its own."""
-    names = [member.name for member in inputs]
-    return [
-        f"the task's `noise` names {group!r}, which the observation lacks.{did_you_mean(str(group), names)}"
-        for group in _declared(task)
-        if not _members(group, inputs)
-    ]
-
-
-def _declared(task: MujocoTask) -> Mapping[str, float | Array]:
-    return task.noise if isinstance(task.noise, Mapping) else {}
+def check_noise(task: MujocoTask, inputs: Sequence[Input]) -> None:
+    """Refuse noise for a group that is not among the arrays of the whole observation."""
+    for group in task.noise:
+        if not _members(group, inputs):
+            hint = did_you_mean(str(group), [member.name for member in inputs])
+            raise InputError(f"The task's `noise` names {group!r}, which the observation lacks.{hint}")
 
 
 def _members(group: str, inputs: Sequence[Input]) -> list[Input]:

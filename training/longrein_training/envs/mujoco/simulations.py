@@ -1,7 +1,6 @@
 """A task's simulations: a `mujoco.batch.Batch` that knows everything which must be saved."""
 
 import copy
-import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from numbers import Real
@@ -16,6 +15,9 @@ from mujoco.batch import Batch, SimulationError
 from longrein_policy.layers import Array
 from longrein_policy.shared.errors import InputError, did_you_mean
 from longrein_training.envs.health import UNSTABLE, instability
+from longrein_training.envs.mujoco.check import check_task
+from longrein_training.envs.mujoco.delay_lines import DelayLines
+from longrein_training.envs.mujoco.model_watch import ModelWatch
 from longrein_training.envs.mujoco.task import MujocoTask
 from longrein_training.rollout.metrics import REWARD_PREFIX
 
@@ -30,19 +32,7 @@ INSTABILITIES = {
 _SLEEP, _IPC = mujoco.mjtEnableBit.mjENBL_SLEEP.value, mujoco.mjtEnableBit.mjENBL_IPC.value
 
 
-def _takes_sim(method: Any) -> bool:
-    """A task from before `metrics` and `after_step` may use those names for something of its own."""
-    try:
-        inspect.signature(method).bind(None)
-    except TypeError:
-        return False
-    return True
-
-
-def _zeros(shapes: object, count: int) -> dict[str, Array]:
-    """Likewise, it may have a `persistent` of its own."""
-    if not isinstance(shapes, Mapping):
-        return {}
+def _zeros(shapes: Mapping[str, tuple[int, ...]], count: int) -> dict[str, Array]:
     return {name: np.zeros((count, *shape)) for name, shape in shapes.items()}
 
 
@@ -50,8 +40,7 @@ class Simulations(Batch):
     persistent: Any = None  # Hides the Batch's property of that name, which the task's `contact_forces` tells.
 
     def __init__(self, task: MujocoTask, count: int, threads: int, training: bool = False) -> None:
-        if not isinstance(getattr(task, "model", None), mujoco.MjModel):
-            raise InputError(f"{type(task).__name__}.__init__ must set self.model to a mujoco.MjModel.")
+        check_task(task)
         model, warnings = task.model, []
         if model.opt.enableflags & _IPC:
             raise InputError("The model enables MuJoCo's IPC, whose state no checkpoint can hold. Turn that flag off.")
@@ -66,8 +55,10 @@ class Simulations(Batch):
         self.training, self.steps = training, 0
         self.make_rng: Callable[[], np.random.Generator] = partial(np.random.default_rng, 0)
         self._task = task
-        self._has_metrics, self._has_after_step = _takes_sim(task.metrics), _takes_sim(task.after_step)
-        self._unfit_metrics: list[str] = []
+        self.physics_steps = 0  # In the last `advance`.
+        self.model_watch = ModelWatch(task)
+        self._delay_lines = DelayLines(self) if model.nhistory else None
+        self._metric_names: set[str] = set()  # Those that have been checked.
         self.warnings: list[str] = warnings
         # The derived fields that the task reads. They lag the state by a substep, so a restore cannot compute them,
         # and the Batch's own arrays cannot be written. The task therefore reads copies.
@@ -107,13 +98,28 @@ class Simulations(Batch):
         self._randomized[name] = super().expand(name)
         return self._randomized[name]
 
+    def reset(self, ids: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().reset(ids, *args, **kwargs)
+        if self._delay_lines:
+            self._delay_lines.mark_unset(slice(None) if ids is None else ids)
+
+    def step(self, ids: Any = None, nstep: int = 1, *args: Any, **kwargs: Any) -> None:
+        """A task's `control` may call this too."""
+        if self._delay_lines:
+            self._delay_lines.take_first_action()
+        self.physics_steps += nstep
+        super().step(ids, nstep, *args, **kwargs)
+
     def start_episodes(self, ids: Array, rng: np.random.Generator) -> None:
         self.reset(ids, stage=mujoco.mjtStage.mjSTAGE_NONE.value)
         for array in self.memory.values():
             array[ids] = 0
         self._task.reset(self, ids, rng)
+        self.model_watch.check(0)
         if self._randomized:
             self.set_const(ids)
+        if self._delay_lines:
+            self._delay_lines.start(ids)
         if self._outputs:
             self.forward(ids)
             self._copy_outputs(ids)
@@ -123,22 +129,26 @@ class Simulations(Batch):
     def advance(self, action: Array) -> tuple[Array, Array, Mapping[str, Array]]:
         """Rewards, true ends and the task's metrics, with its weighted reward terms."""
         self.__dict__.pop("rng", None)
-        self._task.control(self, action)
+        self.physics_steps = 0
+        if self._task.control(self, action) is not None:  # type: ignore[func-returns-value]
+            raise InputError("control() gave a value, which nothing reads. It must write to sim.ctrl, and give None.")
+        self.model_watch.check(self.nsim)
         self.unstable = self._step_physics()
         self._copy_outputs(slice(None))
         if self._task.contact_forces:
             self._compute_contact_forces()
-        if self._has_after_step:
-            self._task.after_step(self)
+        self._task.after_step(self)
         reward, terms = self._task.reward(self, action), {}
         if isinstance(reward, Mapping):
             terms = self._weighted(reward)
             reward = sum(terms.values(), np.zeros(self.nsim))
         reward = np.array(reward, np.float64)
         terminated = np.array(self._task.terminated(self), bool)
-        metrics = self._task.metrics(self) if self._has_metrics else {}
-        if self._unfit_metrics:
-            metrics = {name: values for name, values in metrics.items() if name not in self._unfit_metrics}
+        for call, result in (("reward()", reward), ("terminated()", terminated)):
+            if result.shape != (self.nsim,):
+                raise InputError(f"{call} gave shape {result.shape}, not one value a simulation: ({self.nsim},).")
+        metrics = self._task.metrics(self)
+        self._check_metrics(metrics)
         return reward, terminated, {**metrics, **terms} if terms else metrics
 
     def dry_run(self) -> spaces.Space[Any]:
@@ -146,12 +156,11 @@ class Simulations(Batch):
         task = self._task
         self.start_episodes(np.arange(self.nsim), np.random.default_rng(0))
         actions = task.action_space
-        reward, terminated, metrics = self.advance(np.stack([np.clip(0, actions.low, actions.high)] * self.nsim))
-        self._check_metrics(metrics)
-        for call, result in {"reward()": reward, "terminated()": terminated}.items():
-            if result.shape != (self.nsim,):
-                raise InputError(f"{call} gave shape {result.shape}, not one value a simulation: ({self.nsim},).")
+        self.advance(np.stack([np.clip(0, actions.low, actions.high)] * self.nsim))
         space = self._space_of(task.observe(self))
+        self.model_watch.check()
+        if self.models is not None:
+            self.warnings.append("no checkpoint holds what sim.set_models chose, so a resume loses it. Use sim.expand.")
         self.clear_persistent()
         return space
 
@@ -237,16 +246,14 @@ class Simulations(Batch):
         return unstable
 
     def _check_metrics(self, metrics: object) -> None:
-        """What does not fit is left out and not refused, as the task may use the name for something of its own."""
+        expected = f"metrics(self, sim) must give a dict of arrays with one number a simulation: ({self.nsim},)"
         if not isinstance(metrics, Mapping):
-            self._has_metrics = False
-            self.warnings.append(f"metrics() gave a {type(metrics).__name__}, not a dict, so nothing of it is logged.")
-            return
-        for name, values in metrics.items():
-            array = np.asarray(values)
-            if array.shape not in ((), (self.nsim,)) or array.dtype.kind not in "fiub":
-                self._unfit_metrics.append(name)
-                self.warnings.append(f"metrics()[{name!r}] is not one number for each simulation, so it is not logged.")
+            raise InputError(f"{expected}. It gave a {type(metrics).__name__}.")
+        for name in metrics.keys() - self._metric_names:
+            array = np.asarray(metrics[name])
+            if not isinstance(name, str) or array.shape not in ((), (self.nsim,)) or array.dtype.kind not in "fiub":
+                raise InputError(f"{expected}. Its {name!r} has shape {array.shape} and type {array.dtype}.")
+            self._metric_names.add(name)
 
     def _compute_contact_forces(self) -> None:
         """A force sensor would make the Batch compute these, but at another substep than Gymnasium's."""

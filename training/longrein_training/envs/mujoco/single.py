@@ -9,9 +9,10 @@ import numpy as np
 
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.health import instability
-from longrein_training.envs.mujoco.noise import half_widths
+from longrein_training.envs.mujoco.noise import check_noise, half_widths
 from longrein_training.envs.mujoco.simulations import Simulations
 from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.envs.own_state import OwnState
 from longrein_training.envs.spaces import arrays_of
 from longrein_training.envs.user_code import user_code
 
@@ -23,16 +24,19 @@ class TaskEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, task: MujocoTask) -> None:
         self._task, self._steps = task, 0
-        with user_code(f"Running {type(task).__name__}"):
+        self._own = OwnState(task)
+        with user_code(f"Running {type(task).__name__}"), self._own.reverted_afterwards():
             self._sim = Simulations(task, 1, 1)
             self.observation_space, self.action_space = self._sim.dry_run(), task.action_space
+        check_noise(task, arrays_of(self.observation_space))
         noise = half_widths(task, arrays_of(self.observation_space))
         self._noise = {member.path: half_width for member, half_width in noise.items()}
         self._sim.make_rng = lambda: self.np_random
         self.model = self._sim.get_model(0)
         self.data = mujoco.MjData(self.model)
         self.nominal_model = task.model  # Without the episode's randomisation.
-        self.dt = float(task.model.opt.timestep * task.frame_skip)
+        # The dry run took one step, and `control` may have stepped too.
+        self.dt = float(self.model.opt.timestep * self._sim.physics_steps)
 
     def mark_as_training(self) -> None:
         """For the RLlib engine, whose runners do not know the trial's steps."""
@@ -45,6 +49,8 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         self._steps = 0
         if seed is not None:  # The episode then depends on its seed alone.
             self._sim.clear_persistent()
+            self._own.revert(classes=False)
+            self._sim.model_watch.check()
         self._sim.start_episodes(np.zeros(1, int), self.np_random)
         if options and not self._sim.restore({name: array[None] for name, array in options["state"].items()}):
             raise InputError("The task has changed, and the episode's state no longer fits.")

@@ -14,12 +14,11 @@ class MujocoTask(ABC):
     """A MuJoCo model, with reset, observation, reward and end written for many simulations at once.
 
     `sim` is a `mujoco.batch.Batch`: every MjData field has a leading axis of simulations, as in `sim.qpos[:, 2]`.
-    Keep whatever changes between steps in `sim`, not in `self`, and checkpoints will hold it. `sim.steps` is the
-    trial's environment steps so far, and `sim.training` is false in evaluation. `control` and `after_step` may draw
-    from `sim.rng`.
+    Checkpoints hold `sim`, and the plain data in `self`. `sim.steps` is the trial's environment steps so far, and
+    `sim.training` is false in evaluation. `control` and `after_step` may draw from `sim.rng`.
     """
 
-    model: Any  # A mujoco.MjModel, set in __init__.
+    model: Any  # A mujoco.MjModel, set in __init__ and never written afterwards.
     frame_skip: int = 1  # Physics steps for each action.
     max_steps: int = 1000  # An episode's time limit, in actions.
     memory: Mapping[str, tuple[int, ...]] = {}  # Names and shapes of the arrays in `sim.memory`; a reset zeroes them.

@@ -1,6 +1,6 @@
 """Many simulations of a MujocoTask, for training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -12,18 +12,28 @@ from longrein_training.envs.interface import Step
 from longrein_training.envs.mujoco.noise import half_widths
 from longrein_training.envs.mujoco.simulations import Simulations
 from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.envs.own_state import OwnState
 from longrein_training.rollout.metrics import MetricLog, Totals, success_in, totals_of
 from longrein_training.streams import Stream, stream
 
 
 class MujocoEnvs:
     def __init__(
-        self, task: MujocoTask, inputs: Sequence[Input], count: int, seed: int, threads: int, skip_errors: bool
+        self,
+        task: MujocoTask,
+        inputs: Sequence[Input],
+        count: int,
+        seed: int,
+        threads: int,
+        skip_errors: bool,
+        twin: Callable[[], OwnState] | None = None,
     ) -> None:
         process.stop_mujoco_timers()
         self.task, self._inputs, self._seed, self._skip_errors = task, inputs, seed, skip_errors
         self.sim = Simulations(task, count, threads, training=True)
-        self.sim.dry_run()
+        self._own, self._twin = OwnState(task), twin
+        with self._own.reverted_afterwards():
+            self.sim.dry_run()
         self.sim.make_rng = lambda: stream(seed, Stream.TASK_STEPS, self.sim.steps)
         noise = half_widths(task, inputs)
         is_noisy = np.repeat([group in noise for group in inputs], [group.size for group in inputs])
@@ -69,13 +79,18 @@ class MujocoEnvs:
         self._actions.clear()  # A checkpoint may follow, so what a resume would not know is forgotten.
         return totals_of(self._metrics.take())
 
-    def save(self) -> dict[str, Array]:
-        counts = {"ages": self._lengths, "resets": np.array(self._resets)}
-        return self.sim.arrays() | self.sim.model_defaults() | counts
+    def save(self, quick: bool = False) -> dict[str, Array]:
+        if not quick:
+            self.sim.model_watch.check()
+        arrays, counts = self.sim.arrays(), {"ages": self._lengths, "resets": np.array(self._resets)}
+        own = self._own.save(arrays, quick)
+        return arrays | self.sim.model_defaults() | counts | ({"own": own} if own.size else {})
 
     def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
         self.sim.steps, self._resets = steps, int(saved.get("resets", 0))
-        if "state" not in saved or not self.sim.restore(saved):  # Another source saved them, or another task.
+        fits = "state" in saved and self.sim.restore(saved)  # Or else another source saved them, or another task.
+        is_whole = "own" not in saved or self._own.restore(saved["own"], self._twin, self.sim.arrays())
+        if not (fits and is_whole):
             return dict(enumerate(self.reset()))
         self._lengths = saved["ages"].copy()
         self._actions.clear()
@@ -84,7 +99,9 @@ class MujocoEnvs:
         return {}
 
     def close(self) -> None:
-        pass
+        """The simulations' threads end once nothing refers to them, or to their arrays."""
+        if self.sim.nthread > 1:
+            self.sim.__dict__.clear()
 
     def _advance(self, actions: Array) -> tuple[Array, Array, Array, Mapping[str, Array], dict[int, str]]:
         """Observations, rewards, true ends, metrics, and the cause for each simulation that diverged."""
