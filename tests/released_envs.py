@@ -67,14 +67,3 @@ class SeenDrift(Drift):
         camera = np.zeros((16, 16), np.uint8)
         camera[tuple((self.position + 8).astype(int))] = 255
         return {"camera": camera, "wind": self.wind.astype(np.float32)}
-
-
-class DepthDrift(Drift):
-    """Its position is the one near pixel of a float image. It also has an input that never changes."""
-
-    observation_space = spaces.Dict(depth=spaces.Box(0, 3, (18, 18)), spare=spaces.Box(-1, 1, (1,)))
-
-    def observe(self):
-        depth = np.full((18, 18), 3, np.float32)
-        depth[tuple((self.position + 8).astype(int))] = 0.5
-        return {"depth": depth, "spare": np.zeros(1, np.float32)}
