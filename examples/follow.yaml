@@ -3,4 +3,4 @@ env: follow:Follow
 steps: 150_000
 num_envs: 32
 gamma: 0.95
-network: {actor_obs: depth, critic_obs: depth, history: 2, hidden: [128], activation: relu}
+network: {actor_obs: depth, critic_obs: depth, conv: [[16, 8, 4], [32, 3, 2]], history: 2, hidden: [128], activation: relu}

@@ -11,7 +11,7 @@ from longrein_cluster.runtime.connect import connect
 from longrein_policy.file import read_policy
 from longrein_policy.shared.storage import Location
 from toy_envs import Awkward, Nested
-from trainers import advance, assert_same_state, restored, saved, trainer
+from trainers import advance, assert_same_state, saved, trainer
 
 pytestmark = pytest.mark.ray
 PPO = "engine=rllib num_envs=8 ppo.rollout=32 ppo.minibatch=128 ppo.epochs=4 network.hidden=16 lr=1e-2"
@@ -98,12 +98,3 @@ def test_dict_observations_and_discrete_actions_reach_the_policy():
     for cue, answer in zip((-1, 1), env.answers, strict=True):
         env.cue = cue
         np.testing.assert_array_equal(policy.act(env.observe()), answer)
-
-
-def test_a_large_reward_that_has_become_usual_is_not_cut_again_after_a_resume(tmp_path):
-    text = f"env=troubled_envs:Jackpot {PPO} num_envs=1 ppo.rollout=250 ppo.epochs=1 steps=750"
-    with closing(advance(trainer(text), 500)) as first:
-        assert first.engine.first_cut_reward == 5000
-        checkpoint = saved(first, tmp_path / "first")
-    with closing(advance(restored(trainer(text), checkpoint))) as resumed:
-        assert (resumed.engine.steps, resumed.engine.first_cut_reward) == (750, None)

@@ -9,6 +9,7 @@ import pytest
 
 import commands
 import longrein
+import released_depth  # noqa: F401
 import released_envs  # noqa: F401  (A checkpoint may name only a module that is imported already.)
 from commands import FIXTURES
 from longrein_cluster.runs.records import Run
@@ -41,10 +42,11 @@ def parts_of(folder):
     return run, trial, half, last
 
 
-def assert_pinned(arrays, checkpoint):
+def assert_pinned(arrays, checkpoint, but=()):
     """The tolerance is for other kinds of CPU. An update moves a weight a hundred times as far."""
     pinned = checkpoint.arrays()
     names = [name for name in arrays if name.startswith(("learner/", "episodes/", "recent/", "steps"))]
+    names = [name for name in names if not name.startswith(but)]
     assert "learner/carry/actor/params/layers_0/kernel" in names
     for name in names:
         np.testing.assert_allclose(arrays[name], pinned[name], rtol=1e-4, atol=1e-5, err_msg=name)
@@ -55,10 +57,14 @@ def test_training_gives_the_pinned_weights_from_the_start_and_from_mid_episode(f
     run, trial, half, last = parts_of(folder)
     init_policy = read_policy(run.source_copies["init_from"]) if run.settings.init_from else None
     running = trainer(run.settings_of(trial), init_policy=init_policy)
-    assert_pinned(advance(running).snapshot().arrays, last)
+    # Beside an inherited scale, the statistics follow the observations. The policy's normaliser is compared instead.
+    but = ("learner/obs_rms/",) if init_policy else ()
+    assert_pinned(advance(running).snapshot().arrays, last, but)
     assert half.arrays()["episodes/lengths"].any()
-    assert_pinned(advance(restored(running, half)).snapshot().arrays, last)
+    assert_pinned(advance(restored(running, half)).snapshot().arrays, last, but)
     policy = read_policy(last.policy)
+    if init_policy:
+        np.testing.assert_allclose(running.policy().normalizer.std, policy.normalizer.std, rtol=1e-4)
     assert running.policy().inputs == policy.inputs
 
 
@@ -70,7 +76,7 @@ def test_a_trainer_loads_a_checkpoint_whole_and_goes_on_without_starting_ray(fol
         running.save(tmp_path)
         assert running.step()["steps"] > 64
     for name, array in opened(tmp_path).arrays().items():
-        if not name.startswith("envs/default/"):  # The task's own model, which earlier versions did not store.
+        if not name.startswith(("envs/default/", "blow_ups/")):  # Earlier versions did not store these.
             np.testing.assert_array_equal(array, half.arrays()[name], err_msg=name)
     with longrein.Trainer.load(tmp_path) as again:
         assert again.policy().inputs == read_policy(half.policy).inputs

@@ -40,16 +40,15 @@ def _split_counters(old: Arrays) -> dict[str, Array]:
 
 
 def _health(old: Arrays) -> dict[str, Array]:
-    """In version 1, no episode diverged and no reward was cut. The RLlib engine saved no number of environments."""
-    envs = len(old["episodes/lengths"]) if "episodes/lengths" in old else 0
-    return {
-        "diverged/count": np.array(0),
-        "diverged/recent": np.zeros(0, np.int64),
-        "reward_limit/kept": np.full(3, np.nan),
-        "reward_limit/peaks": np.zeros((2, envs)),
-        "reward_limit/age": np.array(0),
-        "usual_reward_peak": np.array(np.nan),
-    }
+    """In version 1, no episode diverged."""
+    return {"diverged/count": np.array(0), "diverged/recent": np.zeros(0, np.int64)}
+
+
+def _blow_ups(old: Arrays) -> dict[str, Array]:
+    """Version 2 kept the usual peaks of the rewards, under another name in each engine. Version 1 kept none."""
+    peak = np.max(old.get("reward_limit/kept", old.get("usual_reward_peak", np.array(np.nan))))
+    unknown = {"blow_ups/episode_peaks": np.array(0.0), "blow_ups/steps_since_doubled": np.array(0)}
+    return {"blow_ups/peak": np.array(peak), **unknown}
 
 
 MIGRATIONS = [
@@ -82,6 +81,7 @@ MIGRATIONS = [
         },
         added_arrays=lambda old: _split_counters(old) | _health(old),
     ),
+    Migration(added_settings={"legacy.crops_images": True, "legacy.obs_epsilon": 1e-8}, added_arrays=_blow_ups),
 ]
 FORMAT_VERSION = len(MIGRATIONS) + 1
 

@@ -1,5 +1,6 @@
 """Which groups of an environment's observation a network or a given policy reads, and which of them are images."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -9,29 +10,37 @@ from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.interface import EnvSpec
 from longrein_training.envs.spaces import members
-from longrein_training.settings.schema import Settings
+from longrein_training.settings.schema import DEFAULT_CONV, Settings
 
 _PRIVILEGED = "privileged"
 
 
 def with_chosen_images(settings: Settings, env: EnvSpec, init_policy: Policy | None) -> EnvSpec:
-    """What has an image's shape is a vector like any other, where the networks cannot take it as an image."""
-    network, flat = settings.network, set(env.inputs)
-    if network.conv and not (settings.legacy.flattens_images or env.on_device):
+    """Decide which arrays of an image's shape are images. Only uint8 says so by itself: floats may be a table."""
+    network, flat, notes = settings.network, set(env.inputs), []
+    if network.conv != [] and not (settings.legacy.flattens_images or env.on_device):
+        tables = {group for group in env.inputs if group.image == "float32" and network.conv is None}
         if settings.engine != "jax" or network.first_features:
             cause = "network.first_features" if settings.engine == "jax" else "engine=rllib"
-            warnings = [f"with {cause}, the image {group.name} is flattened." for group in env.inputs if group.image]
-            env = replace(env, warnings=(*env.warnings, *warnings))
+            images = [group for group in env.inputs if group.image and group not in tables]
+            notes = [f"with {cause}, the image {group.name} is flattened." for group in images]
         elif init_policy:
             groups = groups_for(init_policy, "init_from", env, actor_groups(settings, env))
             flat = {group for group, is_image in zip(groups, _is_image(init_policy), strict=True) if not is_image}
+            flat |= tables - set(groups)
         else:
-            flat = set()
+            flat = tables
+            notes = [
+                f"{group.name} is read as {group.size:,} plain numbers. If it is an image, as from a depth camera, "
+                f"set network.conv={json.dumps(DEFAULT_CONV, separators=(',', ':'))}."
+                for group in env.inputs
+                if group in tables
+            ]
     inputs, noisy = (
         tuple(replace(group, image=None) if group in flat else group for group in groups)
         for groups in (env.inputs, env.noisy)
     )
-    return replace(env, inputs=inputs, noisy=noisy)
+    return replace(env, inputs=inputs, noisy=noisy, warnings=(*env.warnings, *notes))
 
 
 def _is_image(policy: Policy) -> list[bool]:

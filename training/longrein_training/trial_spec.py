@@ -23,7 +23,7 @@ from longrein_training.algorithms import ALGORITHMS, algorithms_that
 from longrein_training.envs.interface import EnvSpec
 from longrein_training.obs_groups import actor_groups, chosen_groups, groups_for, with_chosen_images
 from longrein_training.obs_layout import ObsLayout
-from longrein_training.settings.schema import Settings
+from longrein_training.settings.schema import DEFAULT_CONV, Settings
 
 _BYTES_PER_WEIGHT = 32  # Itself, Adam's moments, its gradient, and the copies that an update and a save make.
 
@@ -56,7 +56,7 @@ class TrialSpec:
     @cached_property
     def actor_columns(self) -> Array:
         """Those that the actor's first layer takes."""
-        limit = None if self.init_policy else self.settings.network.first_features
+        limit = None if self.init_policy else self.settings.network.feature_limit
         return self.layout.over_time(self._actor_frame[:limit])
 
     @cached_property
@@ -70,7 +70,7 @@ class TrialSpec:
 
     @property
     def _critic_frame(self) -> Array:
-        return self.env.columns(self.critic_inputs)[: self.settings.network.first_features]
+        return self.env.columns(self.critic_inputs)[: self.settings.network.feature_limit]
 
     @property
     def _is_critic_privileged(self) -> bool:
@@ -120,8 +120,10 @@ class TrialSpec:
                 shape, channels_first = image_layout(image.shape)
                 sides: tuple[int, ...] = shape[:2]
                 filters, channels = [], len(starts) * shape[2]
-                for outputs, kernel_side, stride in self.settings.network.conv:
+                for outputs, kernel_side, stride in self.settings.network.conv or DEFAULT_CONV:
                     kernel = [min(kernel_side, side) for side in sides]
+                    if not self.settings.legacy.crops_images:
+                        kernel = [_covering(side, size, stride) for side, size in zip(sides, kernel, strict=True)]
                     filters.append((np.zeros((*kernel, channels, outputs), np.float32), np.zeros(outputs), stride))
                     sides, channels = convolved_sides(sides, kernel, stride), outputs
                 encoders.append(Encoder(shape, channels_first, starts, filters))
@@ -146,7 +148,7 @@ class TrialSpec:
             )
             notes.append(f"Privileged observations: {who} {', '.join(hidden)}.")
         width = sum(group.width for group in self.env.inputs)
-        if network.first_features and network.first_features < width:
+        if network.feature_limit and network.feature_limit < width:
             who = "the critic learns" if self.init_policy else "learning"
             notes.append(f"network.first_features: {who} from the first {network.first_features} of {width} features.")
         return notes
@@ -197,6 +199,12 @@ class TrialSpec:
         gates, widths = {"none": 0, "gru": 3, "lstm": 4}[self.settings.network.memory], [width, *later_widths]
         dense = sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
         return sum(layer.weight.size + layer.bias.size for layer in encoder) + dense + 2 * gates * widths[-2] ** 2
+
+
+def _covering(side: int, kernel: int, stride: int) -> int:
+    """Widen a kernel until its strides leave out no pixel, between them or at the far edge."""
+    kernel = min(max(kernel, stride), side)
+    return kernel + (side - kernel) % stride
 
 
 def make_trial_spec(settings: Settings, env: EnvSpec, sources: Mapping[str, Policy] | None = None) -> TrialSpec:

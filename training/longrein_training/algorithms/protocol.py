@@ -31,6 +31,9 @@ class Algorithm(Protocol):
     def iterate(self, rng: np.random.Generator, lr: float) -> Mapping[str, SupportsFloat]:
         """Collect one rollout and learn. Gives metrics. Drawing only from `rng` makes a resume exact."""
 
+    def start_stage(self) -> None:
+        """Forget whatever holds rewards or transitions, since the task has changed."""
+
     def policy(self) -> Policy: ...
 
 

@@ -25,8 +25,8 @@ class Engine(Protocol):
     def divergences(self) -> "Divergences": ...
 
     @property
-    def first_cut_reward(self) -> float | None:
-        """The first that was cut as an outlier, since this process began."""
+    def is_whole(self) -> bool:
+        """False while an iteration changes the learner, and so for good if an error or Ctrl-C ended it there."""
 
     def notes(self, gpus: float) -> list[str]:
         """For the user: what runs where, and a warning if the trial holds `gpus` that it cannot use."""
@@ -47,6 +47,9 @@ class Engine(Protocol):
 
     def restore(self, saved: Mapping[str, "Array"]) -> list[str]:
         """Gives a warning for whatever could not be restored."""
+
+    def start_stage(self) -> None:
+        """After `restore`, if the task has changed: begin new episodes, and forget the earlier task's rewards."""
 
     def close(self) -> None: ...
 

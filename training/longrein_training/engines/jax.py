@@ -34,6 +34,7 @@ class JaxEngine:
             self.algorithm = algorithm(trial, self.envs, stream(self._seed, Stream.WEIGHTS))
         self._place(self.algorithm.state)
         self._unfinished: dict[str, Array] | None = None  # The environments' state before an iteration that raised.
+        self._started_at: int | None = None  # The steps before such an iteration.
 
     @property
     def steps(self) -> int:
@@ -44,8 +45,11 @@ class JaxEngine:
         return self.envs.divergences
 
     @property
-    def first_cut_reward(self) -> float | None:
-        return self.envs.reward_limit.first_cut
+    def is_whole(self) -> bool:
+        """Environments on the host can be rewound until their rollout is complete, when learning begins."""
+        if self._started_at is None:
+            return True
+        return not self.envs.on_device and self.envs.steps < self._started_at + self._trial.settings.iteration_steps
 
     def notes(self, gpus: float) -> list[str]:
         device, count = jax.default_backend(), self._devices.count
@@ -62,9 +66,10 @@ class JaxEngine:
         self._rewind()
         if not self.envs.on_device:
             self._unfinished = {name: array.copy() for name, array in self.envs.save().items()}
+        self._started_at = self.steps
         with self._one_blas_thread():
             metrics = self.algorithm.iterate(stream(self._seed, Stream.LEARNER, self.steps), lr)
-        self._unfinished = None
+        self._unfinished = self._started_at = None
         return metrics
 
     def take_env_metrics(self) -> Totals:
@@ -85,7 +90,8 @@ class JaxEngine:
     def restore(self, saved: Mapping[str, Array]) -> list[str]:
         if self.envs.images:
             self.envs.images.restore(Subtree(saved, "frames"))
-        restarted, self._unfinished = self.envs.restore(saved), None
+        restarted = self.envs.restore(saved)
+        self._unfinished = self._started_at = None
         self._place(unflatten(self.algorithm.state, saved, "learner"))
         if not restarted:
             return []
@@ -94,6 +100,10 @@ class JaxEngine:
             "so this run differs from an unbroken one. They have changed or are not deterministic, "
             "or their episodes are too long to replay."
         ]
+
+    def start_stage(self) -> None:
+        self.envs.start_stage()
+        self.algorithm.start_stage()
 
     def close(self) -> None:
         with user_code("Closing the environment"):

@@ -1,7 +1,7 @@
 """What an algorithm sees of any source of environments. An observation is its groups, flattened side by side."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -36,6 +36,7 @@ class EnvSpec:
     uses_global_generators: bool = False  # Whether the first check saw it draw from `random` or `np.random`.
     noisy: tuple[Input, ...] = ()  # Groups that an observation has again after `inputs`, with noise for the actor.
     source_hash: str | None = None  # Of the file of the user's that defines the environment.
+    task: Mapping[str, str] = field(default_factory=dict, compare=False)  # Its identity: see identity.py.
 
     @property
     def width(self) -> int:
@@ -83,7 +84,7 @@ class Rollout(NamedTuple, Generic[AnyArray]):
     reward: AnyArray  # [time, env]
     terminated: AnyArray  # [time, env]
     done: AnyArray  # [time, env]
-    diverged: AnyArray  # [time, env]: the step holds nothing to learn from. It is also `done`.
+    diverged: AnyArray  # [time, env]: the step diverged, or was part of a blow-up, and holds nothing to learn from.
 
 
 class Acted(NamedTuple):

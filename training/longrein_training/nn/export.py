@@ -7,6 +7,7 @@ import numpy as np
 
 from longrein_policy.layers import Array, Dense
 from longrein_policy.policy import Policy
+from longrein_training.nn.ignored_inputs import ignoring, is_ignored
 from longrein_training.nn.modules import Network, Params
 from longrein_training.nn.normalizers import ObsNormalizer, RunningMeanStd
 from longrein_training.nn.policy_layers import to_policy_layers
@@ -27,11 +28,15 @@ def export_policy(
         weight = np.zeros((len(is_used), len(first.bias)))
         weight[is_used] = first.weight
         layers[0] = replace(first, weight=weight)
+    # The weights of an input that never varied are still random.
+    is_constant = obs_normalizer.is_constant(obs_rms, trial.policy_columns)
+    layers = list(ignoring(layers, is_constant))
+    is_cut = is_constant & is_ignored(layers, len(is_used))
 
     def forward(norm_obs: Array) -> Array:
         # A GPU's default precision is too coarse for a CPU to reproduce.
         with jax.default_matmul_precision("highest"):
-            return np.asarray(_run_episode(actor, params, norm_obs[:, is_used]))
+            return np.asarray(_run_episode(actor, params, (norm_obs * ~is_cut)[:, is_used]))
 
     return trial.policy(normalizer, tuple(layers), forward)
 

@@ -30,7 +30,7 @@ class Collector:
     def collect(
         self, params: Params, obs_rms: RunningMeanStd, hidden_state: Array, noise: Array
     ) -> tuple[Rollout[Array], Array]:
-        """A step for each row of `noise` [time, env, size]. Also gives the actor's hidden state after the last."""
+        """Take a step for each row of `noise` [time, env, size]. Also give the actor's hidden state after the last."""
         if self._envs.on_device:
             act_params = params, self._obs_normalizer.stats(obs_rms)
             rollout, hidden_state = self._envs.unroll(self._act_on_device, act_params, hidden_state, noise)
@@ -39,7 +39,7 @@ class Collector:
         if self._layout.history > 1:
             parts = [rollout.next_obs, self._layout.next_past(rollout.obs)]
             rollout = rollout._replace(next_obs=rollout.obs.__array_namespace__().concat(parts, axis=-1))
-        return rollout._replace(reward=self._envs.reward_limit(rollout.reward, rollout.diverged)), hidden_state
+        return self._envs.judge(rollout), hidden_state
 
     def _collect_on_host(
         self, params: Params, obs_rms: RunningMeanStd, hidden_state: Array, noise: Array

@@ -21,9 +21,13 @@ class RecentEpisodes(NamedTuple):
         table = np.concatenate([self.table, episodes])[-len(self.table) :]
         return RecentEpisodes(table, self.finished + len(episodes))
 
+    def emptied(self) -> "RecentEpisodes":
+        return self._replace(table=np.full_like(self.table, np.nan))
+
     def statistics(self) -> dict[str, float]:
         """The means are NaN until an episode ends. There is a `success_rate` only if one has reported success."""
-        return_mean, length_mean, _ = self.table[-max(self.finished, 1) :].mean(0).tolist()
+        filled = np.count_nonzero(~np.isnan(self.table[:, 1]))
+        return_mean, length_mean, _ = self.table[-max(filled, 1) :].mean(0).tolist()
         statistics = {"return_mean": return_mean, "length_mean": length_mean, "episodes": self.finished}
         successes = self.table[:, 2][np.isfinite(self.table[:, 2])]
         if successes.size:

@@ -9,11 +9,11 @@ from longrein_policy.layers import Array
 from longrein_training.envs.health import STEPPING, DivergedEpisode
 from longrein_training.envs.interface import Act, DeviceEnvs, Envs, EnvSpec, HostEnvs, Rollout, Step
 from longrein_training.envs.user_code import user_code
+from longrein_training.rollout.blow_ups import BlowUps, Verdict
 from longrein_training.rollout.divergence import Divergences
 from longrein_training.rollout.episodes import RecentEpisodes
 from longrein_training.rollout.frames import FrameStore
 from longrein_training.rollout.metrics import Totals
-from longrein_training.rollout.reward_limit import RewardLimit
 from longrein_training.state import Subtree, flatten, unflatten
 
 
@@ -26,6 +26,8 @@ class Episodes(NamedTuple):
 
 
 class Monitor:
+    verdict: Verdict  # On the latest rollout.
+
     def __init__(self, envs: Envs, spec: EnvSpec, past_width: int = 0, images: FrameStore | None = None) -> None:
         self.envs, self.spec, self.on_device, self.images = envs, spec, spec.on_device, images
         with user_code("The environment"):
@@ -35,7 +37,7 @@ class Monitor:
         self.recent = RecentEpisodes.create(self.count)
         self._episodes = Episodes(obs.copy(), np.zeros(self.count), np.zeros(self.count))
         self.past_frames = np.zeros((self.count, past_width), np.float32)  # For `network.history`.
-        self.divergences, self.reward_limit = Divergences(self.count), RewardLimit(self.count)
+        self.divergences, self._blow_ups = Divergences(self.count), BlowUps(self.count)
 
     @property
     def obs(self) -> Array:
@@ -63,13 +65,26 @@ class Monitor:
         self._episodes.obs[:] = obs
         return rollout, hidden_state
 
+    def judge(self, rollout: Rollout[Array]) -> Rollout[Array]:
+        """Take the blow-ups out of a whole rollout."""
+        reward, self.verdict = self._blow_ups.judge(rollout.reward, rollout.done, rollout.diverged)
+        return rollout._replace(reward=reward, diverged=self.verdict.is_void)
+
+    def start_stage(self) -> None:
+        """Begin new episodes, and forget the returns and rewards of the earlier task."""
+        with user_code("The environment"):
+            obs = self.envs.reset()
+        obs = self.images.add(obs) if self.images else obs
+        self._episodes = Episodes(obs.copy(), np.zeros(self.count), np.zeros(self.count))
+        self.recent, self._blow_ups = self.recent.emptied(), BlowUps(self.count)
+
     def take_metrics(self) -> Totals:
         with user_code("Reading the environment's metrics"):
             return self.envs.take_metrics()
 
     def save(self) -> dict[str, Array]:
         episodes = {"steps": self.steps, "episodes": self._episodes, "recent": self.recent}
-        health = {"diverged": self.divergences, "reward_limit": self.reward_limit}
+        health = {"diverged": self.divergences, "blow_ups": self._blow_ups}
         past = {"past_frames": self.past_frames} if self.past_frames.size else {}
         images = {"frames_added": self.images.added} if self.images else {}  # The engine saves the frames.
         return flatten(episodes | health | past | images | {"envs": self.envs.save()})
@@ -84,7 +99,7 @@ class Monitor:
         if self.images:
             self.images.added = unflatten(0, saved, "frames_added")
         self.divergences.restore(Subtree(saved, "diverged"))
-        self.reward_limit.restore(Subtree(saved, "reward_limit"))
+        self._blow_ups.restore(Subtree(saved, "blow_ups"))
         with user_code("The environment"):
             restarted = self.envs.restore(Subtree(saved, "envs"), self.steps)
         obs, returns, lengths = self._episodes

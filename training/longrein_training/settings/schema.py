@@ -24,6 +24,7 @@ from longrein_training.settings.fields import (
 from longrein_training.settings.watching import Column, EvaluateSettings, Trackers
 
 MAX_AUTO_CPUS = 16  # With more threads, a step of 64 simulations is too short to share out.
+DEFAULT_CONV = [[16, 8, 4], [32, 3, 2]]
 SectionType = TypeVar("SectionType", bound=Section)
 
 
@@ -72,9 +73,10 @@ class AlgorithmSettings(Section):
 class NetworkSettings(Section):
     hidden: Sizes = setting([64, 64], "Widths of the hidden layers.", fixed=True)
     critic_hidden: Sizes | None = setting(None, "The critic's widths, where they differ from `hidden`.", fixed=True)
-    conv: Convolutions = setting(
-        [[16, 8, 4], [32, 3, 2]],
-        "The encoder of each image: [channels, kernel, stride] for each convolution. [] flattens images.",
+    conv: Convolutions | None = setting(
+        None,
+        "[channels, kernel, stride] for each convolution of every array with an image's shape. [] flattens them all. "
+        f"Default: {DEFAULT_CONV} for those of uint8, and the others are flattened.",
         fixed=True,
     )
     activation: Annotated[Literal["tanh", "relu", "elu", "swish", "gelu", "leaky_relu"], Word] = setting(
@@ -91,9 +93,18 @@ class NetworkSettings(Section):
         None, "The observation groups that the policy sees. Default: all but those named privileged*.", fixed=True
     )
     critic_obs: Groups | None = setting(None, "The observation groups that the critic sees. Default: all.", fixed=True)
-    first_features: Count | None = setting(
-        None, "New networks use only the first N features of the observation. Default: all.", fixed=True
+    first_features: Count | Literal["state"] | None = setting(
+        None,
+        "New networks use only the first N features of the observation. state counts the positions and velocities of "
+        "one of Gymnasium's MuJoCo tasks. Default: all.",
+        fixed=True,
     )
+
+    @property
+    def feature_limit(self) -> int | None:
+        """Give `first_features` of a trial, for which `state` has been counted."""
+        assert self.first_features != "state"
+        return self.first_features
 
     @property
     def critic_widths(self) -> list[int]:
@@ -141,6 +152,8 @@ class LegacySettings(Section):
     stores_unread_obs: bool = False  # The groups that neither network sees.
     auto_physics_is_jax: bool = False
     flattens_images: bool = False
+    crops_images: bool = False  # A kernel keeps its size, even if it then misses an image's last rows and columns.
+    obs_epsilon: float = 0  # Added to the variance of each observation. The stored actor was trained with that scale.
     inherited_normalizer_adapts: bool = False
 
 

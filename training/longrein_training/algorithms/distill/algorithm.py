@@ -70,7 +70,7 @@ class Distill:
         rollout, next_hidden_state = self.collector.collect(student.params, obs_rms, hidden_state, noise)
         labels, teacher_state = self.label(rollout, teacher_state)
 
-        obs_rms = self.obs_normalizer.update(obs_rms, rollout.obs, rollout.diverged, self.envs.images)
+        obs_rms = self.obs_normalizer.update(obs_rms, rollout.obs, self.envs)
         rollout, images = for_update(rollout, self.envs.images, self.obs_normalizer.stats(obs_rms))
         batch = rollout.obs, rollout.episode_start, labels
         indices = self.minibatches.shuffle(rng)
@@ -115,6 +115,9 @@ class Distill:
         obs = images.features(self.obs_normalizer, batch.obs, self.trial.actor_columns)
         dist_params, _ = self.actor.apply({"params": params}, obs, hidden_state, batch.episode_start)
         return -self.distribution.log_prob(self.distribution.init_params(1), dist_params, batch.label).mean()
+
+    def start_stage(self) -> None:
+        """Distillation keeps nothing of the rewards."""
 
     def policy(self) -> Policy:
         return export_policy(self.trial, self.actor, self.state.carry.params, self.obs_normalizer, self.state.obs_rms)

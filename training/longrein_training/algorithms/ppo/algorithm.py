@@ -18,9 +18,10 @@ from longrein_training.nn.export import export_policy
 from longrein_training.nn.images import Images, for_update
 from longrein_training.nn.initial import actor_layers, critic_layers
 from longrein_training.nn.modules import Params
-from longrein_training.nn.normalizers import ObsNormalizer, RewardScaler, RunningMeanStd
+from longrein_training.nn.normalizers import ObsNormalizer, RunningMeanStd
 from longrein_training.nn.optimizer import TrainState
 from longrein_training.nn.policy_layers import from_policy_layers
+from longrein_training.nn.reward_scalers import RewardScaler
 from longrein_training.rollout.collector import Collector
 from longrein_training.rollout.minibatches import HiddenState, Minibatches
 from longrein_training.rollout.monitor import Monitor
@@ -89,11 +90,12 @@ class PPO:
         noise = self.distribution.noise(rng, carry.actor.params, (self.settings.rollout, self.envs.count))
         rollout, next_hidden_state = self.collector.collect(carry.actor.params, obs_rms, hidden_state, noise)
 
-        obs_rms = self.obs_normalizer.update(obs_rms, rollout.obs, rollout.diverged, self.envs.images)
+        obs_rms = self.obs_normalizer.update(obs_rms, rollout.obs, self.envs)
         rollout, images = for_update(rollout, self.envs.images, self.obs_normalizer.stats(obs_rms))
         if self.settings.normalize_rewards:
-            reward_scaler = reward_scaler.update(rollout.reward, rollout.episode_start, self.gamma)
-            rollout = rollout._replace(reward=reward_scaler.scale(rollout.reward))
+            is_record = self.envs.verdict.is_record
+            reward, reward_scaler = reward_scaler.scale(rollout.reward, rollout.episode_start, is_record, self.gamma)
+            rollout = rollout._replace(reward=reward)
 
         indices = self.minibatches.shuffle(rng)
         diverged = rollout.diverged if rollout.diverged.any() else None
@@ -179,6 +181,9 @@ class PPO:
         value, _ = self.critic.apply({"params": params}, obs, hidden_state, batch.episode_start)
         loss = value_loss(value[..., 0], batch.returns, batch.diverged)
         return loss, {"critic_loss": loss}
+
+    def start_stage(self) -> None:
+        self.state = self.state._replace(reward_scaler=RewardScaler.create(self.envs.count))
 
     def policy(self) -> Policy:
         params = self.state.carry.actor.params

@@ -14,8 +14,8 @@ from longrein_training.algorithms.sac import losses
 from longrein_training.algorithms.sac.critics import CRITICS, Twins
 from longrein_training.algorithms.sac.device_replay import replay_buffer
 from longrein_training.algorithms.sac.held_noise import HeldNoise
-from longrein_training.algorithms.sac.n_step import Steps, n_step_transitions
-from longrein_training.algorithms.sac.replay import MAX_UPDATES_PER_CALL, ReplayBuffer, Transitions
+from longrein_training.algorithms.sac.n_step import Steps, n_step_transitions, one_step_transitions
+from longrein_training.algorithms.sac.replay import MAX_UPDATES_PER_CALL, Quarantine, ReplayBuffer, Transitions
 from longrein_training.algorithms.sac.replayed_images import gather_frames, most_batches
 from longrein_training.algorithms.sac.reward_scale import AtomRewardScale
 from longrein_training.algorithms.sac.settings import SACSettings
@@ -54,6 +54,7 @@ class State(NamedTuple):
     waiting: Steps | None  # The last `n_step - 1` steps, whose transitions the next rollout completes.
     reward_scale: AtomRewardScale | None  # For a distributional critic.
     held_noise: HeldNoise | None
+    quarantine: Quarantine
 
 
 class Features(NamedTuple):
@@ -104,28 +105,41 @@ class SAC:
             TrainState.create({"log": np.log(np.float32(self.settings.initial_temperature))}),
         )
         replay = replay_buffer(self.settings.buffer, trial.transition_width, envs.on_device, bool(envs.images))
-        lag = self.settings.n_step_lag
-        waiting = Steps.placeholders(lag, envs.count, trial.layout.width, self.action_size) if lag else None
-        reward_scale = AtomRewardScale.create(envs.count) if self.settings.critic == "distributional" else None
         held_noise = HeldNoise.create(envs.count, self.action_size) if self.settings.hold_noise > 1 else None
-        self.state = State(carry, self.obs_normalizer.init_rms, 0.0, replay, waiting, reward_scale, held_noise)
+        quarantine = Quarantine(trial.transition_width)
+        self.state = State(carry, self.obs_normalizer.init_rms, 0.0, replay, None, None, held_noise, quarantine)
+        self.start_stage()
         self.collector = Collector(trial, envs, self.obs_normalizer, self.actor, self.distribution.sample)
         self.compiled_update = compile_update(self.update, self.settings.batch, q1_params)
 
+    def start_stage(self) -> None:
+        lag, envs = self.settings.n_step_lag, self.envs.count
+        self.state.replay.clear()
+        self.state = self.state._replace(
+            waiting=Steps.placeholders(lag, envs, self.trial.layout.width, self.action_size) if lag else None,
+            reward_scale=AtomRewardScale.create(envs) if self.settings.critic == "distributional" else None,
+            quarantine=Quarantine(self.trial.transition_width),
+        )
+
     def iterate(self, rng: np.random.Generator, lr: float) -> dict[str, jax.Array | float]:
-        carry, obs_rms, pending_updates, replay, waiting, reward_scale, _ = self.state
+        carry, obs_rms, pending_updates, replay, waiting, reward_scale, _, quarantine = self.state
         learning_from = max(self.envs.steps, self.settings.warmup)
 
         steps, held_noise = self.collect(rng)
+        verdict = self.envs.verdict
+        prizes = quarantine.exchange(one_step_transitions(steps), verdict)
+        replay.add_rows(prizes)
+        steps = steps._replace(reward=steps.reward * ~verdict.is_pending, diverged=steps.diverged | verdict.is_pending)
         transitions, keep, waiting = n_step_transitions(waiting, steps, self.gamma)
         replay.add(transitions, keep)
-        obs_rms = self.obs_normalizer.update(obs_rms, steps.obs, steps.diverged, self.envs.images)
+        obs_rms = self.obs_normalizer.update(obs_rms, steps.obs, self.envs)
         if reward_scale:
-            reward_scale = reward_scale.update(steps.reward, steps.terminated, self.gamma)
+            reward_scale = reward_scale.update(steps.reward, steps.terminated, self.gamma).including(prizes[:, -2])
 
         pending_updates += self.settings.updates_per_step * max(self.envs.steps - learning_from, 0)
         updates = int(pending_updates) if len(replay) else 0
-        self.state = State(carry, obs_rms, pending_updates - updates, replay, waiting, reward_scale, held_noise)
+        pending_updates -= updates
+        self.state = State(carry, obs_rms, pending_updates, replay, waiting, reward_scale, held_noise, quarantine)
 
         # Every call gets as many batches, so that it compiles once; `count` says how many to use.
         batches = math.ceil(self.settings.updates_per_step * self.trial.settings.iteration_steps)

@@ -27,6 +27,10 @@ class Steps(NamedTuple):
         return Steps(obs, obs, action, np.zeros((time, envs), np.float32), flag, flag, flag)
 
 
+def one_step_transitions(steps: Steps) -> Transitions[Array]:
+    return Transitions(steps.obs, steps.next_obs, steps.action, steps.reward[..., None], steps.terminated[..., None])
+
+
 def n_step_transitions(
     waiting: Steps | None, new: Steps, gamma: float
 ) -> tuple[Transitions[Array], Array, Steps | None]:
@@ -36,8 +40,7 @@ def n_step_transitions(
     diverged.
     """
     if waiting is None:
-        reward, terminated = new.reward[..., None], new.terminated[..., None]
-        return Transitions(new.obs, new.next_obs, new.action, reward, terminated), ~new.diverged, None
+        return one_step_transitions(new), ~new.diverged, None
 
     steps = Steps(
         *(later.__array_namespace__().concat([earlier, later]) for earlier, later in zip(waiting, new, strict=True))

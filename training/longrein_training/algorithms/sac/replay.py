@@ -7,6 +7,7 @@ import numpy as np
 
 from longrein_policy.layers import Array
 from longrein_training.envs.interface import AnyArray
+from longrein_training.rollout.blow_ups import Verdict
 
 MAX_UPDATES_PER_CALL = 64  # Bounds the memory of the sampled batches.
 _BLOCK_BYTES = 2**24  # Saved and restored in blocks, so that neither needs a second copy.
@@ -26,6 +27,33 @@ class Transitions(NamedTuple, Generic[AnyArray]):
         return Transitions(*(rows[..., part] for part in columns))
 
 
+class Quarantine:
+    """Transitions with a record reward wait here for their episode's end, as a blow-up's would wreck a critic."""
+
+    def __init__(self, row_width: int) -> None:
+        self._rows, self._envs = np.zeros((0, row_width), np.float32), np.zeros(0, np.int64)
+
+    def exchange(self, transitions: Transitions[Array], verdict: Verdict, first_env: int = 0) -> Array:
+        """Take in the pending ones of transitions [time, env], and give the rows of earlier ones that were prizes."""
+        if not (len(self._rows) or verdict.is_pending.any()):
+            return self._rows
+        is_cleared, is_condemned = (
+            np.isin(self._envs, first_env + np.flatnonzero(flags))
+            for flags in (verdict.is_cleared, verdict.is_condemned)
+        )
+        prizes, stays = self._rows[is_cleared], ~(is_cleared | is_condemned)
+        pending = np.concatenate([np.asarray(part)[verdict.is_pending] for part in transitions], -1, dtype=np.float32)
+        self._rows = np.concatenate([self._rows[stays], pending])
+        self._envs = np.concatenate([self._envs[stays], first_env + np.nonzero(verdict.is_pending)[1]])
+        return prizes
+
+    def save(self) -> dict[str, Array]:
+        return {"rows": self._rows, "envs": self._envs} if len(self._rows) else {}
+
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        self._rows, self._envs = saved.get("rows", self._rows[:0]), saved.get("envs", self._envs[:0])
+
+
 class ReplayBuffer:
     def __init__(self, capacity: int, row_width: int) -> None:
         self.rows = np.zeros((capacity, row_width), np.float32)  # The system commits its pages as they are written.
@@ -41,6 +69,13 @@ class ReplayBuffer:
         is_written = keep.ravel() & (order >= count - capacity)
         self._write(np.where(is_written, (self.added + order) % capacity, capacity), transitions)
         self.added += count
+
+    def add_rows(self, rows: Array) -> None:
+        if len(rows):
+            self.add(Transitions.from_rows(rows, 0), np.ones(len(rows), bool))
+
+    def clear(self) -> None:
+        self.added = 0
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
         return self.rows.take(rng.integers(len(self), size=shape), 0)

@@ -6,7 +6,8 @@ import numpy as np
 
 from longrein_policy.layers import Array
 from longrein_training.algorithms.sac.critics import MAX_VALUE
-from longrein_training.nn.normalizers import RunningMeanStd, discounted_returns
+from longrein_training.nn.normalizers import RunningMeanStd
+from longrein_training.nn.reward_scalers import discounted_returns
 
 
 class AtomRewardScale(NamedTuple):
@@ -25,6 +26,10 @@ class AtomRewardScale(NamedTuple):
         largest = max(self.largest_return, float(np.abs(returns).max()))
         return AtomRewardScale(self.return_rms.update(returns[..., None]), returns[-1] * ~terminated[-1], largest)
 
+    def including(self, rewards: Array) -> "AtomRewardScale":
+        """Make room for rewards that came without the steps around them."""
+        return self._replace(largest_return=float(np.abs(rewards).max(initial=self.largest_return)))
+
     @property
     def divisor(self) -> float:
-        return max(float(np.sqrt(self.return_rms.variance[0])), self.largest_return / MAX_VALUE, 1e-8)
+        return max(float(np.sqrt(self.return_rms.variance[0])), self.largest_return / MAX_VALUE) or 1

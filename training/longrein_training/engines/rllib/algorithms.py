@@ -10,13 +10,15 @@ from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 
 from longrein_policy.inputs import Normalizer
+from longrein_policy.layers import Array
 from longrein_training.algorithms.ppo.settings import PPOSettings
-from longrein_training.algorithms.sac.replay import MAX_UPDATES_PER_CALL, ReplayBuffer, Transitions
+from longrein_training.algorithms.sac.replay import MAX_UPDATES_PER_CALL, Quarantine, ReplayBuffer, Transitions
 from longrein_training.algorithms.sac.settings import SACSettings
 from longrein_training.engines.rllib import learner
+from longrein_training.engines.rllib.fragments import Fragment
 from longrein_training.engines.rllib.learner import on_learners
-from longrein_training.engines.rllib.runner import Sampled
-from longrein_training.nn.normalizers import RunningMeanStd, scale_rewards
+from longrein_training.nn.normalizers import RunningMeanStd
+from longrein_training.nn.reward_scalers import discounted_returns, scale_rewards
 from longrein_training.trial_spec import TrialSpec
 
 Options = dict[str, Any]
@@ -34,9 +36,12 @@ class RllibAlgorithm(Protocol):
         """Once, on the new learner group."""
 
     def update(
-        self, learners: Any, sampled: Sampled, normalize: Normalizer, steps: int, rng: np.random.Generator
+        self, learners: Any, fragments: list[Fragment], normalize: Normalizer, steps: range, rng: np.random.Generator
     ) -> dict[str, float]:
-        """Learn from a rollout, after which the trial has taken `steps`. Gives the metrics."""
+        """Learn from the rollout of these `steps` of the trial, and give the metrics."""
+
+    def start_stage(self) -> None:
+        """Forget whatever holds rewards or transitions, since the task has changed."""
 
     def actor_encoder(self, module: Any) -> Any: ...
 
@@ -48,6 +53,10 @@ class PPOState(NamedTuple):
 class PPO:
     def __init__(self, trial: TrialSpec) -> None:
         self._trial, self._settings = trial, trial.settings.section(PPOSettings)
+        self._discounted_return = np.zeros((trial.settings.num_envs, 1))  # Not saved: a resume begins new episodes.
+        self.start_stage()
+
+    def start_stage(self) -> None:
         self.state = PPOState(RunningMeanStd.create(1))
 
     def configure(self, activation: str, learners: int) -> tuple[Any, Options, Options]:
@@ -66,16 +75,21 @@ class PPO:
         on_learners(learners, learner.set_std, std=self._settings.initial_std)
 
     def update(
-        self, learners: Any, sampled: Sampled, normalize: Normalizer, steps: int, rng: np.random.Generator
+        self, learners: Any, fragments: list[Fragment], normalize: Normalizer, steps: range, rng: np.random.Generator
     ) -> dict[str, float]:
-        self.state = PPOState(self.state.return_rms.update(np.array(sampled.discounted_returns)[:, None]))
-        for episode in sampled.episodes:
+        fragments = [fragment for fragment in fragments if fragment.episode]
+        if not fragments:
+            return {}
+        return_rms = self.state.return_rms.update(np.concatenate([self._returns(one) for one in fragments]))
+        if not any(one.verdict.is_record.any() for one in fragments):  # See RewardScaler.scale.
+            self.state = PPOState(return_rms)
+        for episode, _, _ in fragments:
             episode.observations.data = normalize(episode.observations.data)
             if self._settings.normalize_rewards:
-                episode.rewards.data = scale_rewards(episode.rewards.data, self.state.return_rms)
+                episode.rewards.data = scale_rewards(episode.rewards.data, return_rms)
         results = learners.update(
-            episodes=sampled.episodes,
-            timesteps={"num_env_steps_sampled_lifetime": steps},
+            episodes=[fragment.episode for fragment in fragments],
+            timesteps={"num_env_steps_sampled_lifetime": steps.stop},
             num_epochs=learners.config.num_epochs,
             minibatch_size=learners.config.minibatch_size,
             shuffle_batch_per_epoch=learners.config.shuffle_batch_per_epoch,
@@ -93,16 +107,32 @@ class PPO:
     def actor_encoder(self, module: Any) -> Any:
         return module.encoder.actor_encoder
 
+    def _returns(self, fragment: Fragment) -> Array:
+        """Give the discounted return at each step, as [time, 1]. The next fragment goes on without records."""
+        episode, slot, verdict = fragment
+        rewards, is_start = episode.get_rewards()[:, None], np.arange(len(episode))[:, None] + episode.t_started == 0
+        returns, lasting = (
+            discounted_returns(self._discounted_return[slot], counted, is_start, self._trial.settings.gamma)
+            for counted in (rewards, rewards * ~verdict.is_record)
+        )
+        self._discounted_return[slot] = lasting[-1]
+        return returns
+
 
 class SACState(NamedTuple):
     pending_updates: float  # The fraction of a gradient step that is left over.
     replay: ReplayBuffer  # RLlib's own holds objects that only pickle can store, and is far slower to sample.
+    quarantine: Quarantine
 
 
 class SAC:
     def __init__(self, trial: TrialSpec) -> None:
         self._trial, self._settings = trial, trial.settings.section(SACSettings)
-        self.state = SACState(0.0, ReplayBuffer(self._settings.buffer, trial.transition_width))
+        self.start_stage()
+
+    def start_stage(self) -> None:
+        width = self._trial.transition_width
+        self.state = SACState(0.0, ReplayBuffer(self._settings.buffer, width), Quarantine(width))
 
     def configure(self, activation: str, learners: int) -> tuple[Any, Options, Options]:
         settings = self._trial.settings
@@ -114,24 +144,24 @@ class SAC:
         pass
 
     def update(
-        self, learners: Any, sampled: Sampled, normalize: Normalizer, steps: int, rng: np.random.Generator
+        self, learners: Any, fragments: list[Fragment], normalize: Normalizer, steps: range, rng: np.random.Generator
     ) -> dict[str, float]:
-        pending_updates, replay = self.state
-        for episode in sampled.episodes:
-            obs, terminated = episode.get_observations(), np.zeros((len(episode), 1))
-            terminated[-1] = episode.is_terminated
-            rewards = episode.get_rewards()[:, None]
-            transitions = Transitions(obs[:-1], obs[1:], episode.get_actions(), rewards, terminated)
-            replay.add(transitions, keep=np.ones(len(rewards), bool))
-        learning_from = max(steps - sampled.steps, self._settings.warmup)
-        pending_updates += self._settings.updates_per_step * max(steps - learning_from, 0)
-        updates, results = int(pending_updates), {}
-        self.state = SACState(pending_updates - updates, replay)
+        pending_updates, replay, quarantine = self.state
+        for episode, slot, verdict in fragments:
+            transitions = self._transitions(episode)
+            replay.add_rows(quarantine.exchange(transitions, verdict, first_env=slot))
+            if episode:
+                replay.add(transitions, keep=~verdict.is_pending)
+        pending_updates += self._settings.updates_per_step * max(
+            steps.stop - max(steps.start, self._settings.warmup), 0
+        )
+        updates, results = int(pending_updates) if len(replay) else 0, {}
+        self.state = SACState(pending_updates - updates, replay, quarantine)
         for first in range(0, updates, MAX_UPDATES_PER_CALL):
             rows = replay.sample(rng, (min(updates - first, MAX_UPDATES_PER_CALL), self._settings.batch))
             batches = Transitions.from_rows(rows, self._trial.env.width)
             batches = batches._replace(obs=normalize(batches.obs), next_obs=normalize(batches.next_obs))
-            results = on_learners(learners, learner.update_sac, batches=batches, steps=steps)[0]
+            results = on_learners(learners, learner.update_sac, batches=batches, steps=steps.stop)[0]
         metrics = _metrics(
             results, actor_loss="policy_loss", critic_loss="qf_loss", entropy="logps", temperature="alpha_value"
         )
@@ -139,6 +169,15 @@ class SAC:
 
     def actor_encoder(self, module: Any) -> Any:
         return module.pi_encoder
+
+    def _transitions(self, episode: Any) -> Transitions[Array]:
+        """Give a fragment's steps as [time, 1, ...]."""
+        if not episode:
+            return Transitions.from_rows(np.zeros((0, 1, self._trial.transition_width)), self._trial.env.width)
+        obs, terminated = episode.get_observations(), np.zeros((len(episode), 1))
+        terminated[-1] = episode.is_terminated
+        columns = obs[:-1], obs[1:], episode.get_actions(), episode.get_rewards()[:, None], terminated
+        return Transitions(*(column[:, None] for column in columns))
 
 
 ALGORITHMS: dict[str, type[RllibAlgorithm]] = {"ppo": PPO, "sac": SAC}

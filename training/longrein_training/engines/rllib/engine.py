@@ -18,10 +18,12 @@ from longrein_training.engines.rllib import learner
 from longrein_training.engines.rllib.algorithms import ALGORITHMS
 from longrein_training.engines.rllib.config import can_use_gpus, make_config
 from longrein_training.engines.rllib.export import module_policy
+from longrein_training.engines.rllib.fragments import healthy_part
 from longrein_training.engines.rllib.learner import on_learners
 from longrein_training.engines.rllib.runner import Runner, Sampled, SampleRequest
 from longrein_training.envs.interface import EnvRequest, EnvSource
 from longrein_training.nn.normalizers import ObsNormalizer
+from longrein_training.rollout.blow_ups import BlowUps
 from longrein_training.rollout.divergence import Divergences
 from longrein_training.rollout.episodes import RecentEpisodes
 from longrein_training.rollout.metrics import Totals, add_totals
@@ -54,8 +56,8 @@ class RllibEngine:
         self._recent = RecentEpisodes.create(self.settings.num_envs)
         self._env_metrics: Totals = {}
         self.divergences = Divergences(self.settings.num_envs)
-        self.first_cut_reward: float | None = None
-        self._usual_reward_peak = np.nan  # The highest of any environment.
+        self._blow_ups = BlowUps(self.settings.num_envs)
+        self.is_whole = True
 
     def notes(self, gpus: float) -> list[str]:
         runners, learners = self.config.num_env_runners, max(self.config.num_learners, 1)
@@ -77,22 +79,23 @@ class RllibEngine:
     def iterate(self, lr: float) -> dict[str, float]:
         rng = stream(self._seed, Stream.LEARNER, self.steps)
         sampled = self._collect()
-        self.steps += sampled.steps
+        self.is_whole = False
+        steps = range(self.steps, self.steps + sampled.steps)
+        self.steps = steps.stop
         for slot, tally in sampled.tallies:
             self._recent = self._recent.add(np.reshape(tally.finished, (-1, 3)))
             self._env_metrics = add_totals(self._env_metrics, tally.metrics)
-            self.first_cut_reward = self.first_cut_reward or tally.first_cut_reward
-            self._usual_reward_peak = np.fmax(self._usual_reward_peak, tally.usual_reward_peak)
             for ending in tally.endings:
                 self.divergences.record(slot, ending)
-        if not sampled.episodes:  # Every step diverged.
-            return {}
-        obs = np.concatenate([episode.get_observations(slice(0, len(episode))) for episode in sampled.episodes])
-        self.obs_rms = self.obs_normalizer.update(self.obs_rms, obs)
+        fragments = [healthy_part(episode, self._blow_ups) for episode in sampled.episodes if len(episode)]
+        if obs := [episode.get_observations(slice(0, len(episode))) for episode, _, _ in fragments if episode]:
+            self.obs_rms = self.obs_normalizer.update(self.obs_rms, np.concatenate(obs))
         own_rates, seed = list(self.settings.rllib), int(rng.integers(2**31))
         on_learners(self.learners, learner.prepare, lr=lr, own_rates=own_rates, seed=seed)
         normalizer = self.obs_normalizer.for_policy(self.obs_rms)
-        return self.algorithm.update(self.learners, sampled, normalizer, self.steps, rng)
+        metrics = self.algorithm.update(self.learners, fragments, normalizer, steps, rng)
+        self.is_whole = True
+        return metrics
 
     def take_env_metrics(self) -> Totals:
         taken, self._env_metrics = self._env_metrics, {}
@@ -105,24 +108,29 @@ class RllibEngine:
         module = self.local_runner.module
         module.set_state(on_learners(self.learners, learner.weights)[0])
         normalizer = self.obs_normalizer.for_policy(self.obs_rms)
-        return module_policy(self.trial, module, self.algorithm.actor_encoder(module), normalizer)
+        is_constant = self.obs_normalizer.is_constant(self.obs_rms)
+        return module_policy(self.trial, module, self.algorithm.actor_encoder(module), normalizer, is_constant)
 
     def save(self) -> dict[str, Array]:
         state = {"rllib": on_learners(self.learners, learner.save)[0], "obs_rms": self.obs_rms}
         state |= self.algorithm.state._asdict()
-        health = {"diverged": self.divergences, "usual_reward_peak": self._usual_reward_peak}
+        health = {"diverged": self.divergences, "blow_ups": self._blow_ups}
         return flatten({"steps": self.steps, "recent": self._recent, **health, "learner": state})
 
     def restore(self, saved: Mapping[str, Array]) -> list[str]:
         self.steps = unflatten(self.steps, saved, "steps")
         self._recent = unflatten(self._recent, saved, "recent")
         self.divergences.restore(Subtree(saved, "diverged"))
-        self._usual_reward_peak = float(saved.get("usual_reward_peak", np.nan))
+        self._blow_ups.restore(Subtree(saved, "blow_ups"))
         self.obs_rms = unflatten(self.obs_rms, saved, "learner/obs_rms")
         if error := on_learners(self.learners, learner.restore, saved=dict(Subtree(saved, "learner/rllib")))[0]:
             raise error
         self.algorithm.state = unflatten(self.algorithm.state, saved, "learner")
         return []
+
+    def start_stage(self) -> None:
+        self._recent, self._blow_ups = self._recent.emptied(), BlowUps(self.settings.num_envs)
+        self.algorithm.start_stage()
 
     def close(self) -> None:
         self.learners.shutdown()
@@ -136,8 +144,7 @@ class RllibEngine:
         deadline = time.monotonic() + _RUNNER_PATIENCE_SECONDS
         while sampled.steps < self.settings.iteration_steps:
             rollout, steps = self.settings.algorithm.rollout, self.steps + sampled.steps
-            peak, hang_seconds = self._usual_reward_peak, watchdog.limit()
-            request = SampleRequest(weights, normalizer, peak, rollout, self._seed, steps, hang_seconds)
+            request = SampleRequest(weights, normalizer, rollout, self._seed, steps, watchdog.limit())
             answers = self._ask_runners(request)
             for answer in answers:
                 if isinstance(answer, LongreinError):

@@ -17,10 +17,9 @@ from longrein_training.envs.loading import Env
 from longrein_training.envs.mujoco.single import TaskEnv
 from longrein_training.envs.user_code import user_code
 from longrein_training.rollout.metrics import MetricLog, Totals, episode_success, totals_of
-from longrein_training.rollout.reward_limit import RewardLimit
 from longrein_training.trial_spec import TrialSpec
 
-DIVERGED = "diverged"  # In the `info` of a step that the runner must drop.
+DIVERGED, SLOT = "diverged", "slot"  # In a step's `info`: that it holds nothing to learn from, and its environment.
 
 
 def module_spaces(trial: TrialSpec) -> tuple[spaces.Box, spaces.Space[Any]]:
@@ -37,10 +36,7 @@ class Tally:
 
     finished: list[tuple[float, int, float]] = field(default_factory=list)  # Return, length and success.
     endings: list[DivergedEpisode | None] = field(default_factory=list)  # Of every episode, in order.
-    discounted_returns: list[float] = field(default_factory=list)  # At each step that did not diverge.
     metrics: Totals = field(default_factory=dict)
-    first_cut_reward: float | None = None
-    usual_reward_peak: float = np.nan
 
 
 class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -51,7 +47,6 @@ class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         make: Callable[[], Env],
         spec: EnvSpec,
         actions: spaces.Space[Any],
-        gamma: float,
         skip_errors: bool,
         _: Any,
     ) -> None:
@@ -59,11 +54,10 @@ class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         if isinstance(self.env, TaskEnv):
             self.env.mark_as_training()
         self.observation_space, self.action_space = spaces.Box(-np.inf, np.inf, (spec.width,)), actions
-        self._guarded, self._head, self._gamma = Guarded(self.env, spec.inputs, skip_errors), spec.head, gamma
-        self._tally, self._metrics, self._reward_limit = Tally(), MetricLog(), RewardLimit(1)
+        self._guarded, self._head = Guarded(self.env, spec.inputs, skip_errors), spec.head
+        self._tally, self._metrics, self.slot = Tally(), MetricLog(), 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
-        self._discounted = 0.0
         with user_code(STEPPING):
             self._start = generator_state(self.env) if seed is None else {}  # RLlib seeds only the first episode.
             return self._guarded.reset(seed), {}
@@ -74,21 +68,14 @@ class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         with user_code(STEPPING):
             obs, reward, terminated, done, info = guarded.step(action)
             self._metrics.add_info(info)
-        reward = self._reward_limit(np.array([[reward]]), np.array([[bool(guarded.diverged)]])).item()
         if guarded.diverged:
             self._tally.endings.append(replace(guarded.diverged, state=self._start))
-            return obs, reward, False, True, {DIVERGED: True}
-        self._discounted = self._gamma * self._discounted + reward
-        self._tally.discounted_returns.append(self._discounted)
+            return obs, reward, False, True, {DIVERGED: True, SLOT: self.slot}
         if done:
             self._tally.finished.append((guarded.total_reward, guarded.length, episode_success(info)))
             self._tally.endings.append(None)
-        return obs, reward, terminated, done and not terminated, {}
+        return obs, reward, terminated, done and not terminated, {SLOT: self.slot}
 
     def drain(self) -> Tally:
         tally, self._tally = self._tally, Tally()
-        limit, metrics = self._reward_limit, totals_of(self._metrics.take())
-        return replace(tally, metrics=metrics, first_cut_reward=limit.first_cut, usual_reward_peak=limit.usual_peak)
-
-    def allow_rewards(self, usual_peak: float) -> None:
-        self._reward_limit.allow(usual_peak)
+        return replace(tally, metrics=totals_of(self._metrics.take()))

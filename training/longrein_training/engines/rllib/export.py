@@ -8,10 +8,11 @@ from ray.rllib.core.columns import Columns
 from longrein_policy.inputs import Normalizer
 from longrein_policy.layers import Activation, Array, Dense, Layer
 from longrein_policy.policy import Policy
+from longrein_training.nn.ignored_inputs import ignoring
 from longrein_training.trial_spec import TrialSpec
 
 
-def module_policy(trial: TrialSpec, module: Any, encoder: Any, normalizer: Normalizer) -> Policy:
+def module_policy(trial: TrialSpec, module: Any, encoder: Any, normalizer: Normalizer, is_constant: Array) -> Policy:
     *hidden, last = (part for part in (*encoder.modules(), *module.pi.modules()) if isinstance(part, torch.nn.Linear))
     layers: list[Layer] = []
     for linear in hidden:
@@ -19,10 +20,10 @@ def module_policy(trial: TrialSpec, module: Any, encoder: Any, normalizer: Norma
 
     def forward(norm_obs: Array) -> Array:
         """The raw output: RLlib's own deterministic action for SAC skips the tanh."""
-        output = module.forward_inference({Columns.OBS: torch.as_tensor(norm_obs)})
+        output = module.forward_inference({Columns.OBS: torch.as_tensor(norm_obs * ~is_constant)})
         return output[Columns.ACTION_DIST_INPUTS].detach().numpy()
 
-    return trial.policy(normalizer, (*layers, _dense(last, trial.head.width)), forward)
+    return trial.policy(normalizer, ignoring([*layers, _dense(last, trial.head.width)], is_constant), forward)
 
 
 def _dense(linear: Any, outputs: int) -> Dense:

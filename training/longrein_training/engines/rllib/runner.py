@@ -14,14 +14,13 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from longrein_policy.inputs import Normalizer
 from longrein_policy.shared.errors import LongreinError
 from longrein_training import process, watchdog
-from longrein_training.engines.rllib.envs import DIVERGED, Tally
+from longrein_training.engines.rllib.envs import Tally
 from longrein_training.streams import Stream, stream
 
 
 class SampleRequest(NamedTuple):
     weights: Mapping[str, Any]
     normalizer: Normalizer
-    usual_reward_peak: float
     rollout: int
     seed: int
     steps: int  # The trial's so far, which with its seed gives the random streams.
@@ -33,13 +32,8 @@ class Sampled(NamedTuple):
     tallies: list[tuple[int, Tally]]  # With each environment's slot.
 
     @property
-    def discounted_returns(self) -> list[float]:
-        return [value for _, tally in self.tallies for value in tally.discounted_returns]
-
-    @property
     def steps(self) -> int:
-        """With those that diverged, which the episodes lack."""
-        return sum(len(tally.discounted_returns) + sum(map(bool, tally.endings)) for _, tally in self.tallies)
+        return sum(map(len, self.episodes))
 
     def join(self, other: "Sampled") -> "Sampled":
         return Sampled(self.episodes + other.episodes, self.tallies + other.tallies)
@@ -75,7 +69,8 @@ class Runner(SingleAgentEnvRunner):
         process.seed_global_generators(seeds[0])
         self.module.set_state(request.weights)
         self.normalizer = request.normalizer
-        self.env.unwrapped.call("allow_rewards", request.usual_reward_peak)
+        slots = range(first_slot := max(self.worker_index - 1, 0) * self.num_envs, first_slot + self.num_envs)
+        self.env.unwrapped.set_attr("slot", list(slots))
         try:
             if not self._is_seeded:
                 self.env.reset(seed=seeds[1])
@@ -87,16 +82,4 @@ class Runner(SingleAgentEnvRunner):
                 cause = cause.__cause__ or cause.__context__
             return cause if isinstance(cause, LongreinError) else LongreinError(f"An env runner failed: {error!r}")
         self.get_metrics()  # The runner holds on to its episodes until this is called.
-        first_slot = max(self.worker_index - 1, 0) * self.num_envs
-        return Sampled(_without_diverged_steps(episodes), list(enumerate(self.env.unwrapped.call("drain"), first_slot)))
-
-
-def _without_diverged_steps(episodes: list[Any]) -> list[Any]:
-    """What is left of such an episode bootstraps from its last observation, like one that a rollout cuts off."""
-    kept = []
-    for episode in episodes:
-        if not episode.get_infos(-1).get(DIVERGED):
-            kept.append(episode)
-        elif len(episode) > 1:
-            kept.append(episode[: len(episode) - 1])
-    return kept
+        return Sampled(episodes, list(zip(slots, self.env.unwrapped.call("drain"), strict=True)))

@@ -1,0 +1,28 @@
+"""The pieces of episodes that RLlib samples, under the health rule."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from longrein_training.engines.rllib.envs import DIVERGED, SLOT
+from longrein_training.rollout.blow_ups import BlowUps, Verdict
+
+
+class Fragment(NamedTuple):
+    episode: Any  # RLlib's, or None if no step of it is left to learn from.
+    slot: int
+    verdict: Verdict  # On the steps that are left, as [time, 1].
+
+
+def healthy_part(episode: Any, blow_ups: BlowUps) -> Fragment:
+    """Cut the episode before it blows up or diverges. The rest bootstraps like one that a rollout cuts off."""
+    info, is_last = episode.get_infos(-1), np.arange(len(episode))[:, None] == len(episode) - 1
+    slot, rewards = info[SLOT], np.asarray(episode.get_rewards(), np.float64)[:, None]
+    done, diverged = is_last & episode.is_done, is_last & (DIVERGED in info)
+    rewards, verdict = blow_ups.judge(rewards, done, diverged, slice(slot, slot + 1))
+    episode.rewards.data[episode.rewards.lookback :] = rewards[:, 0]
+    if verdict.is_void.any():
+        length = int(verdict.is_void.argmax())
+        episode = episode[:length] if length else None
+        verdict = verdict._replace(is_record=verdict.is_record[:length], is_pending=verdict.is_pending[:length])
+    return Fragment(episode, slot, verdict)
