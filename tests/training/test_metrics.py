@@ -30,7 +30,7 @@ from longrein_training.rollout.metrics import (
 )
 from policies import random_policy
 from released_envs import Slider
-from trainers import advance, assert_same_state, opened, restored, saved, source_of, trainer
+from trainers import advance, assert_same_state, opened, restored, saved, settings, source_of, trainer
 
 TINY = "num_envs=4 ppo.rollout=8 ppo.minibatch=32 ppo.epochs=1 network.hidden=4"
 POLICY = random_policy(hidden=())
@@ -149,16 +149,32 @@ def test_a_row_is_the_mean_of_its_iterations_also_across_a_resume(tmp_path):
 
 
 def test_the_number_of_metrics_is_bounded_with_one_warning_also_across_a_resume(tmp_path):
-    names = ",".join(["a" * 101, *(f"m{index:03}" for index in range(200))])
-    text = f"env=toy_envs:Reporter env_kwargs.names=[{names}] env_kwargs.late=16 {TINY}"
-    running = advance(trainer(text), 64)
+    names = ["a" * 251, *(f"m{index:04}" for index in range(5000))]
+    given = settings(f"env=toy_envs:Reporter {TINY}").model_copy(update={"env_kwargs": {"names": names, "late": 16}})
+    running = advance(trainer(given), 64)
     (warning,) = running.told
-    assert "Only 64 of an environment's metrics are kept" in warning
+    assert "Only 4,096 of an environment's metrics are kept" in warning
     kept = env_columns(running.step())
     assert len(kept) == MAX_METRICS
-    assert kept.keys().isdisjoint({"a" * 101, "late"})
+    assert kept.keys().isdisjoint({"a" * 251, "late"})
     running.restore(saved(running, tmp_path / "checkpoint"))
     assert env_columns(running.step()).keys() == kept.keys()
+
+
+def test_thousands_of_metrics_reach_the_rows_and_outlast_a_checkpoint(tmp_path):
+    names = [*(f"reward/term_{index}" for index in range(2000)), "tracking_error"]
+    given = settings(f"env=toy_envs:Reporter {TINY}").model_copy(update={"env_kwargs": {"names": names}})
+    columns = {*names[:-1], "env/tracking_error"}
+    running = trainer(given)
+    assert running.step().keys() >= columns
+    resumed = advance(restored(trainer(given), saved(running, tmp_path / "first")), 256)
+    assert {resumed.history.rows[-1][column] for column in columns} == {1}
+
+
+@pytest.mark.parametrize(("objective", "name"), [("-env/tracking_error", "tracking_error"), ("reward/z", "reward/z")])
+def test_the_objectives_metric_is_kept_past_the_limit(objective, name):
+    reported = dict.fromkeys([*(f"a{index}" for index in range(MAX_METRICS)), "other", name], Total(1, 1))
+    assert MetricNames.of_columns([], objective).admit(reported).keys() & {name, "other"} == {name}
 
 
 @given(st.dictionaries(st.text(st.characters(), max_size=8) | st.integers(), st.floats(-1e9, 1e9), max_size=4))

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -12,11 +12,11 @@ from longrein_policy.layers import Array
 
 ENV_PREFIX = "env/"
 REWARD_PREFIX = "reward/"
-MAX_METRICS = 64
-MAX_NAME_LENGTH = 100
+MAX_METRICS = 4096
+MAX_NAME_LENGTH = 250
 LIMIT_WARNING = (
-    f"Only {MAX_METRICS} of an environment's metrics are kept, with names of up to {MAX_NAME_LENGTH} characters. "
-    "The rest are left out."
+    f"Only {MAX_METRICS:,} of an environment's metrics are kept, with names of up to {MAX_NAME_LENGTH} characters. "
+    "The rest are left out, unless one is the objective."
 )
 _MAX_DEPTH = 3
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
@@ -121,6 +121,12 @@ class MetricNames:
     def __init__(self, known: Iterable[str] = ()) -> None:
         self._known = set(known)
         self.overflowed = False
+
+    @classmethod
+    def of_columns(cls, columns: Iterable[str], objective: str) -> Self:
+        """Keep the metrics behind a trial's columns so far, and that behind its objective, however many others come."""
+        wanted = [*columns, objective.removeprefix("-")]
+        return cls(name.removeprefix(ENV_PREFIX) for name in wanted if name.startswith((ENV_PREFIX, REWARD_PREFIX)))
 
     def admit(self, reported: Mapping[str, Total]) -> Totals:
         """The totals within the limits, in order. What cannot be printed in a name is written as an escape."""
