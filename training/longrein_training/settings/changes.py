@@ -3,6 +3,7 @@
 import json
 
 from longrein_policy.shared.errors import InputError
+from longrein_policy.shared.redaction import redacted
 from longrein_training.migrations import Flat
 from longrein_training.settings.checks import why_unread
 from longrein_training.settings.keys import flat_settings, is_fixed
@@ -17,6 +18,7 @@ def differences(stored: Settings, asked: Settings) -> dict[str, str]:
 
     before, after = flat_settings(stored), flat_settings(asked)
     keys = [key for key in before | after if shown(before, key) != shown(after, key)]
+    before, after = redacted(before), redacted(after)
     return {key: f"  {key}: {shown(before, key)} in the run, {shown(after, key)} now" for key in keys}
 
 
