@@ -19,7 +19,7 @@ from trainers import advance, opened, restored, saved, settings, trainer
 SMALL = "num_envs=8 ppo.rollout=8 ppo.minibatch=32 ppo.epochs=2 network.hidden=16 steps=192 resources.gpus=4"
 CASES = {
     "host": f"env=InvertedPendulum-v5 {SMALL}",
-    "device": f"env=toy_mjx:Counter env_kwargs.episode_length=5 network.memory=gru {SMALL}",
+    "device": f"env=toy_mjx:Counter env_kwargs.episode_length=3 network.memory=gru {SMALL}",
 }
 ON_FOUR = """
 import sys

@@ -21,6 +21,7 @@ from longrein_training.rollout.play import play
 from trainers import advance, assert_same_state, restored, saved, settings, trainer
 
 SLIDE = "env=toy_physics:Slide domain_randomization=toy_physics:vary env_kwargs.wind=2 num_envs=4"
+SHORT = f"{SLIDE} env_kwargs.episode_length=12"  # Each simulation ends twice in a rollout.
 LEARNING = "ppo.rollout=20 ppo.epochs=1 network.hidden=8 steps=240"
 PUSHES = np.sin(np.arange(35, dtype=np.float32))[:, None, None] * np.ones((1, 4, 1), np.float32)
 
@@ -41,8 +42,8 @@ def unroll(envs, actions=PUSHES):
 
 @pytest.fixture(scope="module")
 def on_jax():
-    """The environments at the end of a rollout that passes a reset, their saved state, and the rollouts around it."""
-    envs = opened(f"{SLIDE} physics=jax")
+    """The environments at the end of a rollout that passes resets, their saved state, and the rollouts around it."""
+    envs = opened(f"{SHORT} physics=jax")
     first, middle = unroll(envs), envs.save()
     return envs, first, middle, unroll(envs)
 
@@ -53,7 +54,8 @@ def test_an_engine_gives_the_steps_of_mjx_and_trades_its_state_with_it_mid_episo
     reference, first, middle, second = on_jax
     assert set(np.asarray(first.obs)[:, 0, 5]) == {0, 1}  # The ball lands.
     assert len(set(np.asarray(first.obs)[0, :, 6])) == 4  # Each has its own mass.
-    envs = opened(f"{SLIDE} physics={physics}")
+    assert len(set(np.asarray(first.obs)[::12, :, 0].ravel())) == 12  # Each episode has its own goal.
+    envs = opened(f"{SHORT} physics={physics}")
     np.testing.assert_allclose(unroll(envs).next_obs, first.next_obs, atol=2e-3)
     ours = envs.save()
     unroll(envs, -PUSHES)

@@ -49,6 +49,11 @@ class NativeEngine:
             for name, columns in _columns(_sizes(results))
         }
 
+    def close(self) -> None:
+        """Free the batches, which ends their threads."""
+        with self._lock:
+            self._batches.clear()
+
     def _run(
         self, state: Sizes, changes: Sizes, results: Sizes, substeps: int, state_rows: Array, model_rows: Array
     ) -> Array:

@@ -43,7 +43,9 @@ def own_env(kind: Any, env: str, env_kwargs: Mapping[str, Any]) -> Any:
     config = inspect.signature(kind).parameters["config"].default
     with user_code(f"Making the environment {env!r}"):
         if config in (None, inspect.Parameter.empty):
-            config = sys.modules[kind.__module__].default_config()
+            modules = [sys.modules[base.__module__] for base in kind.__mro__]
+            home = next((module for module in modules if hasattr(module, "default_config")), modules[0])
+            config = home.default_config()
         return _make(kind, config, _overrides(config, env_kwargs, env))
 
 
@@ -81,14 +83,32 @@ def tuned_ppo_config(env: str) -> Any | None:
 
 
 def batched(env: Any, randomizer: Randomizer | None, keys: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """`reset` and `step` for a simulation to each key, which also seeds its model's randomisation."""
+    """Give `reset` and `step` for a simulation to each key, which also seeds its model's randomisation.
+
+    `reset` takes a key for each simulation, or keys and the `ids` of some.
+    """
     import jax
 
     if randomizer is None:
-        return jax.vmap(env.reset), jax.vmap(env.step)
+        return lambda keys, ids=None: jax.vmap(env.reset)(keys), jax.vmap(env.step)
     with user_code("The domain randomisation"):
-        wrapper = _playground().wrapper.BraxDomainRandomizationVmapWrapper(env, lambda model: randomizer(model, keys))
-    return wrapper.reset, wrapper.step
+        models, axes = randomizer(env.mjx_model, keys)
+    using = _playground().wrapper.BraxDomainRandomizationVmapWrapper(env, lambda _: (models, axes)).v_env_fn
+
+    def for_each(function: Callable[..., Any], models: Any, *arguments: Any) -> Any:
+        def call(model: Any, arguments: Any) -> Any:
+            with using(model):  # The wrapper's own `reset` and `step` would skip the user's wrappers.
+                return function(*arguments)
+
+        return jax.vmap(call, (axes, 0))(models, arguments)
+
+    def reset(keys: Any, ids: Any = None) -> Any:
+        def chosen(axis: int | None, leaf: Any) -> Any:
+            return leaf if axis is None or ids is None else jax.numpy.take(leaf, ids, axis, mode="clip")
+
+        return for_each(env.reset, jax.tree.map(chosen, axes, models, is_leaf=lambda axis: axis is None), keys)
+
+    return reset, partial(for_each, env.step, models)
 
 
 def _playground() -> Any:

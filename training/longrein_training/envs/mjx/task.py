@@ -50,6 +50,11 @@ class MjxTask:
 
         return call
 
+    def close(self) -> None:
+        """End the engine's threads. JAX's caches would keep them for as long as the process lives."""
+        if self.physics and isinstance(self.physics.engine, NativeEngine):
+            self.physics.engine.close()
+
 
 @lru_cache(1)  # Evaluation asks for the same one again and again.
 def task_of(env: Any, name: str, request: PhysicsRequest) -> MjxTask:

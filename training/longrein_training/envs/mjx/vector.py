@@ -22,13 +22,15 @@ from longrein_training.streams import Stream, stream
 
 # By the code that compiled steps give. 0 is a healthy step.
 _CAUSES = ("", f"{UNSTABLE}.", "the observation was not finite.", "the reward was not finite.")
+_RESET_BATCHES = 16  # Within a rollout, resetting every simulation would take this many calls.
 
 
 class MjxEnvs:
     """Playground's own auto-reset loses the observation that a time limit cuts off, so this wraps the raw task.
 
     A reset costs as much as a step, and compiled code would pay it for every simulation at every step. So each
-    simulation has a spare first state, and the spares are drawn anew after any rollout that used one.
+    simulation has a spare first state, and the spares are drawn anew after any rollout that used one. Within a
+    rollout, only a simulation that ends once more is reset, in a small batch.
     """
 
     def __init__(
@@ -42,7 +44,8 @@ class MjxEnvs:
     ) -> None:
         self._task, self._inputs, self._count, self._seed, self._devices = task, inputs, count, seed, devices
         reset, self._step = map(task.on_engine, batched(task.env, randomizer, self._keys(Stream.MODELS)))
-        self._reset = jax.jit(lambda keys: devices.shard(without_weak_types(reset(keys))))
+        self._reset_some = lambda keys, ids=None: without_weak_types(reset(keys, ids))
+        self._reset = jax.jit(lambda keys: devices.shard(self._reset_some(keys)))
         self._compiled = cache(lambda act: jax.jit(partial(self._unroll, act)))
         self._lengths, self._draws = np.zeros(count, np.int32), 0
         self._metrics: Totals = {}
@@ -50,13 +53,14 @@ class MjxEnvs:
 
     def reset(self) -> Array:
         self._states = self._reset(self._keys(Stream.RESETS, self._draws))
+        self._lengths = np.zeros(self._count, np.int32)
         self._draw_spares(self._draws + 1)
         return np.asarray(self._observe(self._states))
 
     def unroll(self, act: Act, act_params: object, actor_state: ActorState, noise: Array) -> Unrolled:
         states, lengths = self._states, self._lengths
         self._states, rollout, actions, for_host = self._compiled(act)(
-            states, self._spares, lengths, act_params, actor_state, noise
+            states, self._spares, self._later_keys, lengths, act_params, actor_state, noise
         )
         narrow = {
             name: getattr(rollout, name) for name in ("episode_start", "reward", "terminated", "done", "diverged")
@@ -65,10 +69,13 @@ class MjxEnvs:
         diverged: list[dict[int, DivergedEpisode]] = [{} for _ in causes]
         for time, env in np.argwhere(causes).tolist():
             ends = np.flatnonzero(narrow["done"][:time, env])
-            origin, first, length = (self._spares, ends[-1] + 1, 0) if ends.size else (states, 0, lengths[env])
+            first, length = (ends[-1] + 1, 0) if ends.size else (0, lengths[env])
             taken, state = np.zeros(0), {}
             if self._wants_state:
                 taken, self._wants_state = np.asarray(actions)[first : time + 1, env], False
+                origin = self._spares if ends.size else states
+                if ends.size > 1:
+                    origin = self._reset(np.asarray(_keys_at(self._later_keys, ends[-1])))
                 state = {name: np.array(np.asarray(leaf)[env]) for name, leaf in named(origin).items()}
             length += time + 1 - first
             diverged[time][env] = DivergedEpisode(_CAUSES[causes[time, env]], int(length), taken, state=state)
@@ -96,13 +103,27 @@ class MjxEnvs:
         return {}
 
     def close(self) -> None:
-        pass
+        jax.block_until_ready((self._states, self._spares))  # Unfinished work would start the engine again.
+        self._task.close()
 
     def _keys(self, purpose: Stream, *counters: int) -> Array:
         return stream(self._seed, purpose, *counters).integers(2**32, size=(self._count, 2), dtype=np.uint32)
 
     def _draw_spares(self, draws: int) -> None:
         self._draws, self._spares = draws, self._reset(self._keys(Stream.RESETS, draws))
+        self._later_keys = self._keys(Stream.RESETS, draws, 1)
+
+    def _renewed(self, spares: Any, are_used: jax.Array, keys: jax.Array, time: jax.Array) -> Any:
+        """Replace the spares that are used. A new one depends on its key and the time, not on which others end."""
+        size = -(-self._count // _RESET_BATCHES)
+
+        def renew_some(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+            (ids,) = jnp.nonzero(carry[1], size=size, fill_value=self._count)  # Writes past the end are dropped.
+            fresh = self._reset_some(_keys_at(keys.take(ids, 0, mode="clip"), time), ids)
+            carry = jax.tree.map(lambda old, new: old.at[ids].set(new, mode="drop"), carry, (fresh, False))
+            return self._devices.shard(carry)
+
+        return jax.lax.while_loop(lambda carry: carry[1].any(), renew_some, (spares, are_used))[0]
 
     def _observe(self, states: Any) -> jax.Array:
         parts = [spec.pick(states.obs).reshape(self._count, spec.size) for spec in self._inputs]
@@ -122,13 +143,14 @@ class MjxEnvs:
         act: Act,
         states: Any,
         spares: Any,
+        later_keys: jax.Array,
         lengths: jax.Array,
         act_params: object,
         actor_state: ActorState,
         noise: jax.Array,
     ) -> tuple[Any, ...]:
-        def step(carry: tuple[Any, Any, Any], step_noise: jax.Array) -> tuple[Any, Any]:
-            states, lengths, actor_state = carry
+        def step(carry: tuple[Any, ...], inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
+            (states, lengths, actor_state, spares, has_ended), (time, step_noise) = carry, inputs
             obs, episode_start = self._observe(states), lengths == 0
             starts_well = jnp.isfinite(obs).all(1)
             obs = jnp.where(starts_well[:, None], obs, 0)
@@ -144,17 +166,23 @@ class MjxEnvs:
             outcome = next_obs, reward, terminated, done, diverged
             row = Rollout(acted.obs, episode_start, acted.dist_params, acted.raw_action, *outcome)
             metrics = {name: jnp.where(diverged, jnp.nan, x) for name, x in self._scalar_metrics(states).items()}
-            carry = _reset_where_done(states, spares, done), jnp.where(done, 0, lengths + 1), acted.actor_state
-            return carry, (row, acted.action, metrics, cause)
+            spares = self._renewed(spares, done & has_ended, later_keys, time)
+            states, lengths = _reset_where_done(states, spares, done), jnp.where(done, 0, lengths + 1)
+            return (states, lengths, acted.actor_state, spares, has_ended | done), (row, acted.action, metrics, cause)
 
         shard = self._devices.shard
-        carry, outputs = jax.lax.scan(step, shard((states, lengths, actor_state)), shard(noise, 1))
+        carry = shard((states, lengths, actor_state, spares, jnp.zeros(self._count, bool)))
+        carry, outputs = jax.lax.scan(step, carry, (jnp.arange(len(noise)), shard(noise, 1)))
         rollout, actions, metrics, causes = outputs
-        states, lengths, actor_state = carry
+        states, lengths, actor_state, *_ = carry
         # The metrics are summed here, so that only two numbers of each leave the device.
         totals = {name: (x.sum(where=jnp.isfinite(x)), jnp.isfinite(x).sum()) for name, x in metrics.items()}
         for_host = lengths, actor_state, self._observe(states), success_in(metrics), totals, causes
         return shard(states), shard(rollout, 1), actions, for_host
+
+
+def _keys_at(keys: Any, time: Any) -> jax.Array:
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, time)
 
 
 def _reset_where_done(states: Any, spares: Any, done: Any) -> Any:
