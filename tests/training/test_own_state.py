@@ -108,6 +108,17 @@ def test_an_evaluation_episode_of_a_task_does_not_depend_on_earlier_ones():
     assert rewards[0] == rewards[1]
 
 
+def test_a_new_stage_keeps_the_state_and_can_be_resumed_in_turn():
+    first, changed, resumed = opened("Levels"), opened("Levels", gain=2.0), opened("Levels", gain=2.0)
+    run(first, 199)
+    changed.restore(state_of(first), 398)
+    changed.reset()
+    run(changed, 4)
+    assert resumed.restore(state_of(changed), 406) == {}
+    np.testing.assert_array_equal(run(resumed, 9), run(changed, 9))
+    assert users(resumed).schedule.seen == 212
+
+
 def test_large_constants_are_not_stored():
     envs = opened("LevelTask")
     run(envs, 2)

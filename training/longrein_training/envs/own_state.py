@@ -236,6 +236,8 @@ class OwnState:
                 part = self._parts[path] = _Part(path, value, is_class_level)
                 if isinstance(part.first, dict | list):
                     children = part.first.items() if isinstance(part.first, dict) else enumerate(part.first)
+                if isinstance(value, gymnasium.Space):  # Its bounds are replaced, if anything, and not written.
+                    children = [(key, one) for key, one in children if not isinstance(one, np.ndarray)]
                 kinds = () if isinstance(value, type) else type(value).__mro__
                 classes += [
                     (f"{kind.__module__}:{kind.__qualname__}", kind, True) for kind in kinds if self._is_users(kind)

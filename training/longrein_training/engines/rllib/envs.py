@@ -1,8 +1,8 @@
 """An environment as RLlib's modules see it: flat observations in, and the network's own outputs as actions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -15,6 +15,7 @@ from longrein_training.envs.health import STEPPING, DivergedEpisode
 from longrein_training.envs.interface import EnvSpec
 from longrein_training.envs.loading import Env
 from longrein_training.envs.mujoco.single import TaskEnv
+from longrein_training.envs.own_state import OwnState, twin_of
 from longrein_training.envs.user_code import user_code
 from longrein_training.rollout.metrics import MetricLog, Totals, episode_success, totals_of
 from longrein_training.trial_spec import TrialSpec
@@ -37,6 +38,7 @@ class Tally:
     finished: list[tuple[float, int, float]] = field(default_factory=list)  # Return, length and success.
     endings: list[DivergedEpisode | None] = field(default_factory=list)  # Of every episode, in order.
     metrics: Totals = field(default_factory=dict)
+    state: dict[str, Array] = field(default_factory=dict)  # What it keeps from one episode to the next.
 
 
 class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -53,6 +55,7 @@ class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(make())
         if isinstance(self.env, TaskEnv):
             self.env.mark_as_training()
+        self._make, self._own = make, OwnState(self.env)
         self.observation_space, self.action_space = spaces.Box(-np.inf, np.inf, (spec.width,)), actions
         self._guarded, self._head = Guarded(self.env, spec.inputs, skip_errors), spec.head
         self._tally, self._metrics, self.slot = Tally(), MetricLog(), 0
@@ -78,4 +81,14 @@ class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def drain(self) -> Tally:
         tally, self._tally = self._tally, Tally()
-        return replace(tally, metrics=totals_of(self._metrics.take()))
+        state = self.env.save() if isinstance(self.env, TaskEnv) else {"own": self._own.save()}
+        return replace(tally, metrics=totals_of(self._metrics.take()), state=state)
+
+    def restore(self, states: Mapping[int, Mapping[str, Array]]) -> None:
+        """Take this slot's state from an earlier tally, before a reset."""
+        if not (saved := states.get(self.slot)):
+            return
+        if isinstance(self.env, TaskEnv):
+            self.env.restore(saved, twin_of(lambda: cast(TaskEnv, self._make()).task))
+        else:
+            self._own.restore(saved["own"], twin_of(self._make))

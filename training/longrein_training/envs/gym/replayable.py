@@ -94,6 +94,7 @@ class Replayable(Guarded):
         """Put right what a replay has left otherwise than it was saved, and tell whether nothing is missing."""
         if not self.own or "own" not in saved or np.array_equal(self.own.save(), saved["own"]):
             return True
+        self._steps_to_next_start = 0
         return self.own.restore(saved["own"], twin)
 
     def restart(self) -> Array:
@@ -114,7 +115,7 @@ class Replayable(Guarded):
             self._start, self._earlier = own.save(), []
             # A replay of one environment would miss what the others have done to a shared part in the meantime.
             is_alone = self._episode and not own.changed & self.shared
-            self._steps_to_next_start = min(4 * own.cost, _MOST_EARLIER_STEPS) if is_alone else 0
+            self._steps_to_next_start = min(10 * own.cost, _MOST_EARLIER_STEPS) if is_alone else 0
 
     def _outcome(self, hashed: bool) -> Array:
         """An image would make it large."""

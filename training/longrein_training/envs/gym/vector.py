@@ -119,7 +119,7 @@ class _Group:
         self._metrics, self._twin = MetricLog(), twin_of(make)
 
     def reset(self) -> Array:
-        return np.array([env.next_episode() for env in self.envs])
+        return np.array([env.restart() for env in self.envs])
 
     def step(self, actions: Array) -> Step:
         rows: list[tuple[Array, float, bool, bool, float, Array]] = []

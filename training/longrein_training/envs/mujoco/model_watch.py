@@ -1,7 +1,7 @@
 """Refusing writes to a task's `model`, which the simulations have copied and would never see."""
 
-import copy
 import ctypes
+from operator import attrgetter
 
 import numpy as np
 from mujoco.batch import MODEL_FIELDS
@@ -10,6 +10,7 @@ from longrein_policy.layers import Array
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.mujoco.task import MujocoTask
 
+_OPTIONS = sorted(name for name in MODEL_FIELDS if name.startswith("opt."))
 _ALIGNMENT = 64  # Of the arrays in a model's buffer.
 _LARGE_BYTES = 2**16
 _BYTES_PER_STEP = 2**12  # Of the large arrays, for each step of one simulation.
@@ -19,8 +20,11 @@ class ModelWatch:
     """Compares the options and the small arrays at every step, and large assets as often as costs next to nothing."""
 
     def __init__(self, task: MujocoTask) -> None:
-        self._task, self._model, self._options = task, task.model, copy.copy(task.model.opt)
-        values = {name: getattr(task.model, name) for name in dir(task.model) if not name.startswith("_")}
+        self._task, self._model = task, task.model
+        names = [name for name in dir(task.model) if not name.startswith("_")]
+        values = {name: attrgetter(name)(task.model) for name in (*_OPTIONS, *names)}
+        self._numbers = {name: values[name] for name in _OPTIONS if not isinstance(values[name], np.ndarray)}
+        self._read_numbers = attrgetter(*(name.removeprefix("opt.") for name in self._numbers))
         self._arrays = {name: one for name, one in values.items() if isinstance(one, np.ndarray) and one.size}
         self._first = {name: array.tobytes() for name, array in self._arrays.items()}
         self._large = [name for name, array in self._arrays.items() if array.nbytes > _LARGE_BYTES]
@@ -31,7 +35,7 @@ class ModelWatch:
 
     def check(self, steps: int | None = None) -> None:
         """Check after so many steps of single simulations. Without `steps`, compare everything."""
-        is_same = self._task.model is self._model and self._model.opt == self._options
+        is_same = self._task.model is self._model and self._read_numbers(self._model.opt) == (*self._numbers.values(),)
         is_same = is_same and all(ctypes.string_at(start, len(data)) == data for start, data in self._spans)
         self._steps += steps or 0
         if is_same and (steps is None or self._steps >= self._steps_between):
@@ -43,9 +47,8 @@ class ModelWatch:
         return self._arrays[name].tobytes() != self._first[name]
 
     def _refuse(self) -> None:
-        task, now = type(self._task).__name__, self._model.opt
-        options = [name for name in sorted(MODEL_FIELDS) if name.startswith("opt.")]
-        changed = [name for name in options if np.any(getattr(now, name[4:]) != getattr(self._options, name[4:]))]
+        task = type(self._task).__name__
+        changed = [name for name, first in self._numbers.items() if attrgetter(name)(self._model) != first]
         changed += filter(self._has_changed, self._arrays)
         what = f"writes to self.model.{changed[0]}" if changed else "replaces self.model"
         if changed and changed[0] in MODEL_FIELDS:

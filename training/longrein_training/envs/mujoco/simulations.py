@@ -56,6 +56,7 @@ class Simulations(Batch):
         self.make_rng: Callable[[], np.random.Generator] = partial(np.random.default_rng, 0)
         self._task = task
         self.physics_steps = 0  # In the last `advance`.
+        self._is_users = not type(task).__module__.startswith(__package__)
         self.model_watch = ModelWatch(task)
         self._delay_lines = DelayLines(self) if model.nhistory else None
         self._metric_names: set[str] = set()  # Those that have been checked.
@@ -115,7 +116,6 @@ class Simulations(Batch):
         for array in self.memory.values():
             array[ids] = 0
         self._task.reset(self, ids, rng)
-        self.model_watch.check(0)
         if self._randomized:
             self.set_const(ids)
         if self._delay_lines:
@@ -132,7 +132,8 @@ class Simulations(Batch):
         self.physics_steps = 0
         if self._task.control(self, action) is not None:  # type: ignore[func-returns-value]
             raise InputError("control() gave a value, which nothing reads. It must write to sim.ctrl, and give None.")
-        self.model_watch.check(self.nsim)
+        if self._is_users:
+            self.model_watch.check(self.nsim)
         self.unstable = self._step_physics()
         self._copy_outputs(slice(None))
         if self._task.contact_forces:
@@ -183,14 +184,17 @@ class Simulations(Batch):
         """The task's own values of the model fields that it randomises."""
         return {f"default/{name}": np.asarray(attrgetter(name)(self.model)) for name in self._randomized}
 
-    def restore(self, saved: Mapping[str, Array]) -> bool:
-        """Gives False if the task has changed so that the episodes cannot go on. `persistent` is then still kept."""
-        saved = dict(saved)
+    def restore_persistent(self, saved: Mapping[str, Array]) -> None:
         for name, array in self.persistent.items():
-            kept = saved.setdefault(f"persistent/{name}", np.zeros_like(array))
+            kept = saved.get(f"persistent/{name}", np.zeros_like(array))
             if kept.shape != array.shape:
                 raise InputError(f"The task has changed since the checkpoint: its persistent {name!r} no longer fits.")
             array[...] = kept
+
+    def restore(self, saved: Mapping[str, Array]) -> bool:
+        """Gives False if the task has changed so that the episodes cannot go on. `persistent` is then still kept."""
+        self.restore_persistent(saved)
+        saved = {**saved, **{f"persistent/{name}": array.copy() for name, array in self.persistent.items()}}
         for key in saved:
             group, _, name = key.partition("/")
             if group == "model":

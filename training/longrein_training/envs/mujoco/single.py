@@ -1,12 +1,13 @@
 """One simulation of a MujocoTask as a Gymnasium environment, for checks and evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
 import mujoco
 import numpy as np
 
+from longrein_policy.layers import Array
 from longrein_policy.shared.errors import InputError
 from longrein_training.envs.health import instability
 from longrein_training.envs.mujoco.noise import check_noise, half_widths
@@ -23,7 +24,7 @@ class TaskEnv(gymnasium.Env[Any, Any]):
     held_command: Any = None  # It replaces the task's own.
 
     def __init__(self, task: MujocoTask) -> None:
-        self._task, self._steps = task, 0
+        self.task, self._steps = task, 0
         self._own = OwnState(task)
         with user_code(f"Running {type(task).__name__}"), self._own.reverted_afterwards():
             self._sim = Simulations(task, 1, 1)
@@ -43,11 +44,20 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         self._sim.training = True
         del self._sim.steps
 
+    def save(self) -> dict[str, Array]:
+        """Give what lasts from one episode to the next."""
+        lasting = {f"persistent/{name}": array.copy() for name, array in self._sim.persistent.items()}
+        return lasting | {"own": self._own.save(self._sim.arrays())}
+
+    def restore(self, saved: Mapping[str, Array], twin: Callable[[], OwnState]) -> None:
+        self._sim.restore_persistent(saved)
+        self._own.restore(saved["own"], twin, self._sim.arrays())
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """`options` may give the `state` of an episode that diverged."""
         super().reset(seed=seed)
         self._steps = 0
-        if seed is not None:  # The episode then depends on its seed alone.
+        if seed is not None and not self._sim.training:  # The episode then depends on its seed alone.
             self._sim.clear_persistent()
             self._own.revert(classes=False)
             self._sim.model_watch.check()
@@ -68,13 +78,13 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         instability.cause = self._sim.unstable.get(0)
         self._steps += 1
         info = {name: float(np.ravel(values)[0]) for name, values in metrics.items()}
-        return self._observe(), float(reward[0]), bool(terminated[0]), self._steps >= self._task.max_steps, info
+        return self._observe(), float(reward[0]), bool(terminated[0]), self._steps >= self.task.max_steps, info
 
     def _observe(self) -> Any:
         if self.held_command is not None:
             self._sim.memory["command"][0] = self.held_command
         mujoco.mj_forward(self.model, self._sim.get_data(0, self.data))
-        return self._first(self._task.observe(self._sim))
+        return self._first(self.task.observe(self._sim))
 
     def _first(self, batch: Any, path: tuple[str, ...] = ()) -> Any:
         """The one simulation's observation, with the noise that the actor gets."""
