@@ -48,8 +48,8 @@ class Levels(Match):
 
     def step(self, action):
         self.schedule.seen += 1
-        observation, reward, *rest = super().step(action)
-        return observation, self.schedule.gain * reward + self.bonus(), *rest
+        observation, reward, *ends, _ = super().step(action)
+        return observation, self.schedule.gain * reward + self.bonus(), *ends, {"seen": self.schedule.seen}
 
     def bonus(self):
         return self.level + 0.01 * self.schedule.seen
@@ -135,6 +135,7 @@ def heavier(name="CartPole-v1"):
 
 class LevelTask(Servo):
     max_steps = 3
+    persistent = {"lifetime": ()}  # noqa: RUF012
 
     def __init__(self, level=0, gain=1.0, counts=False):
         super().__init__()
@@ -151,6 +152,10 @@ class LevelTask(Servo):
     def after_step(self, sim):
         self.schedule.seen += 1
         self.terrain[0, 0] += self.level > 4
+        sim.persistent["lifetime"] += 1
+
+    def metrics(self, sim):
+        return {"seen": self.schedule.seen, "lifetime": sim.persistent["lifetime"]}
 
     def reward(self, sim, action):
         return self.level + 0.01 * self.schedule.seen + self.starts + self.goals + self.terrain[0, 0]

@@ -2,6 +2,7 @@
 
 import json
 from collections import deque
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -173,3 +174,13 @@ def test_a_checkpoint_can_make_nothing_but_plain_data(value):
 def test_a_state_that_is_not_ours_is_refused(text):
     with pytest.raises(InputError, match="cannot be read"):
         OwnState(curricula.Levels()).restore(np.frombuffer(text, np.uint8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["Levels", "LevelTask"])
+def test_the_rllib_engine_keeps_the_state_too(env, tmp_path):
+    text = f"env=curricula:{env} engine=rllib {PPO}"
+    with closing(advance(trainer(text), 32)) as first, closing(trainer(text)) as resumed:
+        row = restored(resumed, saved(first, tmp_path / "middle")).step()
+    assert row["env/seen"] == 20.5  # The mean of the steps 17 to 24.
+    assert env != "LevelTask" or row["env/lifetime"] == 20.5

@@ -57,6 +57,7 @@ class RllibEngine:
         self._env_metrics: Totals = {}
         self.divergences = Divergences(self.settings.num_envs)
         self._blow_ups = BlowUps(self.settings.num_envs)
+        self._env_states: dict[int, dict[str, Array]] = {}
         self.is_whole = True
 
     def notes(self, gpus: float) -> list[str]:
@@ -85,6 +86,7 @@ class RllibEngine:
         for slot, tally in sampled.tallies:
             self._recent = self._recent.add(np.reshape(tally.finished, (-1, 3)))
             self._env_metrics = add_totals(self._env_metrics, tally.metrics)
+            self._env_states[slot] = tally.state
             for ending in tally.endings:
                 self.divergences.record(slot, ending)
         fragments = [healthy_part(episode, self._blow_ups) for episode in sampled.episodes if len(episode)]
@@ -114,14 +116,16 @@ class RllibEngine:
     def save(self) -> dict[str, Array]:
         state = {"rllib": on_learners(self.learners, learner.save)[0], "obs_rms": self.obs_rms}
         state |= self.algorithm.state._asdict()
+        envs = {str(slot): state for slot, state in self._env_states.items()}
         health = {"diverged": self.divergences, "blow_ups": self._blow_ups}
-        return flatten({"steps": self.steps, "recent": self._recent, **health, "learner": state})
+        return flatten({"steps": self.steps, "recent": self._recent, **health, "envs": envs, "learner": state})
 
     def restore(self, saved: Mapping[str, Array]) -> list[str]:
         self.steps = unflatten(self.steps, saved, "steps")
         self._recent = unflatten(self._recent, saved, "recent")
         self.divergences.restore(Subtree(saved, "diverged"))
         self._blow_ups.restore(Subtree(saved, "blow_ups"))
+        self._env_states = {slot: dict(Subtree(saved, f"envs/{slot}")) for slot in range(self.settings.num_envs)}
         self.obs_rms = unflatten(self.obs_rms, saved, "learner/obs_rms")
         if error := on_learners(self.learners, learner.restore, saved=dict(Subtree(saved, "learner/rllib")))[0]:
             raise error
@@ -144,7 +148,7 @@ class RllibEngine:
         deadline = time.monotonic() + _RUNNER_PATIENCE_SECONDS
         while sampled.steps < self.settings.iteration_steps:
             rollout, steps = self.settings.algorithm.rollout, self.steps + sampled.steps
-            request = SampleRequest(weights, normalizer, rollout, self._seed, steps, watchdog.limit())
+            request = SampleRequest(weights, normalizer, rollout, self._seed, steps, watchdog.limit(), self._env_states)
             answers = self._ask_runners(request)
             for answer in answers:
                 if isinstance(answer, LongreinError):

@@ -12,6 +12,7 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from longrein_policy.inputs import Normalizer
+from longrein_policy.layers import Array
 from longrein_policy.shared.errors import LongreinError
 from longrein_training import process, watchdog
 from longrein_training.engines.rllib.envs import Tally
@@ -25,6 +26,7 @@ class SampleRequest(NamedTuple):
     seed: int
     steps: int  # The trial's so far, which with its seed gives the random streams.
     hang_seconds: float | None
+    env_states: Mapping[int, Mapping[str, Array]]  # By slot, for a runner that has just started.
 
 
 class Sampled(NamedTuple):
@@ -73,6 +75,7 @@ class Runner(SingleAgentEnvRunner):
         self.env.unwrapped.set_attr("slot", list(slots))
         try:
             if not self._is_seeded:
+                self.env.unwrapped.call("restore", request.env_states)
                 self.env.reset(seed=seeds[1])
                 self._is_seeded = True
             episodes = self.sample(num_timesteps=request.rollout * self.num_envs)
