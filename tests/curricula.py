@@ -114,6 +114,16 @@ class Counting(Levels):
         self.numbers, self.pattern = itertools.count(), np.poly1d([1, 2])
 
 
+level = 0
+
+
+class InGlobal(Match):
+    def reset(self, **kwargs):
+        global level
+        level += 1
+        return super().reset(**kwargs)
+
+
 class Heavier(gymnasium.Wrapper):
     """It changes the environment behind it, or that one's MuJoCo model."""
 
@@ -147,6 +157,8 @@ class LevelTask(Servo):
         self.level += 1
         if not hasattr(self, "starts"):
             self.starts, self.goals = np.zeros(sim.nsim), sim.memory["goal"][:, 0]
+        if self.level > 4:
+            self.bonus = self.late_bonus
         self.starts[ids] += 1
 
     def after_step(self, sim):
@@ -158,4 +170,10 @@ class LevelTask(Servo):
         return {"seen": self.schedule.seen, "lifetime": sim.persistent["lifetime"]}
 
     def reward(self, sim, action):
-        return self.level + 0.01 * self.schedule.seen + self.starts + self.goals + self.terrain[0, 0]
+        return self.level + 0.01 * self.schedule.seen + self.starts + self.goals + self.terrain[0, 0] + self.bonus()
+
+    def bonus(self):
+        return 0
+
+    def late_bonus(self):
+        return 10

@@ -97,10 +97,17 @@ def test_the_state_is_kept_where_the_episode_cannot_be_replayed(monkeypatch):
     assert (users(second).level, users(second).schedule.seen) == (5, 37)
 
 
-@pytest.mark.parametrize(("env", "kwargs"), [("Counting", {}), ("LevelTask", {"counts": True})])
-def test_what_cannot_be_saved_is_named_before_training(env, kwargs):
+@pytest.mark.parametrize(
+    ("env", "kwargs", "name"),
+    [
+        ("Counting", {}, "self.numbers (count)"),
+        ("LevelTask", {"counts": True}, "self.numbers (count)"),
+        ("InGlobal", {}, "the global curricula.level (int)"),
+    ],
+)
+def test_what_cannot_be_saved_is_named_before_training(env, kwargs, name):
     (warning,) = source_of(f"curricula:{env}", kwargs, 2, 1).spec.warnings
-    assert "no checkpoint can hold self.numbers (count), so" in warning
+    assert f"no checkpoint can hold {name}, so" in warning
 
 
 def test_an_evaluation_episode_of_a_task_does_not_depend_on_earlier_ones():

@@ -9,6 +9,7 @@ import json
 import logging
 import pickle
 import re
+import sys
 import threading
 import warnings
 import zlib
@@ -194,6 +195,9 @@ class OwnState:
             if isinstance(content := part.content(), dict | list):
                 entries = content.items() if isinstance(content, dict) else enumerate(content)
                 found |= {_child(part.path, part.live, key): one for key, one in entries if not self._is_plain(one)}
+        for module in {one.__module__ for one in self.objects if isinstance(one, type)}:
+            variables = getattr(sys.modules.get(module), "__dict__", {})
+            found |= {f"the global {module}.{name}": one for name, one in variables.items() if _is_number(one)}
         return {
             f"{path} ({type(one).__name__})": _fingerprint(one)
             for path, one in found.items()
@@ -209,7 +213,7 @@ class OwnState:
         names = ", ".join(lost[:5]) + (f" and {len(lost) - 5} more" if lost[5:] else "")
         return [
             f"no checkpoint can hold {names}, so a resume loses whatever lasts there from one episode to the next. "
-            "Keep that in numbers, arrays, containers of them, or objects of your own classes."
+            "Keep that in attributes: numbers, arrays, containers of them, or objects of your own classes."
         ]
 
     def _find_parts(self, layers: list[Any]) -> None:
@@ -433,8 +437,9 @@ def _label(value: object) -> str:
 def _fingerprint(value: object) -> object:
     """The pickle is only compared. An iterator, and what has no pickle, are equal to nothing."""
     if code := getattr(value, "__code__", None):
-        cells = getattr(value, "__closure__", None) or ()
-        return code, [repr(cell.cell_contents) for cell in cells if type(cell.cell_contents) in (int, float, list)]
+        with suppress(ValueError):  # A cell may be empty.
+            held = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+            return code, [repr(one) for one in held if type(one) in (int, float, list, dict, np.ndarray)]
     if not isinstance(value, Iterator):
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             return zlib.crc32(pickle.dumps(value))

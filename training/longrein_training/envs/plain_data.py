@@ -10,7 +10,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache
-from types import MemberDescriptorType, SimpleNamespace
+from inspect import isfunction
+from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, Generic
 
 import numpy as np
@@ -121,6 +122,8 @@ class Codec:
             return ["member", self._class_name(kind), value.name]
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
             return ["namedtuple", self._class_name(kind), self.write_all(value)]
+        if kind is MethodType and self._method(value.__self__, value.__name__) == value:
+            return ["method", self.write(value.__self__), value.__name__]
         number = len(self.written)
         self.written[id(value)] = number, value
         return ["new", number, *self._write_mutable(value)]
@@ -150,6 +153,8 @@ class Codec:
                 return self._class(name)[member]
             case ["namedtuple", name, items] if len(getattr(self._class(name), "_fields", ())) == len(items):
                 return tuple.__new__(self._class(name), self.read_all(items))
+            case ["method", owner, name]:
+                return self._method(self.read(owner), name)
             case ["new", number, *rest]:
                 return self._read_mutable(number, rest)
             case list():
@@ -212,6 +217,15 @@ class Codec:
                 raise NotPlainError
         self._read[number] = made
         return made
+
+    def _method(self, owner: object, name: str) -> MethodType:
+        """Find a method that the user wrote, such as the reward of a curriculum's stage."""
+        found = [
+            vars(kind)[name] for kind in type(owner).__mro__ if name in vars(kind) and is_own(kind, self._packages)
+        ]
+        if id(owner) not in self._names or name.startswith("__") or not (found and isfunction(found[0])):
+            raise NotPlainError
+        return MethodType(found[0], owner)
 
     def _class_name(self, kind: type) -> str:
         name = f"{kind.__module__}:{kind.__qualname__}"

@@ -12,6 +12,7 @@ from longrein_policy.heads import BoxHead, ChoiceHead, Head, Squash
 from longrein_policy.images import image_layout
 from longrein_policy.inputs import Input
 from longrein_policy.shared.errors import InputError, did_you_mean
+from longrein_training.envs.control_period import control_period
 from longrein_training.envs.interface import EnvSpec
 from longrein_training.settings.keys import sources
 from longrein_training.settings.schema import Settings
@@ -43,13 +44,6 @@ def members(names: Sequence[str], groups: Sequence[str], key: str) -> list[str]:
             raise InputError(f"The setting {key!r} names {group!r}, which the observation lacks.{hint}")
         chosen += found
     return list(dict.fromkeys(chosen))
-
-
-def control_period(env: gymnasium.Env[Any, Any]) -> float | None:
-    """Seconds between actions, where the environment tells."""
-    # CartPole calls it `tau`, which elsewhere is as likely a torque.
-    period = getattr(env.unwrapped, "tau" if type(env.unwrapped).__name__ == "CartPoleEnv" else "dt", None)
-    return float(period) if isinstance(period, float) else None
 
 
 def names_in(space: spaces.Space[Any]) -> list[str]:

@@ -9,7 +9,6 @@ import gymnasium
 
 from longrein_policy.shared.errors import InputError
 from longrein_training import process
-from longrein_training.envs.control_period import control_period
 from longrein_training.envs.global_draws import may_draw
 from longrein_training.envs.gym.check import check_env
 from longrein_training.envs.gym.normalizers import refuse_normalizers
@@ -57,7 +56,7 @@ def batched(made: Env, request: EnvRequest) -> EnvSource:
         unsupported = builtin.unsupported_arguments(made, env_kwargs) if is_builtin else []
         if is_builtin and not unsupported:
             return mujoco_source.batched(builtin.builtin_task(name, made, env_kwargs), request)
-        spec = replace(spec, control_period=control_period(made), robot=robot_of(lambda: made))
+        spec = replace(spec, robot=robot_of(lambda: made))
     own.revert()  # The check must leave no trace in what all environments share, such as their class.
 
     useful = int(2 * count * step_seconds / _WORTH_SHARING_SECONDS)

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 from longrein_training import process
-from longrein_training.envs.control_period import control_period
 from longrein_training.envs.global_draws import may_draw
 from longrein_training.envs.interface import EnvRequest, EnvSource
 from longrein_training.envs.loading import Env, load
@@ -41,7 +40,6 @@ def batched(task: MujocoTask, request: EnvRequest) -> EnvSource:
     with own.reverted_afterwards(), process.global_generators_kept():
         env = TaskEnv(task)
         spec = spec_of(env, f"batched MuJoCo on {threads} thread{'s' * (threads > 1)}", settings)
-        spec = replace(spec, control_period=control_period(env))
         robot = robot_of(lambda: env)
     with_noise = half_widths(task, spec.inputs)  # Noise takes an image's pixels off the whole numbers.
     inputs = tuple(replace(one, image="float32") if one.image and one in with_noise else one for one in spec.inputs)
