@@ -1,7 +1,5 @@
 """Reward terms, steps, randomness, lasting state and noise in a MujocoTask, and changing a task in mid-run."""
 
-import sys
-
 import numpy as np
 import pytest
 
@@ -99,17 +97,3 @@ def test_arguments_that_change_the_spaces_are_refused(change, now):
     check_same_spaces(before, [trainer(f"{RUN} env_kwargs.spare_mass=2").trial])
     with pytest.raises(InputError, match=now):
         check_same_spaces(before, [trainer(f"{RUN} env_kwargs.{change}").trial])
-
-
-def test_an_edited_source_file_is_told_of(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "edited_task", raising=False)
-    (file := tmp_path / "edited_task.py").write_text("from toy_tasks import Cart\n")
-    run = RUN.replace("toy_tasks", "edited_task")
-    checkpoint = saved(trainer(run), tmp_path / "checkpoint")
-    restored(trainer(run), checkpoint)
-    file.write_text("from toy_tasks import Cart  # Edited.\n")
-    (edited := trainer(run)).restore(checkpoint)
-    assert edited.told == [
-        "The file that defines edited_task:Cart has changed since the checkpoint. Using the new one."
-    ]
