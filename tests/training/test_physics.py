@@ -162,3 +162,15 @@ def test_an_overflow_of_warps_contacts_is_reported():
 @pytest.mark.parametrize(("count", "contacts"), [(1, 128), (1024, 4 * 8192), (8192, 4 * 8192), (16384, 4 * 16384)])
 def test_warps_pool_follows_the_number_of_simulations(count, contacts):
     assert contact_limits({"naconmax": 4 * 8192, "njmax": 40}, 8192, count) == {"naconmax": contacts, "njmax": 40}
+
+
+def test_one_warp_simulation_does_not_get_the_pool_of_thousands(monkeypatch):
+    pools = []
+
+    def make_data(model, **options):
+        pools.append(options["naconmax"])
+        return mjx.make_data(model, **options)
+
+    monkeypatch.setattr("longrein_training.envs.mjx.warp.make_data", make_data)
+    make_env("toy_physics:Slide", {}, physics="warp")
+    assert pools == [1024]

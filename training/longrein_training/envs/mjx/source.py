@@ -15,7 +15,6 @@ from longrein_training.settings.schema import Settings
 if TYPE_CHECKING:
     from longrein_training.envs.mjx.task import MjxTask
 
-_USUAL_NUM_ENVS = 8192  # Users' tasks copy their contact limits from Playground's, which are for this many.
 _ROUTES = {
     "jax": "MJX, on the learner's device",
     "native": "MuJoCo's own engine on {}",
@@ -63,8 +62,8 @@ def _single(task: "MjxTask", name: str) -> Env:
 
 def _warp_limits(settings: Settings, asked: dict[str, int]) -> dict[str, int]:
     """Those that the user has set stay as they are."""
-    from longrein_training.envs.mjx.warp import contact_limits
+    from longrein_training.envs.mjx.warp import USUAL_NUM_ENVS, contact_limits
 
     tuned = playground.tuned_ppo_config(settings.env)
-    limits = contact_limits(asked, tuned.num_envs if tuned else _USUAL_NUM_ENVS, settings.num_envs)
+    limits = contact_limits(asked, tuned.num_envs if tuned else USUAL_NUM_ENVS, settings.num_envs)
     return limits | {name: limit for name, limit in asked.items() if name in settings.env_kwargs}

@@ -29,7 +29,8 @@ class PhysicsRequest:
     threads: int = 1
     devices: int = 1
     randomizer: Randomizer | None = None
-    warp_limits: Callable[[dict[str, int]], dict[str, int]] = dict  # From those that the task asks for.
+    # From those that the task asks for. By default they are for one simulation.
+    warp_limits: Callable[[dict[str, int]], dict[str, int]] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,9 +97,9 @@ def _with_engine(task: MjxTask, name: str, request: PhysicsRequest) -> MjxTask:
     engine: Engine = NativeEngine(model, request.threads) if name == "native" else _NoEngine()
     usage = _trace(replace(task, physics=Physics(engine, model, DERIVED_FIELDS, Usage())), request.randomizer)
     if name == "warp":
-        from longrein_training.envs.mjx.warp import WarpEngine
+        from longrein_training.envs.mjx.warp import WarpEngine, limits_for_one
 
-        engine = WarpEngine(model, request.warp_limits(usage.limits))
+        engine = WarpEngine(model, (request.warp_limits or limits_for_one)(usage.limits))
     derived = tuple(field for field in DERIVED_FIELDS if field in usage.fields)
     return replace(task, engine=name, physics=Physics(engine, model, derived, usage))
 

@@ -15,18 +15,25 @@ from longrein_training.envs.mjx.slim_data import OVERFLOW, STATE_FIELDS, Fields
 
 _DEFAULT_CONTACTS = 48  # For each simulation, as in Warp, where the task asks for no number.
 _MOST_CONTACTS = 128  # For each simulation. No task of Playground's asks for more.
+_CONTACTS_ALONE = 1024  # For a simulation that has no others to borrow from.
+USUAL_NUM_ENVS = 8192  # Users' tasks copy their contact limits from Playground's, which are for this many.
 _NOT_ABOUT_ROOM = OverflowType.ITERATIONS | OverflowType.LS_ITERATIONS | OverflowType.BADQACC
 
 
-def contact_limits(asked: Mapping[str, int], asked_for: int, count: int) -> dict[str, int]:
+def contact_limits(asked: Mapping[str, int], asked_for: int, count: int, most: int = _MOST_CONTACTS) -> dict[str, int]:
     """The limits for `count` simulations, where the task's were chosen for `asked_for`.
 
     A pool for many can count on few being busy at once, so it does not shrink in proportion.
     """
     limits = {"naconmax": _DEFAULT_CONTACTS * asked_for, **asked}
     for name in {"naconmax", "naccdmax"} & limits.keys():
-        limits[name] = max(-(-limits[name] * count // asked_for), min(limits[name], _MOST_CONTACTS * count))
+        limits[name] = max(-(-limits[name] * count // asked_for), min(limits[name], most * count))
     return limits
+
+
+def limits_for_one(asked: Mapping[str, int]) -> dict[str, int]:
+    """Give the limits for a single simulation, as in evaluation, where the task's are for a pool of thousands."""
+    return contact_limits(asked, USUAL_NUM_ENVS, 1, most=_CONTACTS_ALONE)
 
 
 class WarpEngine:
