@@ -7,7 +7,7 @@ import longrein
 from commands import wait_for
 
 
-@pytest.mark.parametrize("given", [{"env": "toy_physics:Slide", "physics": "native"}])
+@pytest.mark.parametrize("given", [{"env": "toy_physics:Slide", "physics": "native"}, {"env": "Hopper-v5"}])
 def test_a_closed_trainer_leaves_none_of_the_simulators_threads(given, monkeypatch):
     def threads():
         return {thread.id for thread in psutil.Process().threads()}

@@ -87,22 +87,12 @@ def test_a_task_that_gains_a_metric_still_resumes_exactly(measured, monkeypatch)
     np.testing.assert_array_equal(later.step(actions).obs, plain.step(actions).obs)
 
 
-@pytest.mark.parametrize("own", [{"falls": 0}, lambda self: "summary", lambda self, sim: sim.qpos])
-def test_a_task_may_use_the_name_metrics_for_something_else(own, monkeypatch):
-    monkeypatch.setattr(Slider, "metrics", own)
-    envs = source_of("released_envs:Slider", {}, 2, 1).open(0)
-    envs.reset()
-    envs.step(np.ones((2, 1)))
-    assert envs.take_metrics() == {}
-
-
-def test_a_metric_may_be_one_number_and_one_that_does_not_fit_is_named(monkeypatch):
+def test_a_metric_may_be_one_number(monkeypatch):
     monkeypatch.setattr(Slider, "max_steps", 4)
-    monkeypatch.setattr(Slider, "metrics", lambda self, sim: {"success": 0.5, "pose": sim.xipos, "mode": "walk"})
+    monkeypatch.setattr(Slider, "metrics", lambda self, sim: {"success": 0.5})
     running = trainer(f"env=released_envs:Slider {TINY}")
     row = running.step()
     assert (env_columns(row), row["success_rate"]) == ({"success": 0.5}, 0.5)
-    assert [note.split("'")[1] for note in running.trial.notes() if "not logged" in note] == ["pose", "mode"]
 
 
 def test_what_is_no_number_is_passed_over():

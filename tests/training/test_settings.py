@@ -228,7 +228,10 @@ def test_every_preset_and_example_is_valid():
         for engine, presets in algorithm.presets.items():
             for preset, env, entry in ((name, *item) for name, entries in presets.items() for item in entries.items()):
                 resolved = resolve({"env": env, "algo": algo, "engine": engine, "preset": preset})
-                assert dotted(entry).items() <= flat_settings(resolved).items()
+                expected = dotted(entry)
+                if expected.get("network.first_features") == "state":
+                    expected["network.first_features"] = {"Ant-v5": 27, "Humanoid-v5": 45}[env]
+                assert expected.items() <= flat_settings(resolved).items()
                 assert unread_warnings(resolved, dotted(entry)) == []
     examples = list((ROOT / "examples").glob("*.yaml"))
     assert examples

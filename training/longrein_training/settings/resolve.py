@@ -13,6 +13,7 @@ from longrein_training.settings.checks import check_combination
 from longrein_training.settings.keys import SECTIONS, AllSettings, dotted, nested
 from longrein_training.settings.lineage import inherited_names
 from longrein_training.settings.schema import Settings
+from longrein_training.settings.state_features import with_state_counted
 
 
 def resolve(
@@ -36,7 +37,7 @@ def validate(flat: Flat) -> Settings:
     """With no preset, as for settings that were stored."""
     settings = parse(flat)
     check_combination(settings)
-    return settings
+    return with_state_counted(settings)
 
 
 def parse(flat: Flat) -> Settings:

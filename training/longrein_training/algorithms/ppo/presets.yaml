@@ -32,7 +32,7 @@ jax:
       num_envs: 32
       lr: 4.0e-4
       gamma: 0.98
-      network: {first_features: 27} # The other 78 are contact forces, whose noise costs a third of the score.
+      network: {first_features: state} # The rest are contact forces, whose noise costs a third of the score.
       ppo: {rollout: 32, minibatch: 256, epochs: 8, gae_lambda: 0.8, initial_std: 0.3}
     Walker2d-v5:
       num_envs: 32
@@ -46,7 +46,7 @@ jax:
       steps: 6_000_000
       num_envs: 64
       lr: 5.0e-4
-      network: {hidden: [256, 128], activation: elu, first_features: 45} # The other 303 follow from these, or are noisy.
+      network: {hidden: [256, 128], activation: elu, first_features: state} # The rest follow from it, or are noisy.
       ppo: {rollout: 64, minibatch: 512, epochs: 5, gae_lambda: 0.92, initial_std: 0.5}
     Swimmer-v5:
       num_envs: 16

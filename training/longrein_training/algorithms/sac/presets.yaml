@@ -36,7 +36,7 @@ jax:
     Ant-v5:
       <<: *scalar
       gamma: 0.98
-      network: &no_forces {first_features: 27} # The other 78 are contact forces, which are noisy.
+      network: &no_forces {first_features: state} # The rest are contact forces, which are noisy.
     "playground:Go1Getup": # It needs an easier first stage: see docs/playground.md.
       steps: 3_000_000
       num_envs: 64
