@@ -38,6 +38,11 @@ def status(run: str, as_json: bool) -> None:
     console.width = console.width if console.is_terminal else 200
     console.print(table)
     for trial in result.trials:
+        for stage in trial.stages:
+            span = f"steps {stage.start:,} to {stage.steps:,}, until a change to {', '.join(stage.ended_by)}"
+            click.echo(printable(f"{trial.name}: stage {stage.number}, {span}"))
+            click.echo(printable(f"  Last checkpoint: {stage.checkpoint or 'none is left'}"))
+            click.echo(printable(f"  Best policy: {stage.best_policy or 'none is left'}"))
         if trial.diverged:
             click.echo(printable(f"{trial.name}: episodes that diverged: {trial.diverged:,}"))
         if trial.error:

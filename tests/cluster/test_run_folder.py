@@ -1,5 +1,6 @@
 """The run folder's rules, without Ray."""
 
+import errno
 import json
 import re
 import shutil
@@ -12,7 +13,7 @@ import pytest
 
 import longrein as api
 from commands import FIXTURES, longrein
-from longrein_cluster.runs.lock import holding
+from longrein_cluster.runs.lock import holding, is_held
 from longrein_cluster.runs.records import Run
 from longrein_cluster.runs.sources import load_source, source_stamp
 from longrein_cluster.runs.store import CheckpointStore
@@ -120,6 +121,19 @@ def test_status_tells_running_from_interrupted_and_loads_no_ray(run):
     assert (
         subprocess.check_output([sys.executable, "-c", script, run.location.path], text=True) == "interrupted set()\n"
     )
+
+
+def test_a_second_driver_is_refused_on_a_file_system_without_locks(run, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    monkeypatch.setattr("longrein_cluster.runs.lock._RENEWAL_SECONDS", 0.2)
+    with holding(run.location):
+        assert is_held(run.location)
+        with pytest.raises(InputError, match="Another process is training"):
+            api.resume(run.location)
+    assert not is_held(run.location)
 
 
 def test_a_newer_record_is_named_and_not_taken_for_damaged(run):

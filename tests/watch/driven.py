@@ -56,21 +56,25 @@ def launch(run):
     return supervisor
 
 
-def policy_at(steps):
+def policy_at(steps, **origin):
     """Its weights differ with the steps."""
-    return pendulum_policy(seed=steps, origin={"steps": steps, "return_mean": steps / 100})
+    return pendulum_policy(seed=steps, origin={"steps": steps, "return_mean": steps / 100, **origin})
 
 
 class Driven:
     """The supervisor's next trial. Its return is a hundredth of its steps."""
 
-    def __init__(self, supervisor, key="a"):
+    def __init__(self, supervisor, key="a", *, edited=False):
+        """If the task is `edited`, the trial starts a stage."""
         self.supervisor, self._key, self._history = supervisor, key, History()
         self.assignment = wait_for(lambda: supervisor.next_assignment(key), 10)
         supervisor.started(key)
+        self._stages = []
         if self.assignment.checkpoint:
             (trial,) = (trial for trial in supervisor.trials if trial.name == self.assignment.name)
-            self._history.restore(supervisor.run.checkpoints(trial)[0].arrays())
+            checkpoint = supervisor.run.checkpoints(trial)[0]
+            self._history.restore(checkpoint.arrays())
+            self._stages = checkpoint.manifest["stages"] + [[checkpoint.steps, ["the model"]]] * edited
         self._sent = 0
 
     def reach(self, steps, columns=None, *, evaluate=False, save=False):
@@ -78,7 +82,7 @@ class Driven:
         row = {"steps": steps, "seconds": steps / 100, "return_mean": steps / 100, **(columns or {})}
         self._history.rows.append(row)
         if evaluate:
-            self.assignment.evaluations.policy(steps).write_bytes(to_bytes(policy_at(steps)))
+            self.assignment.evaluations.policy(steps).write_bytes(to_bytes(self._policy(steps)))
         done = steps >= self.assignment.settings.steps
         rows, self._sent = self._history.rows[self._sent :], len(self._history.rows)
         saved = self._save(steps) if save else None
@@ -88,13 +92,16 @@ class Driven:
         self.supervisor.recorder.background.wait()
         return stops
 
+    def _policy(self, steps):
+        return policy_at(steps, **({"stage_start": self._stages[-1][0]} if self._stages else {}))
+
     def _save(self, steps):
         folder, policy = (
             self.supervisor.run.tune_folder / self.assignment.folder / f"checkpoint_{steps}",
-            policy_at(steps),
+            self._policy(steps),
         )
         with tempfile.TemporaryDirectory() as staging:
-            Snapshot(self._history.save(), policy, policy.origin).write(Path(staging))
+            Snapshot(self._history.save(), policy, {**policy.origin, "stages": self._stages}).write(Path(staging))
             for file in Path(staging).iterdir():
                 (folder / file.name).write_bytes(file.read_bytes())
         return folder.name

@@ -1,5 +1,7 @@
 import json
 import shutil
+import signal
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium
@@ -8,10 +10,14 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import longrein as api
-from commands import FIXTURES, longrein
+from commands import FIXTURES, longrein, wait_for
 from evaluation.kit import by_hand
-from longrein_cluster.runs.evaluations import Evaluations
+from launches import launched
+from longrein_cluster.runs.edits import set_scores_apart
+from longrein_cluster.runs.evaluations import Evaluations, Result
 from longrein_cluster.runs.records import Run
+from longrein_cluster.runs.stored_settings import checkpoint_at
+from longrein_cluster.tuning.eval_worker import Outcome
 from longrein_policy.file import read_policy
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
@@ -93,6 +99,103 @@ def test_the_first_format_of_results_opens_a_damaged_file_is_played_again_and_a_
         evaluations.results()
 
 
+def test_the_second_format_of_results_opens_beside_the_first_and_both_are_rewound(tmp_path):
+    for file in (FIXTURES / "periodic-v1/results.json", FIXTURES / "periodic-v2/768.json"):
+        shutil.copy(file, tmp_path)
+    evaluations, file = Evaluations(Location.parse(tmp_path)), tmp_path / "768.json"
+    results, text = evaluations.results(), file.read_text()
+    assert (list(results), results[768].columns[RETURN], results[768].videos[0].length) == ([256, 512, 768], -2.5, 5)
+    for damaged in (*(text[:length] for length in range(0, len(text), 37)), "[]", text.replace("-2.5", '"x"')):
+        file.write_text(damaged)
+        assert list(evaluations.results()) == [256, 512]
+    file.write_text(text.replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(InputError, match="newer Longrein"):
+        evaluations.results()
+    file.write_text(text)
+    assert evaluations.rewind(300) == evaluations.results() == {256: results[256]}
+
+
+def test_a_result_is_stored_before_it_is_shown_and_costs_no_more_than_the_first(tmp_path, monkeypatch):
+    supervisor = launch(run := new_run(tmp_path, evaluate=EVALUATE, objective=RETURN))
+    trial, evaluations, written, shown = Driven(supervisor), run.evaluations(run.trials()[0]), [], []
+    write, outcome = Location.write_bytes, Outcome(Result({RETURN: 1.0}))
+    monkeypatch.setattr(supervisor.pool, "_evaluate", lambda *_: outcome)
+    monkeypatch.setattr(Location, "write_bytes", lambda file, data: (written.append(len(data)), write(file, data)))
+    monkeypatch.setattr(supervisor._display, "note", lambda _: shown.append(len(evaluations.results())))
+    for pause in ("_RECORD_SECONDS", "_METRICS_SECONDS"):
+        monkeypatch.setattr(f"longrein_cluster.tuning.recorder.{pause}", 10**6)
+    costs = []
+    for steps in range(1, 41):
+        trial.reach(steps, evaluate=True)
+        written.clear()
+        wait_for(lambda: supervisor.watch() or not supervisor.evaluator.left)
+        supervisor.recorder.background.wait()
+        costs.append(sum(written))
+    assert shown == list(range(1, 41))
+    assert costs[-1] < costs[10] + 50
+    supervisor.close()
+    assert len(evaluated(run)) == 40
+
+
+def test_results_that_a_kill_kept_out_of_the_metrics_are_brought_in_by_a_resume(tmp_path):
+    supervisor = launch(run := new_run(tmp_path, evaluate=EVALUATE))
+    Driven(supervisor).reach(800, evaluate=True)
+    metrics = run.metrics(run.trials()[0])
+    before = metrics.read_bytes()
+    settle(supervisor)
+    metrics.write_bytes(before)
+    api.resume(tmp_path)
+    assert evaluated(run) == [(800, pytest.approx(by_plain_loop(800)))]
+
+
+def test_a_run_stands_for_its_best_evaluated_policy_and_goes_on_from_its_newest_checkpoint(tmp_path):
+    best, fair, worst = 200, 600, 400
+    assert by_plain_loop(best) > by_plain_loop(fair) > by_plain_loop(worst)
+    supervisor = launch(new_run(tmp_path, evaluate=EVALUATE, objective=RETURN, seeds=[0, 1]))
+    for evaluated_at in ([fair], [best, worst]):
+        trial = Driven(supervisor)
+        for steps in evaluated_at:
+            trial.reach(steps, evaluate=True)
+        trial.reach(800)
+        settle(supervisor)
+    status = api.status(tmp_path)
+    assert status.trials[1].score < status.trials[0].score  # By their last evaluations, the other seed is ahead.
+    for source in (tmp_path, tmp_path / "trials/seed-1", status.trials[1].policy):
+        assert api.load_policy(source).origin["steps"] == best
+    assert checkpoint_at(Location.parse(tmp_path)).steps == 800
+
+    record = json.loads((file := tmp_path / "trials/seed-1/trial.json").read_text())
+    file.write_text(json.dumps({key: value for key, value in record.items() if key != "best_score"}))  # As released.
+    assert api.load_policy(tmp_path).origin["steps"] == best
+
+
+def test_a_policy_that_was_evaluated_only_after_an_edit_does_not_displace_the_best(tmp_path):
+    run = new_run(tmp_path, evaluate=EVALUATE, objective="eval/length_mean")  # Of equals, the latest is the best.
+    trial = Driven(first := launch(run))
+    trial.reach(200, evaluate=True)
+    settle(first)
+    trial.reach(400, evaluate=True, save=True)
+    first.close()
+    set_scores_apart(run, run.trials()[0], ["the model"])
+    Driven(second := launch(run))
+    settle(second)
+    assert (second.pool.played, api.load_policy(tmp_path).origin["steps"]) == ([400], 200)
+
+
+@pytest.mark.parametrize("was_judged", [False, True])
+def test_a_trial_that_is_killed_at_a_rung_stops_there_after_a_resume(tmp_path, was_judged):
+    run = new_run(tmp_path, objective="env/skill", sweep={"params": {"lr": [1, 2]}, "early_stop": "asha"})
+    Driven(first := launch(run)).reach(800, {"env/skill": 9})
+    behind = Driven(first, "b")
+    assert behind.reach(100, {"env/skill": 1})
+    record = replace(run.trials()[1], state="running")
+    run.save_trial(record if was_judged else replace(record, rungs={}, stops_at=None))
+    resumed = Driven(launch(run))
+    assert resumed.assignment.waits
+    assert resumed.reach(100, {"env/skill": 1})
+    assert run.trials()[1].state == "stopped"
+
+
 # In training, a higher `skill` pays less, and in an evaluation more. Evaluations of skill 2 crash until it is mended.
 EXAM = """
 class Exam(Toy):
@@ -127,6 +230,58 @@ def test_a_sweep_is_judged_by_evaluations_and_one_that_crashes_costs_no_training
     broken.unlink()
     assert "resuming" not in longrein("resume", "run", **options).stderr
     assert evaluated(Run.open(Location.parse(tmp_path / "run")), 2) == [(64, 2), (128, 2)]
+
+
+# An evaluation of skill 1 lasts as long as the file does.
+SLOW_EXAM = """
+class SlowExam(Exam):
+    def reward(self, action):
+        while self.is_exam and self.skill == 1 and os.path.exists(BROKEN):
+            time.sleep(0.05)
+        return super().reward(action)
+"""
+
+
+@pytest.mark.ray
+def test_a_trial_that_is_interrupted_at_a_rung_waits_there_after_a_resume(tmp_path, ray_address):
+    toys, slow = Path(__file__).parents[1] / "toy_envs.py", tmp_path / "slow"
+    (tmp_path / "exam.py").write_text(f"{toys.read_text()}\nBROKEN = {str(slow)!r}\n{EXAM}{SLOW_EXAM}")
+    slow.touch()
+    experiment = {"env": "exam:SlowExam", "steps": 512, "num_envs": 2, "network.hidden": [], "resources.cpus": 4}
+    experiment |= {"ppo": {"rollout": 32, "minibatch": 64, "epochs": 1}, "objective": RETURN}
+    experiment["evaluate"] = {"every": "1h", "episodes": 1, "videos": 0, "env_kwargs": {"is_exam": True}}
+    experiment["sweep"] = {"params": {"env_kwargs.skill": [3, 1]}, "early_stop": "asha"}
+    (tmp_path / "sweep.yaml").write_text(json.dumps(experiment))
+    options = {"cwd": tmp_path, "env": {"RAY_ADDRESS": ray_address}}
+    with launched("train", "sweep.yaml", "--out", "run", **options) as driver:
+        wait_for((tmp_path / "run/trials/001_skill-1_seed-0/eval/64.safetensors").exists)
+        driver.send_signal(signal.SIGINT)
+        assert "To go on" in driver.output()
+    assert api.status(tmp_path / "run").trials[1].steps == 64
+    slow.unlink()
+    longrein("resume", "run", **options)
+    outcomes = [(trial.state, trial.steps) for trial in api.status(tmp_path / "run").trials]
+    assert outcomes == [("done", 512), ("stopped", 64)]
+
+
+@pytest.mark.ray
+def test_the_last_policy_is_evaluated_when_a_trial_is_stopped_early_or_ends_without_a_step(tmp_path, ray_address):
+    toys = Path(__file__).parents[1] / "toy_envs.py"
+    (tmp_path / "exam.py").write_text(f"{toys.read_text()}\nBROKEN = ''\n{EXAM}")
+    experiment = {"env": "exam:Exam", "steps": 512, "num_envs": 2, "network.hidden": [], "resources.cpus": 4}
+    experiment |= {"ppo": {"rollout": 32, "minibatch": 64, "epochs": 1}, "checkpoint": {"every": 64, "keep": 2}}
+    experiment["evaluate"] = {"every": "1h", "episodes": 1, "videos": 0}
+    experiment["sweep"] = {"params": {"env_kwargs.skill": [1, 3]}, "early_stop": "asha"}
+    (tmp_path / "sweep.yaml").write_text(json.dumps(experiment))
+    options = {"cwd": tmp_path, "env": {"RAY_ADDRESS": ray_address}}
+    longrein("train", "sweep.yaml", "--out", "run", **options)
+    run = Run.open(Location.parse(tmp_path / "run"))
+    assert (run.trials()[1].state, evaluated(run, 1)) == ("stopped", [(64, -3)])
+
+    run.checkpoints(run.trials()[0])[0].location.remove()  # As if it had been killed after step 448.
+    run.save_trial(replace(run.trials()[0], state="running", saved_steps=448))
+    longrein("resume", "run", "steps=448", **options)
+    assert (run.trials()[0].state, evaluated(run)[-1]) == ("done", (448, -1))
 
 
 def test_an_evaluations_entry_of_a_nested_argument_keeps_the_others(tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import Checkpoint, DamagedCheckpointError
@@ -21,6 +22,17 @@ def good_checkpoints(
 ) -> Iterator[Checkpoint]:
     """Newest first. Each is checked only when it is reached."""
     return good_among(checkpoint_folders(attempts), quick=quick, on_damage=on_damage)
+
+
+def manifests_among(folders: Iterable[Location]) -> Iterator[Checkpoint]:
+    """Open the checkpoints that have a whole manifest, and check none of their other files."""
+    for folder in folders:
+        with suppress(DamagedCheckpointError):
+            yield Checkpoint.open(folder)
+
+
+def newest_manifest(attempts: Sequence[Location]) -> Checkpoint | None:
+    return next(manifests_among(checkpoint_folders(attempts)), None)
 
 
 def good_among(

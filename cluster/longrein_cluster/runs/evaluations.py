@@ -1,14 +1,15 @@
 """A trial's folder of periodic evaluations. A policy there without a result is one that is still to be played."""
 
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from longrein_cluster.runs.json_records import UNREADABLE, reading_record, write_record
-from longrein_policy.shared.storage import Location
+from longrein_policy.shared.storage import Location, concurrently
 from longrein_training.history import Row
 
-FORMAT_VERSION = 1
-_RESULTS = "results.json"
+FORMAT_VERSION = 2  # Of STEPS.json, which holds one result.
+_ALL_RESULTS = "results.json"  # Version 1 kept them all in this file.
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Result:
     columns: Row = field(default_factory=dict)  # Named eval/NAME.
     videos: tuple[Video, ...] = ()
     error: str | None = None
+    is_after_edit: bool = False  # Whether the task's code or model was edited between the policy and its evaluation.
 
 
 Results = dict[int, Result]  # By steps.
@@ -38,22 +40,28 @@ class Evaluations:
     def video(self, steps: int, video: Video) -> Location:
         return self.folder / f"{steps}-seed{video.seed}.mp4"
 
-    def results(self) -> Results:
-        """In order. A damaged file holds none, so that a resume plays the policies again."""
-        try:
-            with reading_record(self.folder / _RESULTS, FORMAT_VERSION) as (record, _):
-                return {int(steps): _result(**result) for steps, result in record["results"].items()}
-        except UNREADABLE:
-            return {}
+    def results(self, after: float = -1) -> Results:
+        """Read the results beyond a step, in order. A damaged one is left out, so that a resume evaluates it again."""
+        steps = [at for at in self._steps_of(".json") if at > after]
+        found = {at: result for at, result in self._first_version().items() if at > after}
+        found |= {at: result for at, result in zip(steps, concurrently(self.result, steps), strict=True) if result}
+        return dict(sorted(found.items()))
 
-    def write(self, results: Results) -> None:
-        in_order = {steps: asdict(results[steps]) for steps in sorted(results)}
-        write_record(self.folder / _RESULTS, FORMAT_VERSION, {"results": in_order})
+    def result(self, steps: int) -> Result | None:
+        with suppress(*UNREADABLE), reading_record(self.folder / f"{steps}.json", FORMAT_VERSION) as (record, _):
+            return _result(**record)
+        return self._first_version().get(steps)
+
+    def write(self, steps: int, result: Result) -> None:
+        write_record(self.folder / f"{steps}.json", FORMAT_VERSION, asdict(result))
 
     def policies(self) -> list[int]:
-        """Their steps, in order."""
-        names = (re.fullmatch(r"(\d+)\.safetensors", file.name) for file in self.folder.children())
-        return sorted(int(name[1]) for name in names if name)
+        """List the steps of the stored policies, in order."""
+        return self._steps_of(".safetensors")
+
+    def recorded(self) -> set[int]:
+        """List the steps that have a result, without reading each."""
+        return {*self._steps_of(".json"), *self._first_version()}
 
     def unplayed(self, results: Results) -> list[int]:
         """With those that failed, which each launch tries again."""
@@ -61,14 +69,23 @@ class Evaluations:
 
     def rewind(self, steps: int) -> Results:
         """Drop what lies beyond the checkpoint that training goes on from. Gives the results that stay."""
-        results = self.results()
-        kept = {at: result for at, result in results.items() if at <= steps}
-        if kept != results:
-            self.write(kept)
-        for file in self.folder.children():
-            if (name := re.fullmatch(r"(\d+)(\.safetensors|-seed\d+\.mp4)", file.name)) and int(name[1]) > steps:
+        if max(self._first_version(), default=0) > steps:
+            for at, result in self.results().items():
+                self.write(at, result)
+            (self.folder / _ALL_RESULTS).remove()
+        for file in self.folder.children():  # A result goes before its policy.
+            if (name := re.fullmatch(r"(\d+)(\.json|\.safetensors|-seed\d+\.mp4)", file.name)) and int(name[1]) > steps:
                 file.remove()
-        return kept
+        return self.results()
+
+    def _steps_of(self, suffix: str) -> list[int]:
+        names = (re.fullmatch(rf"(\d+){re.escape(suffix)}", file.name) for file in self.folder.children())
+        return sorted(int(name[1]) for name in names if name)
+
+    def _first_version(self) -> Results:
+        with suppress(*UNREADABLE), reading_record(self.folder / _ALL_RESULTS, 1) as (record, _):
+            return {int(steps): _result(**result) for steps, result in record["results"].items()}
+        return {}
 
 
 def with_results(rows: list[Row], results: Results) -> list[Row]:
@@ -76,6 +93,6 @@ def with_results(rows: list[Row], results: Results) -> list[Row]:
     return [row | results[steps].columns if (steps := int(row["steps"])) in results else row for row in rows]
 
 
-def _result(columns: Row, videos: list[dict[str, float]], error: str | None) -> Result:
+def _result(columns: Row, videos: list[dict[str, float]], error: str | None, is_after_edit: bool = False) -> Result:
     filmed = (Video(int(video["seed"]), float(video["total_reward"]), int(video["length"])) for video in videos)
-    return Result({name: float(value) for name, value in columns.items()}, tuple(filmed), error)
+    return Result({name: float(value) for name, value in columns.items()}, tuple(filmed), error, is_after_edit)

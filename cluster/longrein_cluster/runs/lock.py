@@ -1,4 +1,4 @@
-"""One driver for a run. A local folder has a kernel lock, which dies with its owner; object storage has a lease."""
+"""One driver for a run: by a kernel lock, which dies with its owner, or else by a lease, as in object storage."""
 
 import fcntl
 import json
@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -83,20 +83,22 @@ class _Lease(Hold):
 @contextmanager
 def holding(run: Location) -> Iterator[Hold]:
     """Refuses a run that another driver holds."""
-    with (_kernel_lock if run.is_local else _lease)(run) as hold:
-        yield hold
+    with ExitStack() as stack:
+        lock = stack.enter_context(_kernel_lock(run)) if run.is_local else None
+        yield lock or stack.enter_context(_lease(run))
 
 
 def is_held(run: Location) -> bool:
-    if not run.is_local:
-        lease = _read_lease(run)
-        return lease is not None and _is_fresh(lease)
-    try:
-        with Path(run.path, LOCK_FILE).open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+    if run.is_local:
+        try:
+            with Path(run.path, LOCK_FILE).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError:  # There is no such file, or the file system has no locks.
+            pass
+    lease = _read_lease(run)
+    return lease is not None and _is_fresh(lease)
 
 
 def _taken(run: Location) -> InputError:
@@ -104,23 +106,25 @@ def _taken(run: Location) -> InputError:
 
 
 @contextmanager
-def _kernel_lock(run: Location) -> Iterator[Hold]:
+def _kernel_lock(run: Location) -> Iterator[Hold | None]:
+    """Gives None on a file system without locks, as Lustre and NFS can be mounted."""
     with (run / LOCK_FILE).explained("write"):
         Path(run.path).mkdir(parents=True, exist_ok=True)
         file = Path(run.path, LOCK_FILE).open("ab")  # noqa: SIM115
     with file:
+        lock: Hold | None = _KernelLock(Path(run.path, LOCK_FILE).absolute(), file.fileno())
         for _ in range(20):  # `status` takes the lock for an instant.
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
                 time.sleep(0.05)
-            except OSError as error:
-                say(f"Warning: this file system has no locks ({error.strerror}), so a second driver is not refused.")
+            except OSError:
+                lock = None
                 break
         else:
             raise _taken(run)
-        yield _KernelLock(Path(run.path, LOCK_FILE).absolute(), file.fileno())
+        yield lock
 
 
 @contextmanager

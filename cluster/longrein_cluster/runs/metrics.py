@@ -77,14 +77,23 @@ def reopen_metrics(run: Run, trial: Trial) -> MetricFiles:
 
 
 def repair_metrics(run: Run, trial: Trial) -> None:
-    if _stored_table(run.metrics(trial)) is None:
-        reopen_metrics(run, trial).write()
+    """Write the metrics of a trial that has ended again, if they are damaged or a kill kept a result out of them."""
+    if (table := _stored_table(run.metrics(trial))) is not None:
+        rows = {row["steps"]: row for row in table.to_pylist()}
+        results = run.evaluations(trial).results()
+        if all(_holds(rows[steps], result.columns) for steps, result in results.items() if steps in rows):
+            return
+    reopen_metrics(run, trial).write()
 
 
 def history_of(checkpoint: Checkpoint) -> list[Row]:
     history = History()
     history.restore(checkpoint.arrays())
     return history.rows
+
+
+def _holds(stored: dict[str, float | None], columns: Row) -> bool:
+    return all(stored.get(name) is not None for name, value in columns.items() if not math.isnan(value))
 
 
 def _stored_table(file: Location) -> pa.Table | None:

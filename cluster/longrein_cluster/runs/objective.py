@@ -42,6 +42,11 @@ class Objective:
             return trial.return_mean
         return trial.score if trial.objective == self.text else None
 
+    def standing(self, trial: "Trial") -> float | None:
+        """Give the score that ranks a trial: that of the policy which it stands for."""
+        last = self.of(trial)
+        return trial.best_score if self.is_evaluated and None not in (last, trial.best_score) else last
+
     def in_row(self, row: Mapping[str, float]) -> float | None:
         score = row.get(self.column, math.nan)
         return score if math.isfinite(score) else None

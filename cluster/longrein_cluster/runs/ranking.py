@@ -18,23 +18,28 @@ def by_configuration(trials: Sequence[Trial]) -> dict[int, list[Trial]]:
 
 
 def scores_of(trials: Sequence[Trial], objective: Objective) -> list[float]:
-    return [score for trial in trials if (score := objective.of(trial)) is not None]
+    return [score for trial in trials if (score := objective.standing(trial)) is not None]
 
 
 def ranked_configurations(trials: Sequence[Trial], objective: Objective) -> list[list[Trial]]:
-    """Best first: those with the most finished seeds, by the interquartile mean of their last scores."""
+    """Rank those on today's task first, then those with the most finished seeds, by their interquartile mean."""
 
-    def merit(seeds: list[Trial]) -> tuple[bool, int, float]:
-        scores = np.array([objective.merit(score) for score in scores_of(seeds, objective)])
-        finished = sum(trial.state == "done" for trial in seeds)
-        return (True, finished, float(interquartile_mean(scores))) if scores.size else (False, finished, 0)
+    def merit(seeds: list[Trial]) -> tuple[bool, bool, int, float]:
+        current = [trial for trial in seeds if not trial.is_outdated]
+        scores = np.array([objective.merit(score) for score in scores_of(current or seeds, objective)])
+        finished = sum(trial.state == "done" for trial in current or seeds)
+        return bool(scores.size), bool(current), finished, float(interquartile_mean(scores)) if scores.size else 0
 
     return sorted(by_configuration(trials).values(), key=merit, reverse=True)
 
 
 def best_trial(trials: Sequence[Trial], objective: Objective) -> Trial | None:
     """The best seed of the best configuration, among the trials that have saved something."""
+
+    def merit(trial: Trial) -> tuple[bool, bool, float]:
+        return not trial.is_outdated, trial.state == "done", objective.merit(objective.standing(trial))
+
     for seeds in ranked_configurations(trials, objective):
         if saved := [trial for trial in seeds if trial.saved_steps]:
-            return max(saved, key=lambda trial: (trial.state == "done", objective.merit(objective.of(trial))))
+            return max(saved, key=merit)
     return trials[0] if trials else None

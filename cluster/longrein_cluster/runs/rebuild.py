@@ -36,7 +36,7 @@ def rebuild_run(location: Location) -> Run:
             "The run's checkpoints can still be exported, and longrein.Trainer.load goes on from one."
         ) from None
     basis = {key: flat[key] for key in ("env", "algo", "engine", "preset")}
-    preset = flat_settings(resolve(basis))
+    preset = flat_settings(resolve(basis, may_import=False))
     given = basis | {key: value for key, value in stored.items() if key not in preset or preset[key] != flat[key]}
     count = max((int(folder.name.split(".")[-2]) for folders in attempts.values() for folder in folders), default=0)
     launches = [{"started": "unknown", "changes": {}, "versions": {}} for _ in range(count)]

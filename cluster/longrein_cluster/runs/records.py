@@ -45,6 +45,9 @@ class Trial:
     error: str | None = None
     objective: str = DEFAULT  # That of `score` and `rungs`.
     score: float | None = None  # Read it with `Objective.of`.
+    best_score: float | None = None  # Of best.safetensors, if the objective is an evaluation.
+    stops_at: int | None = None  # The step at which it fell behind. It is `stopped` once that step has a checkpoint.
+    is_outdated: bool = False  # Whether the task has changed since its scores.
 
 
 @dataclass(frozen=True)
@@ -120,11 +123,16 @@ class Run:
         if not re.fullmatch(TRIAL_NAME, name) and not (self.location / "trials" / name / TRIAL_FILE).is_file():
             return None
         try:
-            return read_trial(self.location / "trials" / name)
+            trial = read_trial(self.location / "trials" / name)
         except UNREADABLE:
             from longrein_cluster.runs.rebuild import rebuild_trial
 
             return rebuild_trial(self, name)
+        if self.objective.is_evaluated and trial.score is not None and trial.best_score is None:  # As before format 3.
+            from longrein_cluster.runs.best import best_score
+
+            trial.best_score = best_score(self, trial)
+        return trial
 
     def save_trial(self, trial: Trial) -> None:
         write_record(self.folder(trial) / TRIAL_FILE, FORMAT_VERSION, vars(trial))

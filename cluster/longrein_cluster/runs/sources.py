@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from longrein_cluster.runs.best import best_of_stage
 from longrein_cluster.runs.checkpoints import good_checkpoints
 from longrein_cluster.runs.objective import Objective
 from longrein_cluster.runs.ranking import best_trial
 from longrein_cluster.runs.records import TUNE_FOLDER, Run, Trial
+from longrein_cluster.runs.stages import stages_of
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input
 from longrein_policy.loading import load_stored
@@ -17,7 +19,7 @@ from longrein_policy.policy import Policy
 from longrein_policy.robot import Robot
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
-from longrein_training.checkpoint import MANIFEST, POLICY, Checkpoint
+from longrein_training.checkpoint import POLICY, Checkpoint
 
 Pathlike = str | os.PathLike[str] | Location
 
@@ -27,6 +29,7 @@ class Source:
     policy: Policy
     notes: tuple[str, ...]  # For the user: which trial or step was chosen, and what was assumed.
     from_run: bool  # Whether it lies in a run folder, whose environment module may be imported.
+    location: Location  # The file or foreign folder that was read.
 
 
 def load_source(source: Pathlike, env_kwargs: Mapping[str, Any] | None = None, /, **options: Any) -> Source:
@@ -40,7 +43,7 @@ def load_source(source: Pathlike, env_kwargs: Mapping[str, Any] | None = None, /
     robot = None if policy.env_kwargs or env_kwargs else robots.get(policy.env)  # Arguments may change the gains.
     if robot and not policy.robot and isinstance(policy.head, BoxHead):
         policy = replace(policy, robot=robot)
-    return Source(policy, (*chosen, *notes), _is_in_run(location))
+    return Source(policy, (*chosen, *notes), _is_in_run(location), location)
 
 
 def source_stamp(source: Pathlike) -> str:
@@ -55,7 +58,31 @@ def source_stamp(source: Pathlike) -> str:
 
 
 def find_checkpoint(location: Location) -> tuple[Checkpoint, list[str]] | None:
-    """The newest good checkpoint of a trial or of a run's best trial, with what was chosen. None for other folders."""
+    """Find the newest good checkpoint of a trial or of a run's best trial, and say which. None for other folders."""
+    if not (found := _find_trial(location)):
+        return None
+    return found.checkpoint, [*found.warnings, f"{found.choice} at step {found.checkpoint.steps:,}."]
+
+
+def policy_of(run: Run, trial: Trial, newest: Checkpoint) -> tuple[Location, int]:
+    """Find the policy that a trial stands for, and its step: the best evaluated, if the objective is an evaluation.
+
+    Otherwise it is the newest. A training metric is noisy, and flatters a policy from the easy part of a curriculum.
+    """
+    stages = stages_of(run, trial, newest)
+    best = best_of_stage(run, trial, stages, len(stages)) if run.objective.is_evaluated else None
+    return best or (newest.policy, newest.steps)
+
+
+class _Found(NamedTuple):
+    run: Run
+    trial: Trial
+    checkpoint: Checkpoint  # The newest good one.
+    choice: str
+    warnings: list[str]
+
+
+def _find_trial(location: Location) -> _Found | None:
     if Run.is_at(location):
         run = Run.open(location)
         trials = run.trials()
@@ -72,7 +99,7 @@ def find_checkpoint(location: Location) -> tuple[Checkpoint, list[str]] | None:
     checkpoint = next(good_checkpoints(attempts, on_damage=lambda _, why: notes.append(f"Warning: {why}")), None)
     if not trial or not checkpoint:
         raise InputError("\n".join([f"{location} has no good checkpoint yet.", *notes]))
-    return checkpoint, [*notes, f"Using trial {trial.name}{role} at step {checkpoint.steps:,}."]
+    return _Found(run, trial, checkpoint, f"Using trial {trial.name}{role}", notes)
 
 
 def is_trial_folder(location: Location) -> bool:
@@ -93,11 +120,14 @@ def _locate(location: Location) -> tuple[Location, list[str]]:
     """The file or foreign folder that holds the policy, and what was chosen on the way to it."""
     if not location.is_dir():
         return location, []
-    if (location / MANIFEST).is_file() and (location / POLICY).is_file():
-        return location / POLICY, []
-    if found := find_checkpoint(location):
-        checkpoint, notes = found
-        return checkpoint.policy, notes
+    if Checkpoint.is_at(location) and (location / POLICY).is_file():
+        checkpoint = Checkpoint.open(location)
+        checkpoint.read(POLICY)  # Refuses a policy that the manifest does not describe.
+        return checkpoint.policy, []
+    if found := _find_trial(location):
+        policy, steps = policy_of(found.run, found.trial, found.checkpoint)
+        why = "" if steps == found.checkpoint.steps else f", where it had its best {found.run.objective.column}"
+        return policy, [*found.warnings, f"{found.choice} at step {steps:,}{why}."]
     return location, []
 
 
@@ -116,9 +146,10 @@ def _describe_env(
     env_kwargs: Mapping[str, Any], robots: dict[str | None, Robot | None], name: str
 ) -> tuple[tuple[Input, ...], Head, float | None]:
     """While the environment is at hand, its robot goes into `robots`."""
+    from longrein_training.envs.control_period import control_period
     from longrein_training.envs.robot import robot_of
     from longrein_training.envs.sources import make_env
-    from longrein_training.envs.spaces import control_period, head_of, inputs_of
+    from longrein_training.envs.spaces import head_of, inputs_of
 
     with make_env(name, env_kwargs) as env:
         robots[name] = robot_of(lambda: env)

@@ -1,10 +1,13 @@
 """One trial's checkpoints across launches: which to go on from, and which to keep."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 from longrein_cluster.runs.best import offer_checkpoints
-from longrein_cluster.runs.checkpoints import checkpoint_folders, good_among, good_checkpoints
+from longrein_cluster.runs.checkpoints import checkpoint_folders, good_among, good_checkpoints, manifests_among
+from longrein_cluster.runs.evaluations import Results
 from longrein_cluster.runs.records import Run, Trial
+from longrein_cluster.runs.stages import Stage, stages_of
 from longrein_policy.shared.errors import LongreinError
 from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import Checkpoint
@@ -14,7 +17,13 @@ class CheckpointStore:
     def __init__(self, run: Run, trial: Trial, attempts: list[Location]) -> None:
         self._run, self._trial, self._attempts = run, trial, attempts
         self._damaged: set[Location] = set()
+        self._verified: set[Location] = set()  # Those whose every byte this launch has checked.
         self._starts = 0
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        """The stages up to the checkpoint that was last taken in or gone on from."""
+        return stages_of(self._run, self._trial, next(good_checkpoints(self._attempts), None))
 
     def new_attempt(self) -> Location:
         self._starts += 1
@@ -40,25 +49,44 @@ class CheckpointStore:
         if problems:
             instead = f"the one before, at step {checkpoint.steps:,}" if checkpoint else "step 0, as none is good"
             warn(f"Warning: {' '.join(problems)} Going on from {instead}.")
+        if checkpoint:
+            self._verified.add(checkpoint.location)
+        self.stages = stages_of(self._run, self._trial, checkpoint)
         return checkpoint
 
-    def add(self, name: str, keep: int) -> Checkpoint:
-        """Take in a checkpoint that Tune has just stored. Older ones go only once it has proved whole."""
+    def add(self, name: str, keep: int, results: Results | None = None) -> Checkpoint:
+        """Take in a checkpoint that has just been stored. Older ones go only for others whose every byte is checked."""
         checkpoint = Checkpoint.open(self._attempts[-1] / name)
-        checkpoint.check(quick=keep > 1)
+        checkpoint.check()
         checkpoint.location.sync()
+        self._verified.add(checkpoint.location)
         offered = [checkpoint]
         folders = list(checkpoint_folders(self._attempts))
         older = folders[folders.index(checkpoint.location) + 1 :]  # A newer one may be on its way.
-        kept = {checkpoint.steps: checkpoint.location}
-        for good in good_among(folder for folder in older if folder not in self._damaged and len(kept) < keep):
-            kept.setdefault(good.steps, good.location)
-            if good.steps > self._trial.saved_steps:  # It was being uploaded when the trial stopped.
-                offered.append(good)
-        offer_checkpoints(self._run, self._trial, offered)
-        for folder in set(older) - set(kept.values()):
+        newest = {checkpoint.steps: checkpoint.location}
+        for folder in older:
+            if len(newest) < keep and (good := self._if_good(folder)):
+                newest.setdefault(good.steps, folder)
+                if good.steps > self._trial.saved_steps:  # It was being uploaded when the trial stopped.
+                    offered.append(good)
+        offer_checkpoints(self._run, self._trial, offered, results)
+        self.stages = stages_of(self._run, self._trial, checkpoint)
+        ends = {stage.start for stage in self.stages[1:]}  # A stage's last checkpoint stays, even if it is damaged.
+        kept = {
+            *newest.values(),
+            *(one.location for one in manifests_among(older if ends else []) if one.steps in ends),
+        }
+        for folder in set(older) - kept:
             folder.remove()
         # An emptied attempt stays on the list, since a worker that was cut off may yet finish a save there.
-        for attempt in set(self._attempts) - {folder.parent for folder in kept.values()}:
+        for attempt in set(self._attempts) - {folder.parent for folder in kept}:
             attempt.remove()
         return checkpoint
+
+    def _if_good(self, folder: Location) -> Checkpoint | None:
+        if folder in self._damaged:
+            return None
+        # What was verified may have been cut short or deleted since, which a quick check shows.
+        if good := next(good_among([folder], quick=folder in self._verified), None):
+            self._verified.add(folder)
+        return good

@@ -8,7 +8,7 @@ from longrein_policy.file import read_policy
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
-from longrein_training.checkpoint import MANIFEST, Checkpoint
+from longrein_training.checkpoint import Checkpoint
 from longrein_training.envs.loading import CALLABLE, is_imported
 from longrein_training.migrations import Flat, upgrade_settings
 from longrein_training.settings.keys import dotted, flat_settings, sources
@@ -29,7 +29,7 @@ def read_policies(files: Mapping[str, Location]) -> dict[str, Policy]:
 
 
 def checkpoint_at(location: Location) -> Checkpoint:
-    if (location / MANIFEST).is_file():
+    if Checkpoint.is_at(location):
         return Checkpoint.open(location)
     found = find_checkpoint(location) if location.is_dir() else None
     if not found:
@@ -56,7 +56,7 @@ def stored_settings(checkpoint: Checkpoint, given: Flat) -> tuple[Settings, dict
         )
     policy, manifest = read_policy(checkpoint.policy), checkpoint.manifest
     known = dotted({"env": policy.env, "env_kwargs": policy.env_kwargs, "algo": manifest["algo"]})
-    resolved = resolve(known | {"seeds": [manifest["seed"]]} | given)
+    resolved = resolve(known | {"seeds": [manifest["seed"]]} | given, may_import=False)
     settings = validate(upgrade_settings(flat_settings(resolved), checkpoint.version))
     return settings, load_sources(settings), False
 

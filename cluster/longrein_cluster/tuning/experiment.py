@@ -15,11 +15,13 @@ import yaml
 
 from longrein_cluster.runs.best import choose_anew, rescore
 from longrein_cluster.runs.checkpoints import good_checkpoints
+from longrein_cluster.runs.edits import set_scores_apart, task_changes
 from longrein_cluster.runs.lock import LOCK_FILE, Hold, holding
 from longrein_cluster.runs.metrics import read_rows, repair_metrics
 from longrein_cluster.runs.ranking import scores_of
 from longrein_cluster.runs.records import RUN_FILE, SETTINGS_FILE, Run, Trial
 from longrein_cluster.runs.sources import Pathlike
+from longrein_cluster.runs.stages import LISTS_STAGES
 from longrein_cluster.runs.status import RunStatus, status
 from longrein_cluster.runs.stored_settings import load_sources, read_policies
 from longrein_cluster.runtime.connect import check_lasting, starts_own_ray
@@ -33,6 +35,7 @@ from longrein_cluster.tuning.preflight import check_same_request, check_same_spa
 from longrein_cluster.tuning.search import left_to_suggest, missing_trials
 from longrein_policy.file import save_policy
 from longrein_policy.shared.errors import InputError, Interrupted, LongreinError
+from longrein_policy.shared.redaction import redacted
 from longrein_policy.shared.storage import Location, concurrently
 from longrein_training.checkpoint import POLICY
 from longrein_training.migrations import Flat, first_key
@@ -77,7 +80,7 @@ def train(
             spec.check_memory()
     copies = [file.name for file in run.source_copies.values()]
     ours = (LOCK_FILE, *copies)  # From a launch that was killed before it had a record.
-    others = [entry for entry in location.children() if entry.name not in ours and not entry.name.endswith(".partial")]
+    others = [entry for entry in location.contents() if entry.name not in ours]
     if others or location.is_file():
         raise InputError(f"{location} exists and is not a run. Give --out a new or empty folder.")
     with holding(location) as hold:
@@ -107,7 +110,8 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
         trials, attempts = earlier.trials(), earlier.attempts()
         changed = checked_changes(earlier, given, trials)
         for key, value in changed.items():
-            say(f"Changing {key} from {earlier.flat_settings.get(key, 'unset')} to {value}.")
+            old, new = (redacted({key: one})[key] for one in (earlier.flat_settings.get(key, "unset"), value))
+            say(f"Changing {key} from {old} to {new}.")
         current = earlier.with_changes(changed)
         sources = read_policies(current.source_copies)
         specs = check_trials(current, sources)
@@ -134,6 +138,7 @@ def _continue(run: Run, changes: Flat, specs: list[TrialSpec], address: str | No
     _apply_objective(run, trials)
     if run.rebuilt:
         _record(run, trials)
+    edits = task_changes(run, trials, specs)
     new = list(missing_trials(run, trials))
     waiting = _unfinished(run, trials)
     concurrently(partial(repair_metrics, run), [trial for trial in trials if trial.state in ("done", "stopped")])
@@ -146,7 +151,14 @@ def _continue(run: Run, changes: Flat, specs: list[TrialSpec], address: str | No
         _add_launch(run, changes, trials)
         for trial in waiting:
             trial.state = "pending" if trial.state == "pending" else "interrupted"
-        _record(run, waiting + new)
+        rescored = [trial for trial in ended if trial.is_outdated or trial.name in edits]
+        concurrently(lambda trial: set_scores_apart(run, trial, edits.get(trial.name, [])), waiting + rescored)
+        _record(run, waiting + rescored + new)
+    if edited := {change: None for trial in ended for change in edits.get(trial.name, ())}:
+        say(
+            f"The task has changed since {'some trials' if waiting or new else 'the run'} ended ({', '.join(edited)}), "
+            "so those policies and scores are of the earlier task. Extend the run, or start another."
+        )
     if not has_work:
         catch_up(run)
         if not changes:
@@ -167,6 +179,7 @@ def _add_launch(run: Run, changes: Flat, trials: list[Trial]) -> None:
     if earlier and (moved := [name for name, release in versions.items() if earlier.get(name) != release]):
         say(f"The last launch had other versions of {', '.join(moved)}, so rounding may differ from here on.")
     run.launches.append({"started": f"{datetime.now(UTC):%FT%TZ}", "changes": changes, "versions": versions})
+    run.launches[-1][LISTS_STAGES] = True
     if changes:
         run.launches[-1]["changed_at"] = _saved_steps(run, trials)
 
@@ -189,14 +202,14 @@ def _apply_objective(run: Run, trials: list[Trial]) -> None:
 
 
 def _unplayed(run: Run, trial: Trial) -> list[int]:
-    """Of a trial that has ended. One that ended before evaluations were asked for gets its last."""
+    """List the evaluations that are left of a trial that has ended, with its last policy's if it had none."""
     if not run.settings_of(trial).evaluate.every:
         return []
     evaluations = run.evaluations(trial)
     results = evaluations.results()
-    if trial.state == "done" and trial.saved_steps not in {*evaluations.policies(), *results}:
-        newest = run.checkpoints(trial)[0]
-        evaluations.policy(newest.steps).write_bytes(newest.read(POLICY))
+    if trial.saved_steps not in {*evaluations.policies(), *results}:
+        for newest in run.checkpoints(trial)[:1]:
+            evaluations.policy(newest.steps).write_bytes(newest.read(POLICY))
     return evaluations.unplayed(results)
 
 

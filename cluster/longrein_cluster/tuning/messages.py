@@ -19,6 +19,7 @@ class Assignment:
     remote: bool  # Whether the run is in object storage.
     retries: int  # Starts in a row that were lost before this one.
     evaluations: Evaluations
+    waits: bool = False  # Whether the checkpoint is at a rung, where the trial must report before it goes on.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from longrein_cluster.tuning.objective_check import check_objective
 from longrein_policy.heads import BoxHead
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
+from longrein_policy.shared.redaction import redacted
 from longrein_training.envs.importable import check_importable_env
 from longrein_training.envs.interface import EnvRequest, EnvSpec
 from longrein_training.envs.sources import env_source, make_env
@@ -95,7 +96,9 @@ def checked_changes(run: Run, given: Flat, trials: list[Trial]) -> Flat:
     lines, flat = differences(before, after), flat_settings(after)
 
     def refusal(reason: str, *keys: str) -> InputError:
-        return InputError("\n".join([reason, *(lines.get(key, f"  {key}: {given.get(key)} now") for key in keys)]))
+        return InputError(
+            "\n".join([reason, *(lines.get(key, f"  {key}: {redacted(given).get(key)} now") for key in keys)])
+        )
 
     if swept := [key for key in given if any(f"{key}.".startswith(f"{axis}.") for axis in after.sweep.params)]:
         raise refusal("The sweep sets these for each trial:", *swept)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from longrein_cluster.runs.lock import Hold
 from longrein_cluster.runs.metrics import MetricFiles
 from longrein_cluster.runs.records import Run, State, Trial
 from longrein_cluster.runs.store import CheckpointStore
-from longrein_cluster.tuning.display import Display, summary
+from longrein_cluster.tuning.display import Display, format_return, summary
 from longrein_cluster.tuning.eval_worker import Outcome
 from longrein_policy.shared.errors import LongreinError
 from longrein_policy.shared.storage import Location, StorageError
@@ -36,6 +36,7 @@ class Attempt:
     checkpoint: Checkpoint | None  # To go on from.
     metrics: MetricFiles
     unplayed: list[int] = field(default_factory=list)  # The steps of evaluations that earlier starts left.
+    undecided: list[int] = field(default_factory=list)  # The rungs at which the checkpoint waits for a verdict.
     recording: Future[None] | None = None
     recorded: float = -math.inf
     metrics_written: float = -math.inf
@@ -47,9 +48,11 @@ class Recorder:
         self.fatal: LongreinError | None = None  # Ends the whole launch.
         self.background, self._attempts = Background(), run.attempts()
         self._stores: dict[str, CheckpointStore] = {}
+        self._evaluated: dict[str, Attempt] = {}  # Those with results that their metrics may lack.
 
     def prepare(self, trial: Trial) -> Future[Attempt | None]:
         """Find the trial's newest good checkpoint. If it cannot go on, it is marked as failed."""
+        self._evaluated.pop(trial.name, None)  # The new attempt writes the metrics anew.
         return self.background.submit(trial.name, partial(self._prepare, trial))
 
     def add_trial(self, trial: Trial) -> None:
@@ -68,7 +71,7 @@ class Recorder:
         def add() -> None:
             state: State = "interrupted"
             try:
-                checkpoint = self._stores[trial.name].add(name, keep)
+                checkpoint = self._stores[trial.name].add(name, keep, attempt.metrics.results)
                 trial.saved_steps = checkpoint.steps
                 self._display.note(f"{trial.name}: checkpoint at step {checkpoint.steps:,} in {checkpoint.location}")
                 attempt.metrics.write()
@@ -86,18 +89,31 @@ class Recorder:
         self._write(trial, add, must=ending is not None)
 
     def evaluated(self, attempt: Attempt, steps: int, outcome: Outcome) -> None:
-        """The results are written last, so an evaluation that a kill left half recorded is played again."""
+        """Record a result, and only then show it. One that a kill left half recorded is evaluated again."""
         trial, results, evaluations = attempt.trial, attempt.metrics.results, self._run.evaluations(attempt.trial)
 
         def write() -> None:
-            for video, content in zip(outcome.result.videos, outcome.videos, strict=True):
+            result = results[steps]
+            for video, content in zip(result.videos, outcome.videos, strict=True):
                 evaluations.video(steps, video).write_bytes(content)
-            attempt.metrics.write()
-            offer_evaluated(self._run, trial, results)
-            self._run.save_trial(trial)
-            evaluations.write(results)
+            if self._run.objective.is_evaluated:
+                offer_evaluated(self._run, trial, self._store(trial).stages, results, steps)
+            self._record(attempt, time.monotonic())
+            evaluations.write(steps, result)
+            if result.error:
+                self._display.note(f"{trial.name}: the evaluation at step {steps:,} failed. A resume tries it again.")
+            else:
+                mean = format_return(result.columns["eval/return_mean"])
+                self._display.note(f"{trial.name}: evaluation at step {steps:,}  return {mean}")
 
+        self._evaluated[trial.name] = attempt
         self._write(trial, write, must=True)
+
+    def flush_metrics(self, still_busy: Collection[str] = ()) -> None:
+        """Bring the last results into the trials' metrics, which are too large to write for each result."""
+        for name in self._evaluated.keys() - still_busy:
+            attempt = self._evaluated.pop(name)
+            self._write(attempt.trial, attempt.metrics.write, must=True)
 
     def end(self, trial: Trial, state: State, error: str | None = None) -> None:
         self._write(trial, partial(self._record_state, trial, state, error), must=True)
@@ -134,13 +150,16 @@ class Recorder:
     def _is_outage(self, error: LongreinError) -> bool:
         return isinstance(error, StorageError) and not self._run.location.is_local
 
+    def _store(self, trial: Trial) -> CheckpointStore:
+        return self._stores.setdefault(trial.name, CheckpointStore(self._run, trial, self._attempts[trial.name]))
+
     def _prepare(self, trial: Trial) -> Attempt | None:
-        store = self._stores.setdefault(trial.name, CheckpointStore(self._run, trial, self._attempts[trial.name]))
+        store = self._store(trial)
 
         def attempt() -> Attempt:
             checkpoint, evaluations = store.newest(self._display.note), self._run.evaluations(trial)
             results = evaluations.rewind(checkpoint.steps if checkpoint else 0)
-            offer_checkpoints(self._run, trial, [checkpoint] if checkpoint else [])
+            offer_checkpoints(self._run, trial, [checkpoint] if checkpoint else [], results)
             unplayed = evaluations.unplayed(results) if self._run.settings_of(trial).evaluate.every else []
             metrics = MetricFiles(self._run.metrics(trial), results)
             return Attempt(trial, store.new_attempt(), checkpoint, metrics, unplayed)

@@ -22,9 +22,11 @@ from longrein_cluster.tuning.messages import Assignment, Failure, Report
 from longrein_cluster.tuning.trainable import Trainable
 from longrein_policy.file import to_bytes
 from longrein_policy.shared.errors import LongreinError, ProcessLostError
+from longrein_policy.shared.redaction import redacted_text
 from longrein_policy.shared.storage import StorageError, is_disk_full
 from longrein_training import watchdog
 from longrein_training.checkpoint import Checkpoint
+from longrein_training.history import Row
 from longrein_training.settings.fields import seconds
 
 if TYPE_CHECKING:
@@ -88,14 +90,16 @@ class RunTrial(Trainable):
 
     def _failure(self, error: Exception) -> Failure:
         """An error of the environment leaves the last whole iteration, which is worth keeping."""
+        env_kwargs = self._assignment.settings.env_kwargs
         if not isinstance(error, LongreinError):
-            return Failure(traceback.format_exc(), self._uploaded(wait=True))
+            return Failure(redacted_text(traceback.format_exc(), env_kwargs), self._uploaded(wait=True))
         saved, trainer = self._uploaded(wait=True), self.trainer
         if trainer and trainer.steps > self._saved_steps:
             with suppress(LongreinError, OSError):  # The first error is the one to tell.
                 self._upload = self._uploader.submit(self._store, self._stage())
                 saved = self._uploaded(wait=True) or saved
-        return Failure(str(error), saved, trainer.history.rows[self._rows_sent :] if trainer else [])
+        rows = trainer.history.rows[self._rows_sent :] if trainer else []
+        return Failure(redacted_text(str(error), env_kwargs), saved, rows)
 
     def _begin(self) -> "Trainer":
         assignment = self._assignment
@@ -106,6 +110,11 @@ class RunTrial(Trainable):
         if assignment.checkpoint:
             trainer.restore(Checkpoint.open(assignment.checkpoint))
         self._saved_steps, self._seconds = trainer.steps, trainer.seconds
+        if assignment.waits:
+            self._awaited = trainer.steps
+        if trainer.done:  # Its budget was lowered to where it stood.
+            is_stored = assignment.evaluations.policy(trainer.steps).is_file()
+            self._end_row(trainer, {}, evaluate=bool(trainer.settings.evaluate.every) and not is_stored)
         return trainer
 
     def _iterate(self, trainer: "Trainer") -> None:
@@ -113,17 +122,21 @@ class RunTrial(Trainable):
         lr = trainer.step()["lr"]
         self._has_paused = any(steps_before < pause <= trainer.steps for pause in self.pauses)
         seconds_before, self._seconds = self._seconds, trainer.seconds
-        is_due = bool(every) and trainer.done
+        is_due = bool(every) and (trainer.done or self._has_paused)  # At a rung, this may be its last policy.
         if isinstance(every, str):
             is_due |= self._seconds // seconds(every) > seconds_before // seconds(every)
         elif every:
             is_due |= trainer.steps // every > steps_before // every
         if self._has_paused and Objective(trainer.settings.objective).is_evaluated and not trainer.done:
-            is_due, self._awaited = True, trainer.steps
+            self._awaited = trainer.steps
+        if is_due or self._has_paused:
+            self._end_row(trainer, {"lr": lr}, evaluate=is_due)
+
+    def _end_row(self, trainer: "Trainer", columns: Row, *, evaluate: bool) -> None:
         rows = trainer.history.rows
-        if (is_due or self._has_paused) and not (rows and rows[-1]["steps"] == trainer.steps):
-            trainer.history.end_row(trainer.progress() | {"lr": lr})
-        if is_due:
+        if not (rows and rows[-1]["steps"] == trainer.steps):
+            trainer.history.end_row(trainer.progress() | columns)
+        if evaluate:
             write = partial(self._assignment.evaluations.policy(trainer.steps).write_bytes, to_bytes(trainer.policy()))
             self._policies.append((trainer.steps, self._uploader.submit(self._with_retries, write)))
 
@@ -131,7 +144,10 @@ class RunTrial(Trainable):
         """The driver knows a result before it is stored, so it gives its verdict on this report at the latest."""
         time.sleep(_POLL_SECONDS)
         with suppress(StorageError):
-            if self._awaited in self._assignment.evaluations.results():
+            evaluations = self._assignment.evaluations
+            is_coming = self._policies or evaluations.policy(trainer.steps).is_file()
+            result = evaluations.result(trainer.steps)
+            if not (is_coming and Objective(trainer.settings.objective).is_evaluated) or result:
                 self._awaited = None
         return trainer.progress() | {"should_checkpoint": False}
 

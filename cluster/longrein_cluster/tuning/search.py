@@ -8,6 +8,7 @@ from typing import Any
 from longrein_cluster.runs.objective import Objective
 from longrein_cluster.runs.ranking import by_configuration, scores_of
 from longrein_cluster.runs.records import Run, Trial
+from longrein_policy.shared.redaction import redacted
 from longrein_training.migrations import Flat
 from longrein_training.settings.keys import flat_settings
 from longrein_training.settings.sweep import Axis, axes, configurations
@@ -50,7 +51,8 @@ def suggested_trials(run: Run, trials: Sequence[Trial]) -> list[Trial]:
     sampler = optuna.samplers.TPESampler(seed=len(groups), n_startup_trials=_RANDOM_SUGGESTIONS)
     study = optuna.create_study(direction="minimize" if run.objective.minimises else "maximize", sampler=sampler)
     for seeds in groups.values():
-        scores = scores_of([trial for trial in seeds if trial.state in ("done", "stopped")], run.objective)
+        ended = [trial for trial in seeds if trial.state in ("done", "stopped") and not trial.is_outdated]
+        scores = scores_of(ended, run.objective)
         if scores and all(trial.state in ("done", "stopped", "failed") for trial in seeds):
             params = {k: choices[k].index(v) if k in choices else v for k, v in seeds[0].params.items()}
             study.add_trial(optuna.trial.create_trial(params=params, distributions=forms, value=fmean(scores)))
@@ -90,7 +92,9 @@ def _seeds(run: Run, index: int, params: Flat, settings: Flat) -> list[Trial]:
         text = f"{value:.3g}" if isinstance(value, float) else str(value)
         return re.sub(r"[^A-Za-z0-9.+-]+", "-", text).strip("-")[:24]
 
-    words = "".join(f"{short(key.rpartition('.')[2])}-{short(value)}_" for key, value in sorted(params.items())[:3])
+    words = "".join(
+        f"{short(key.rpartition('.')[2])}-{short(value)}_" for key, value in sorted(redacted(params).items())[:3]
+    )
     prefix = f"{index:03d}_{words}" if params else ""
     return [
         Trial(f"{prefix}seed-{seed}", index, seed, params, settings, objective=run.objective.text)

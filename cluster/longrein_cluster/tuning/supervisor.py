@@ -5,15 +5,16 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from longrein_cluster.runs.evaluations import Evaluations, with_results
 from longrein_cluster.runs.lock import Hold
 from longrein_cluster.runs.metrics import reopen_metrics
 from longrein_cluster.runs.records import Run, State, Trial
+from longrein_cluster.runs.rungs import undecided_rungs
 from longrein_cluster.tuning.crashes import crash_traceback
-from longrein_cluster.tuning.display import Display, format_return
+from longrein_cluster.tuning.display import Display
 from longrein_cluster.tuning.eval_pool import EvalPool
 from longrein_cluster.tuning.evaluator import Evaluator
 from longrein_cluster.tuning.messages import Assignment, Failure, Report
@@ -113,6 +114,7 @@ class Supervisor:
         while self.evaluator.left and not (self.is_stopping or should_stop()):
             time.sleep(_POLL_SECONDS)
             self._take_evaluations()
+        self.recorder.flush_metrics()
 
     def next_assignment(self, key: str) -> Assignment | None:
         """The next trial for Tune, which calls it `key`. None if there is none, or none is ready."""
@@ -172,6 +174,7 @@ class Supervisor:
             self._note_once(note)
         active.attempt.metrics.rows += report.rows
         steps_before, trial.steps, trial.return_mean = trial.steps, report.steps, report.return_mean
+        trial.is_outdated &= report.steps == steps_before
         self._score(active.attempt)
         if report.rows:
             self._check_objective(active.attempt)
@@ -182,14 +185,14 @@ class Supervisor:
         seconds, steps = active.samples[0] if len(active.samples) > 1 else (0, 0)
         if len(active.samples) > 1 or (report.done and trial.steps_per_second is None):
             trial.steps_per_second = (report.steps - steps) / (report.seconds - seconds)
-        is_behind = False
         for rung in self._rungs(active.settings):
             if (score := self._new_score_at(rung, active.attempt, steps_before)) is not None:
                 trial.rungs = trial.rungs | {str(rung): score}  # The recorder may be reading the old one.
-                is_behind |= falls_behind(trial, rung, self.trials, self.run.objective)
+                if falls_behind(trial, rung, self.trials, self.run.objective):
+                    trial.stops_at = trial.steps
         if report.done:
             active.ending = "done"
-        elif is_behind:
+        elif trial.stops_at == trial.steps:
             active.ending = "stopped"
         elif self.is_stopping:
             active.ending = "interrupted"
@@ -233,6 +236,7 @@ class Supervisor:
             self.evaluator.close()
             for key, active in list(self._active.items()):
                 self._end(key, "interrupted" if active.trial.state == "running" else active.trial.state)
+            self.recorder.flush_metrics()
             self.recorder.background.wait()
         finally:
             self.recorder.background.abandon()
@@ -244,7 +248,9 @@ class Supervisor:
 
     def _take_evaluations(self) -> None:
         for attempt, steps, outcome in self.evaluator.finished():
-            result, name = outcome.result, attempt.trial.name
+            result, earlier = outcome.result, attempt.metrics.results.get(steps)
+            if earlier:
+                result = replace(result, is_after_edit=earlier.is_after_edit)
             attempt.metrics.results = attempt.metrics.results | {steps: result}
             if self.run.objective.is_evaluated:
                 self._score(attempt)
@@ -253,11 +259,8 @@ class Supervisor:
             if outcome.warning:
                 self._note_once(f"Warning: {outcome.warning}")
             if result.error:
-                self._display.note(f"{name}: the evaluation at step {steps:,} failed. A resume tries it again.")
                 self._note_once(f"Warning: {result.error}")
-            else:
-                mean = format_return(result.columns["eval/return_mean"])
-                self._display.note(f"{name}: evaluation at step {steps:,}  return {mean}")
+        self.recorder.flush_metrics(self.evaluator.trial_names | {one.trial.name for one in self._active.values()})
 
     def _score(self, attempt: Attempt) -> None:
         objective, rows, results = self.run.objective, attempt.metrics.rows, attempt.metrics.results
@@ -277,10 +280,11 @@ class Supervisor:
     def _new_score_at(self, rung: int, attempt: Attempt, steps_before: int) -> float | None:
         trial, objective, results = attempt.trial, self.run.objective, attempt.metrics.results
         if not objective.is_evaluated:
-            return objective.of(trial) if steps_before < rung <= trial.steps else None
+            is_new = steps_before < rung <= trial.steps or (steps_before == trial.steps and rung in attempt.undecided)
+            return objective.of(trial) if is_new and str(rung) not in trial.rungs else None
         first = min((steps for steps in results if steps >= rung), default=None)
         began = attempt.checkpoint.steps if attempt.checkpoint else 0
-        if first is None or first < began or str(rung) in trial.rungs:
+        if first is None or str(rung) in trial.rungs or (first <= began and rung not in attempt.undecided):
             return None
         return objective.in_row(results[first].columns)
 
@@ -304,6 +308,9 @@ class Supervisor:
         trial.rungs = {rung: score for rung, score in trial.rungs.items() if int(rung) <= trial.steps}
         self.evaluator.add(attempt, attempt.unplayed)
         settings = self.run.settings_of(trial, self.allocation.settings)
+        if trial.stops_at != trial.steps or trial.is_outdated:
+            trial.stops_at = None
+        attempt.undecided = undecided_rungs(trial, self._rungs(settings), settings.steps, checkpoint)
         self._active[key] = _Active(attempt, settings)
         return Assignment(
             name=trial.name,
@@ -315,6 +322,7 @@ class Supervisor:
             remote=not self.run.location.is_local,
             retries=self._retries.get(trial.name, 0),
             evaluations=Evaluations(self.run.evaluations(trial).folder.absolute()),
+            waits=bool(attempt.undecided or trial.stops_at),
         )
 
     def _rungs(self, settings: Settings) -> list[int]:

@@ -35,8 +35,7 @@ class EnvSpec:
     has_time_limit: bool = True  # That Longrein knows of.
     uses_global_generators: bool = False  # Whether the first check saw it draw from `random` or `np.random`.
     noisy: tuple[Input, ...] = ()  # Groups that an observation has again after `inputs`, with noise for the actor.
-    source_hash: str | None = None  # Of the file of the user's that defines the environment.
-    task: Mapping[str, str] = field(default_factory=dict, compare=False)  # Its identity: see identity.py.
+    task: Mapping[str, str] = field(default_factory=dict, compare=False)  # Its identity: see identity/.
 
     @property
     def width(self) -> int:

@@ -1,6 +1,5 @@
 """From the `env` setting to an environment: `Hopper-v5`, `my_module:MyEnv-v0`, `my_module:make_env`, `playground:X`."""
 
-import hashlib
 import importlib
 import importlib.machinery
 import inspect
@@ -75,12 +74,6 @@ def load(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None = None
     if env.startswith(playground.PREFIX) and not maker:
         return playground.registered_env(env, env_kwargs)
     return _make(env, env_kwargs, render_mode, maker)
-
-
-def source_hash(env: str) -> str | None:
-    """Of the file of MODULE, for an environment named MODULE:NAME that has been loaded."""
-    file = getattr(sys.modules.get(module_name(env)), "__file__", None)
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file and Path(file).is_file() else None
 
 
 def wrappers_of(env: Env) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:

@@ -6,9 +6,11 @@ from importlib import import_module
 from typing import Any, Protocol, cast
 
 from longrein_policy.shared.errors import InputError
+from longrein_policy.shared.redaction import redacting_errors
 from longrein_training.envs.interface import EnvMaker, EnvRequest, EnvSource
-from longrein_training.envs.loading import Env, load, source_hash
+from longrein_training.envs.loading import Env, load
 from longrein_training.envs.mjx import source as mjx_source
+from longrein_training.identity import identify
 
 _FOLDERS = ("gym", "mujoco", "mjx")
 # It has no state, and another would be compiled anew for each evaluation task.
@@ -36,25 +38,29 @@ def make_env(
 ) -> Env:
     """One Gymnasium environment. This imports the module that `env` names."""
     key = repr((env, env_kwargs)), maker
-    made = _last_mjx_env.get(key) or load(env, env_kwargs, render_mode, maker)
-    if mjx_source.accepts(made):
+    with redacting_errors(env_kwargs):
+        made = _last_mjx_env.get(key) or load(env, env_kwargs, render_mode, maker)
+        if not mjx_source.accepts(made):
+            return _source_for(made, env).single(made, env)
         _last_mjx_env.clear()
         _last_mjx_env[key] = made
         return mjx_source.single(made, env, "jax" if physics == "auto" and env_kwargs.get("impl") == "jax" else physics)
-    return _source_for(made, env).single(made, env)
 
 
 def env_source(request: EnvRequest) -> EnvSource:
     settings, env = request.settings, request.settings.env
-    made = load(env, settings.env_kwargs, maker=request.maker)
-    source = _source_for(made, env).batched(made, request)
+    with redacting_errors(settings.env_kwargs):
+        made = load(env, settings.env_kwargs, maker=request.maker)
+        kind = _source_for(made, env)
+        task = identify(settings, made, request.maker)  # Before any reset, which may change the model.
+        source = kind.batched(made, request)
     if source.spec.on_device and settings.engine != "jax":
         raise InputError(f"{env} is stepped on the device, which needs engine=jax.")
     if settings.domain_randomization and not source.spec.on_device:
         raise InputError(f"'domain_randomization' is for MJX environments, and {env} is none. Randomise in its reset.")
     if settings.physics != "auto" and not source.spec.on_device:
         raise InputError(f"'physics' is for MJX environments, and {env} is none.")
-    return replace(source, spec=replace(source.spec, source_hash=source_hash(env)))
+    return replace(source, spec=replace(source.spec, task=task))
 
 
 def _source_for(made: object, env: str) -> Source:

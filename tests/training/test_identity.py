@@ -1,0 +1,234 @@
+"""Which edits make another task, and what a trainer does about one."""
+
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import mujoco
+import numpy as np
+import pytest
+
+import longrein
+from longrein_training.identity import changes_between, identify_anew
+from longrein_training.identity.model import model_values
+from trainers import opened, settings
+
+TASK = '''
+"""A cart."""
+import os
+import importlib
+from pathlib import Path
+import mujoco
+import longrein
+from shop import prices
+from .parts import *
+
+class Cart(longrein.MujocoTask):
+    def __init__(self, weights=None, shaping=None):
+        self.model = mujoco.MjModel.from_xml_path(str(Path(__file__).parent / "cart.xml"))
+    def reset(self, sim, ids, rng):
+        import library
+    def observe(self, sim):
+        return sim.qpos * importlib.import_module("by_name").SCALE
+    def reward(self, sim, action):
+        import lazy
+        return sim.qpos[:, 0] * lazy.SCALE
+
+if __name__ == "__main__":
+    import plots
+    print(1)
+'''
+FILES = {
+    "shop/__init__.py": "SCALE = 1",
+    "shop/cart.py": TASK,
+    "shop/prices.py": "from . import deeper",
+    "shop/cart.xml": """<mujoco><option timestep="0.01"/><asset><mesh name="m" file="m.obj"/></asset><worldbody><body>
+        <joint name="x" type="slide"/><geom type="mesh" mesh="m" euler="0 0 10"/></body></worldbody>
+        <include file="motor.xml"/></mujoco>""",
+    "shop/motor.xml": '<mujoco><actuator><motor joint="x" gear="1"/></actuator></mujoco>',
+    "shop/m.obj": "v 0 0 0\nv 1 0 0\nv 0 2 0\nv 0 0 3\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n",
+    **dict.fromkeys(("shop/parts.py", "shop/deeper.py", "lazy.py", "by_name.py", "shaped.py"), "SCALE = 1"),
+    **dict.fromkeys(("plots.py", "unused.py", "site-packages/library.py"), "SCALE = 1"),
+}
+CART = "env=shop.cart:Cart env_kwargs.shaping=shaped:f"
+
+
+def forget(*modules):
+    for name in [name for name in sys.modules if name.partition(".")[0] in modules]:
+        del sys.modules[name]
+    importlib.invalidate_caches()
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for name, text in FILES.items():
+        (file := tmp_path / "one" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / "one")
+    monkeypatch.syspath_prepend(tmp_path / "one/site-packages")
+    yield tmp_path / "one"
+    forget("shop", "target", "match")
+
+
+def edit(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+    forget("shop", "target", "match")
+
+
+def changes_since(before, text=CART):
+    again = partial(identify_anew, settings(text))
+    return changes_between(before, again(), again)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "change"),
+    [
+        ("shop/cart.py", "[:, 0] *", "[:, 0] +", "the code of shop.cart"),
+        ("shop/cart.py", "from shop import prices", "import unused as prices", "the code of shop.cart"),
+        ("shop/__init__.py", "1", "2", "the code of shop"),
+        *((f"{name.replace('.', '/')}.py", "1", "2", f"the code of {name}") for name in ("shop.parts", "shop.deeper")),
+        *((f"{name}.py", "1", "2", f"the code of {name}") for name in ("lazy", "by_name", "shaped")),
+        ("shop/cart.xml", "0.01", "0.02", "the model"),
+        ("shop/cart.xml", "0 0 10", "0 0 11", "the model"),
+        ("shop/motor.xml", '"1"', '"1.0001"', "the model"),
+        ("shop/m.obj", "v 0 0 3", "v 0 0 3.001", "the model"),
+    ],
+)
+def test_an_edit_to_the_code_or_the_model_is_named(project, file, old, new, change):
+    before = identify_anew(settings(CART))
+    edit(project / file, old, new)
+    assert changes_since(before) == [change]
+
+
+def test_a_task_is_the_same_at_another_path_and_after_edits_that_change_nothing(project, tmp_path, monkeypatch):
+    before = identify_anew(settings(f"{CART} env_kwargs.weights.a=1 env_kwargs.weights.b=2"))
+    moved = shutil.move(project, tmp_path / "two")
+    monkeypatch.syspath_prepend(moved)
+    monkeypatch.syspath_prepend(moved / "site-packages")
+    for file, old, new in [
+        ("shop/cart.py", '"""A cart."""', "# Not a docstring."),
+        ("shop/cart.py", "import os\nimport importlib", "import importlib, os"),
+        ("shop/cart.py", "        import lazy", '        """Pay."""\n\n        import lazy  # Late.'),
+        ("shop/cart.py", '"cart.xml"', "(\n'cart.xml'\n)"),
+        ("shop/cart.py", "print(1)", "print(2)"),
+        ("shop/motor.xml", "<actuator>", "<!-- One motor. -->\n<actuator>"),
+        *((name, "1", "2") for name in ("plots.py", "unused.py", "site-packages/library.py")),
+    ]:
+        edit(moved / file, old, new)
+    assert identify_anew(settings(f"{CART} env_kwargs.weights.b=2.0 env_kwargs.weights.a=1")) == before
+
+
+def test_a_model_that_is_drawn_as_it_is_made_is_no_change_and_hides_no_other(project):
+    edit(project / "shop/cart.py", "    def reset", "        self.model.dof_damping = DRAW()\n    def reset")
+    edit(project / "shop/parts.py", "SCALE = 1", "from random import random as DRAW")
+    before = identify_anew(settings(CART))
+    assert changes_since(before) == []
+    edit(project / "shop/motor.xml", '"1"', '"2"')
+    assert changes_since(before) == ["the model"]
+
+
+def test_a_model_is_the_same_whichever_principal_axes_rounding_chose():
+    class Holder:
+        cube = " ".join(f"{x} {y} {z}" for x in (-1, 1) for y in (-1, 1) for z in (-1, 1))
+        model = mujoco.MjModel.from_xml_string(
+            f'<mujoco><asset><mesh name="m" vertex="{cube}"/></asset>'
+            '<worldbody><body><freejoint/><geom type="mesh" mesh="m"/></body></worldbody></mujoco>'
+        )
+
+    model, before = Holder.model, model_values(Holder())
+    turn, matrix = np.array([0.5, 0.1, -0.7, 0.5]), np.zeros(9)
+    mujoco.mju_quat2Mat(matrix, turn)
+    for quaternion in (model.mesh_quat[0], model.geom_quat[0], model.body_iquat[1]):
+        mujoco.mju_mulQuat(quaternion, quaternion.copy(), turn)
+    model.mesh_vert[:] = model.mesh_vert @ matrix.reshape(3, 3)
+    model.body_mass[1] = np.nextafter(model.body_mass[1], 0)
+    assert model_values(Holder()) == before
+
+
+SCRIPT = """
+import json
+from longrein_training.identity import identify_anew
+from toy_envs import Toy
+from trainers import settings
+
+TARGET, STEPS = 0.5, 100
+CALLS = STEPS
+def distance(action):
+    return abs(action - TARGET)
+class Match(Toy):
+    calls = STEPS
+    def reward(self, action):
+        global CALLS
+        Match.calls = CALLS = CALLS + 1
+        return -distance(action)
+print(json.dumps(identify_anew(settings(f"env=X steps={STEPS}"), Match)))
+"""
+
+
+@pytest.mark.slow
+def test_of_a_script_only_what_its_environment_uses_counts(tmp_path):
+    edits = [("", ""), ("100", "200"), ("0.5", "-0.5"), ("abs(", "float("), ("-distance", "distance")]
+    for index, (old, new) in enumerate(edits):
+        (tmp_path / f"{index}.py").write_text(SCRIPT.replace(old, new))
+    program = f"import runpy, sys; sys.path[:] = {sys.path}\n"
+    program += f"for index in range({len(edits)}): runpy.run_path(f'{{index}}.py', run_name='__main__')"
+    lines = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True).splitlines()
+    first, *others = map(json.loads, lines)
+    named = [[], ["the code of distance"], ["the code of distance"], ["the code of Match.reward"]]
+    assert [changes_between(first, other, dict) for other in others] == named
+
+
+MATCH = """
+import target
+from toy_envs import Toy
+
+class Match(Toy):
+    def __init__(self, shift=0):
+        super().__init__()
+        self.shift = shift
+
+    def reward(self, action):
+        return -abs(float(action[0]) - target.AT - self.shift)
+"""
+SAC = {"env": "match:Match", "algo": "sac", "preset": "none", "num_envs": 8, "network.hidden": [16], "lr": 0.01}
+SAC |= {"sac": {"warmup": 64, "batch": 64}, "steps": 10_000, "lr_schedule": "constant"}
+
+
+@pytest.mark.slow
+def test_sac_learns_a_moved_target_and_keeps_its_buffer_through_edits_that_train_nothing_new(project, tmp_path):
+    def trained(source, steps, folder, changes=None):
+        running = longrein.Trainer.load(source, changes, env="match:Match") if source else longrein.Trainer(SAC)
+        with running:
+            while running.steps < steps:
+                running.step()
+            running.save(tmp_path / folder)
+            return running.policy().predict(np.zeros(1, np.float32))[0][0]
+
+    def stored_rewards(folder):
+        return {name: array for name, array in opened(tmp_path / folder).arrays().items() if "replay/" in name}
+
+    (project / "match.py").write_text(MATCH)
+    (project / "target.py").write_text("AT = 0.5")
+    forget()
+    assert trained(None, 1600, "first") == pytest.approx(0.5, abs=0.15)
+    trained(tmp_path / "first", 1608, "unbroken")
+
+    edit(project / "target.py", "0.5", "-0.5")
+    trained(tmp_path / "first", 0, "untrained")
+    assert trained(tmp_path / "untrained", 2800, "moved") == pytest.approx(-0.5, abs=0.15)
+    assert opened(tmp_path / "moved").manifest["stages"] == [[1600, ["the code of target"]]]
+
+    edit(project / "target.py", "-0.5", "0.5  # As it was.")
+    trained(tmp_path / "untrained", 1608, "reverted")
+    np.testing.assert_equal(stored_rewards("reverted"), stored_rewards("unbroken"))
+
+    (project / "target.py").write_text("AT = 9")  # This process still runs the module as it imported it.
+    trained(tmp_path / "reverted", 1616, "stale")
+    trained(tmp_path / "reverted", 1616, "shifted", {"env_kwargs.shift": -1})
+    stages = [opened(tmp_path / folder).manifest["stages"] for folder in ("stale", "shifted")]
+    assert stages == [[], [[1608, ["env_kwargs"]]]]
