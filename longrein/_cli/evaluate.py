@@ -37,8 +37,8 @@ def evaluate(
 ) -> None:
     """Score a policy on seeded episodes, and film some.
 
-    SOURCE is a run, a trial, a checkpoint, a policy file or another tool's checkpoint. Episodes that DIR already
-    holds are skipped, so the same command finishes an interrupted job.
+    SOURCE is a run, a trial, a checkpoint, a policy file or another tool's checkpoint. The same command
+    finishes an interrupted evaluation, and plays a finished one again.
     """
     from dataclasses import asdict
 

@@ -42,15 +42,17 @@ def saved(policy, path):
     return path
 
 
-def fill(source, out, episodes, videos=0, seed=0, max_steps=None, each=None, env_kwargs=None, **import_options):
-    """Do in this process what `evaluate` does in its workers. Gives the seeds that had to be played."""
+def fill(
+    source, out, episodes, videos=0, seed=0, max_steps=None, each=None, env_kwargs=None, stop_at=None, **import_options
+):
+    """Do in this process what `evaluate` does in its workers, up to the seed `stop_at`. Gives the seeds played."""
     targets = load_targets(select(Location.parse(source), each), env_kwargs or {}, max_steps, import_options)
     folder, seeds = Folder(Location.parse(out), targets, range(seed, seed + episodes), videos, False), []
     for batch in folder.missing(workers=2):
         results, failure = play_batch(batch)
         assert failure is None
-        seeds += batch.seeds
-        for played in results:
+        for played in (played for played in results if stop_at is None or played.episode.seed < stop_at):
+            seeds.append(played.episode.seed)
             folder.add(batch.target, played)
     folder.save()
     return sorted(seeds)

@@ -30,6 +30,7 @@ from policies import random_policy
 @pytest.fixture(autouse=True)
 def no_ray(project, monkeypatch):
     monkeypatch.setattr("longrein_cluster.evaluation.job.connect", lambda *_, **__: pytest.fail("Ray was started"))
+    monkeypatch.setattr("longrein_cluster.evaluation.job._play", play_here)
 
 
 def column(name, file="out/episodes.parquet"):
@@ -38,8 +39,7 @@ def column(name, file="out/episodes.parquet"):
 
 def test_scores_come_from_the_policys_own_environment_and_arguments():
     policy = pendulum_policy(env_kwargs={"g": 5})
-    fill(saved(policy, "p.safetensors"), "out", episodes=3, seed=7)
-    result = evaluate("p.safetensors", "out", episodes=3, seed=7, videos=0)
+    result = evaluate(saved(policy, "p.safetensors"), "out", episodes=3, seed=7, videos=0)
     returns = [by_hand(policy, gymnasium.make("Pendulum-v1", g=5), seed)[0] for seed in (7, 8, 9)]
     assert (column("seed"), column("return"), column("ending")) == ([7, 8, 9], returns, ["truncated"] * 3)
     assert (result.episodes, result.videos) == (3, ())
@@ -78,7 +78,6 @@ def test_another_environment_is_made_with_the_given_arguments_before_its_fit_is_
 
 def test_an_endless_environment_is_cut_and_the_user_is_told(capsys):
     saved(corridor_policy(None, env_kwargs={"length": None}), "p.safetensors")
-    fill("p.safetensors", "out", episodes=1, videos=1, env=CORRIDOR)
     evaluate("p.safetensors", "out", episodes=1, env=CORRIDOR)
     assert (column("length"), column("ending")) == ([10_000], ["cut"])
     for text in (capsys.readouterr().err, Path("out/index.html").read_text()):
@@ -98,61 +97,56 @@ def test_a_faulty_environment_is_named_and_earlier_episodes_are_kept():
     ("trouble", "cause"),
     [("raise", "the wheel came off"), ("observation", "z[0] was nan"), ("reward", "reward was nan")],
 )
-def test_an_episode_that_diverges_is_counted_and_in_no_mean(trouble, cause, monkeypatch, capsys):
-    monkeypatch.setattr("longrein_cluster.evaluation.job._play", play_here)
+def test_an_episode_that_diverges_is_counted_with_its_cause(trouble, cause, capsys):
     options = {"env": CORRIDOR, "env_kwargs": {"trouble": trouble}, "videos": 0, "skip_errors": True}
     result = evaluate(saved(corridor_policy(), "p.safetensors"), "out", episodes=3, **options)
     assert column("ending") == ["terminated", "diverged", "terminated"]
-    assert (result.episodes, result.diverged, result.return_mean) == (3, 1, np.mean(column("return")[::2]))
+    assert (result.episodes, result.diverged, result.return_mean) == (3, 1, pytest.approx(np.mean(column("return"))))
     for text in (capsys.readouterr().err, Path("out/index.html").read_text()):
-        assert "1 of 3 episodes diverged, and have no score. At step 3 of seed 1" in text
+        assert "1 of 3 episodes diverged, and count as failures. At step 3 of seed 1" in text
         assert cause in text
     with pytest.raises(LongreinError, match="1 of 1 episodes diverged"):
         evaluate("p.safetensors", "out", episodes=1, seed=1, **options)
 
 
-def test_only_what_is_missing_is_played():
-    drawn = {"env": "own_envs:Drawn"}
+def test_an_interrupted_evaluation_plays_only_what_is_missing_and_a_finished_one_plays_all():
+    options = {"env": "own_envs:Drawn", "episodes": 5, "videos": 2}
     saved(corridor_policy(), "p.safetensors")
-    assert fill("p.safetensors", "out", episodes=3, videos=1, **drawn) == [0, 1, 2]
-    assert fill("p.safetensors", "out", episodes=5, videos=2, **drawn) == [1, 3, 4]
+    assert fill("p.safetensors", "out", stop_at=3, **options) == [0, 1, 2]
     Path("out", column("video")[0]).unlink()
-    assert fill("p.safetensors", "out", episodes=5, videos=2, **drawn) == [0]
     Path("out").rename("moved here")
-    result = evaluate("p.safetensors", "moved here", episodes=5, videos=2, **drawn)
+    assert fill("p.safetensors", "moved here", **options) == [0, 3, 4]
+    assert fill("p.safetensors", "moved here", **options) == [0, 1, 2, 3, 4]
+    result = evaluate("p.safetensors", "moved here", **options)
     assert sorted(result.videos) == sorted(map(str, Path("moved here").glob("*.mp4")))
     assert len(result.videos) == 2
 
 
 def test_another_policy_in_the_same_folder_is_played_anew_and_nothing_is_lost():
-    drawn = {"env": "own_envs:Drawn"}
-    fill(saved(corridor_policy(seed=0), "p.safetensors"), "out", episodes=3, videos=1, **drawn)
+    options = {"env": "own_envs:Drawn", "episodes": 3, "videos": 1}
+    fill(saved(corridor_policy(seed=0), "p.safetensors"), "out", stop_at=2, **options)
     first = column("return")
-    assert fill(saved(corridor_policy(seed=1), "p.safetensors"), "out", episodes=2, videos=1, **drawn) == [0, 1]
-    assert column("return") != first[:2]
-    assert column("return", "out/earlier.parquet")[:3] == first
+    assert fill(saved(corridor_policy(seed=1), "p.safetensors"), "out", **options) == [0, 1, 2]
+    assert column("return")[:2] != first
+    assert column("return", "out/earlier.parquet") == first
     assert len(list(Path("out").glob("*.mp4"))) == 2
-    assert fill(saved(corridor_policy(seed=0), "p.safetensors"), "out", episodes=3, videos=1, **drawn) == []
-    assert column("return") == first
 
 
-def test_an_edited_environment_is_played_anew():
-    saved(corridor_policy(), "p.safetensors")
-    fill("p.safetensors", "out", episodes=1, env=CORRIDOR)
-    Path("own_envs.py").write_text(Path("own_envs.py").read_text().replace("length=12", "length=13"))
-    assert fill("p.safetensors", "out", episodes=1, env=CORRIDOR) == [0]
-
+def test_an_interrupted_evaluation_does_not_go_on_with_another_model_or_package(tmp_path, monkeypatch):
     model = Path(gymnasium.__file__).with_name("envs").joinpath("mujoco/assets/half_cheetah.xml").read_text()
     saved(random_policy(env="HalfCheetah-v5", env_kwargs={"xml_file": "./robot.xml"}), "p.safetensors")
+    options = {"episodes": 2, "max_steps": 2, "stop_at": 1}
     for gravity, played in (("-9.81", [0]), ("-9.81", []), ("-3", [0])):
         Path("robot.xml").write_text(model.replace("-9.81", gravity))
-        assert fill("p.safetensors", "out", episodes=1, max_steps=2) == played
+        assert fill("p.safetensors", "out", **options) == played
+    (tmp_path / "simulator-2.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert fill("p.safetensors", "out", **options) == [0]
 
 
-def test_metrics_are_the_means_over_all_steps_and_come_back_from_the_folder():
+def test_metrics_are_the_means_over_all_steps():
     policy = random_policy((Input((1,)),), (2,), BoxHead("clip", [-1], [1]), env="toy_envs:Reporter")
     saved(replace(policy, env_kwargs={"names": ["<i>"]}), "p.safetensors")
-    fill("p.safetensors", "out", episodes=8, env=policy.env)
     result = evaluate("p.safetensors", "out", episodes=8, videos=0, env=policy.env)
     wins = [np.random.default_rng(seed).choice([0, 1]) for seed in range(8)]
     rate = np.mean(wins)
@@ -163,7 +157,9 @@ def test_metrics_are_the_means_over_all_steps_and_come_back_from_the_folder():
     assert '<td class="name">&lt;i&gt;</td>' in Path("out/index.html").read_text()
 
 
-@pytest.mark.parametrize(("version", "metrics"), [(1, set()), (2, {"age", "success_rate"}), (3, {"age"})])
+@pytest.mark.parametrize(
+    ("version", "metrics"), [(1, set()), (2, {"age", "success_rate"}), (3, {"age"}), (4, {"success_rate"})]
+)
 def test_a_folder_of_each_version_keeps_its_episodes(version, metrics):
     shutil.copytree(FIXTURES / f"evaluation-v{version}", "out")
     before = pq.read_table("out/episodes.parquet")
@@ -189,7 +185,6 @@ def test_the_command_reads_env_kwargs_as_train_does(text, value, monkeypatch):
 def test_users_text_stays_text_in_the_page():
     name = "<b onload=x>&.safetensors"
     saved(corridor_policy(env_kwargs={"trouble": "<script>"}), name)
-    fill(name, "out", episodes=1, env=CORRIDOR)
     evaluate(name, "out", episodes=1, env=CORRIDOR)
     page = Path("out/index.html").read_text()
     assert "&lt;b onload=x&gt;&amp;" in page

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from evaluation.kit import CORRIDOR, by_hand, corridor_policy, fill
+from evaluation.kit import CORRIDOR, by_hand, corridor_policy, fill, play_here
 from longrein import InputError, evaluate
 from longrein_training.envs.sources import make_env
 from report.made_run import add_trial, make_run
@@ -31,20 +31,14 @@ def run(project):
         ("run/trials/c0-s0", "checkpoint", {"c0-s0@1000": 0, "c0-s0@2000": 1}),
     ],
 )
-def test_each_policy_gets_its_own_score_and_a_run_may_name_its_module(run, source, each, expected):
-    fill(source, "out", episodes=1, each=each)
+def test_each_policy_gets_its_own_score_and_a_run_may_name_its_module(run, source, each, expected, monkeypatch):
+    monkeypatch.setattr("longrein_cluster.evaluation.job._play", play_here)
     result, returns = evaluate(source, "out", episodes=1, videos=0, each=each), {}
     for name, index in expected.items():
         random.seed(0)
         returns[name] = by_hand(POLICIES[index], make_env(CORRIDOR, {}), 0)[0]
     assert {score.name: score.return_mean for score in result.policies} == returns
     assert result.episodes == len(expected)
-
-
-def test_checkpoints_that_were_scored_as_trials_are_not_played_again(run):
-    assert fill("run", "out", episodes=1, each="trial") == [0, 0]
-    assert fill("run", "out", episodes=1, each="checkpoint") == [0, 0]
-    assert fill("run", "out", episodes=1) == []
 
 
 def test_a_torn_checkpoint_and_an_empty_trial_are_left_out_with_a_word(run, capsys):

@@ -28,7 +28,7 @@ def page():
     return Path("out/index.html").read_text()
 
 
-def test_each_condition_is_played_on_the_same_seeds_and_only_once(capsys):
+def test_each_condition_is_played_on_the_same_seeds(capsys):
     policy = pendulum_policy(env_kwargs={"g": 1, "max_episode_steps": 20})
     command = ["evaluate", saved(policy, "p.safetensors"), "--out", "out", "--episodes", "2", "--videos", "0", "--json"]
     cli([*command, "--vary", "g=5,12", "--vary", "max_episode_steps=3,6,9"], standalone_mode=False)
@@ -44,11 +44,6 @@ def test_each_condition_is_played_on_the_same_seeds_and_only_once(capsys):
     cells = re.findall(r'<td style="background[^>]*>([^<]*)', page())
     assert list(map(float, cells)) == pytest.approx([*np.mean(returns, 1), *[0] * 6], rel=1e-3)  # Return, then falls.
 
-    cli([*command, "--vary", "g=12,15", "--env-kwargs", "{max_episode_steps: 6}"], standalone_mode=False)
-    said = capsys.readouterr()
-    assert "Skipping 2 of 4 episodes" in said.err
-    assert [score["condition"] for score in json.loads(said.out)["conditions"]] == [{"g": 12}, {"g": 15}]
-
 
 def test_falls_are_the_episodes_that_the_environment_ends_and_each_policy_has_a_line():
     run = make_run("run")
@@ -61,11 +56,11 @@ def test_falls_are_the_episodes_that_the_environment_ends_and_each_policy_has_a_
     assert re.findall(r'cy="([\d.]+)"', falls) == ["10.0", "130.0"] * 2  # From the top to the bottom.
 
 
-def test_a_condition_that_diverges_has_no_score_and_spares_the_others():
+def test_a_condition_that_diverges_counts_as_falls_and_spares_the_others():
     options = {"env": CORRIDOR, "episodes": 1, "seed": 1, "videos": 0}
     saved(corridor_policy(), "p.safetensors")
     healthy, broken = evaluate("p.safetensors", "out", vary={"trouble": ["<i>", "reward"]}, **options).conditions
-    assert (healthy.diverged, healthy.termination_rate, broken.diverged, broken.return_mean) == (0, 1, 1, None)
+    assert (healthy.diverged, healthy.termination_rate, broken.diverged, broken.termination_rate) == (0, 1, 1, 1)
     assert "of seed 1 with trouble=reward" in page()
     assert "trouble=&lt;i&gt;" in page()
     assert "<i>" not in page()

@@ -3,12 +3,13 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from longrein_policy.shared.errors import InputError
+from longrein_policy.shared.redaction import redacted
 from longrein_training.settings.text import MAX_BYTES, parse_yaml
 
 Condition = dict[str, Any]  # A value for each varied argument, by its dotted name.
@@ -48,7 +49,7 @@ def grid(vary: Any) -> list[Condition]:
         raise InputError(f"--vary gives {count:,} conditions, and the limit is {MAX_CONDITIONS:,}.")
     for name, values in axes.items():
         if repeated := [value for index, value in enumerate(values) if value in values[:index]]:
-            raise InputError(f"--vary gives {name}={value_text(repeated[0])} twice.")
+            raise InputError(f"--vary gives {name}={value_text(redacted({name: repeated[0]})[name])} twice.")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
@@ -63,6 +64,24 @@ def applied(env_kwargs: Mapping[str, Any], condition: Condition) -> dict[str, An
         else:
             changed[name] = value
     return changed
+
+
+def laid_over(env_kwargs: Any, changes: Any) -> Any:
+    """Apply changes to arguments. A nested argument keeps the entries that the changes do not name."""
+    if not (isinstance(env_kwargs, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**env_kwargs, **{name: laid_over(env_kwargs.get(name), value) for name, value in changes.items()}}
+
+
+def labels_of(conditions: Sequence[Condition]) -> list[Condition]:
+    """Redact the conditions for files and pages. Values that hold secrets get numbers, so that they stay apart."""
+    labels = [redacted(condition) for condition in conditions]
+    for name in conditions[0]:
+        values = list(dict.fromkeys(value_text(condition[name]) for condition in conditions))
+        for label, condition in zip(labels, conditions, strict=True):
+            if (text := value_text(condition[name])) != value_text(label[name]):
+                label[name] = f"{value_text(label[name])} {values.index(text) + 1}"
+    return labels
 
 
 def value_text(value: Any) -> str:

@@ -1,11 +1,13 @@
-"""The output folder, which remembers finished episodes so that no command plays one twice or loses one."""
+"""The output folder, which loses no episode, and lets a command complete an evaluation that was interrupted."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from longrein_cluster.evaluation.records import EARLIER, EPISODES, Record, read_records, write_records
+from longrein_cluster.evaluation.edits import are_unchanged
+from longrein_cluster.evaluation.records import EARLIER, EPISODES, Record, read_progress, read_records, write_records
 from longrein_cluster.evaluation.targets import EvalTarget
 from longrein_cluster.evaluation.worker import Batch, Played
 from longrein_cluster.pages import check_replaceable
@@ -28,24 +30,25 @@ class Folder:
         check_replaceable(location / PAGE)
         self._location, self._targets, self._seeds = location, targets, seeds
         self._filmed, self._full_quality = seeds[:videos], full_quality
-        self._files = {child.name for child in location.children()}
-        latest = read_records(location / EPISODES)
-        self._known = {record.key: record for record in read_records(location / EARLIER) + latest}
-        setups = {target.setup for target in targets}
-        self._must_archive = any(record.setup not in setups or record.seed not in seeds for record in latest)
+        self._earlier = read_records(location / EARLIER)
+        latest, read = read_progress(location / EPISODES)
+        may_go_on = read is not None and are_unchanged(read)
+        self._done = self._usable(latest) if may_go_on else {}
+        self._files_read = read if read and self._done else {}
+        self._superseded = [record for record in latest if record.key not in self._done]
         self.metric_names = MetricNames(name for record in self.records() for name in record.metrics)
-        write_records(location / EPISODES, latest)
+        write_records(location / EPISODES, latest, read)
 
     def records(self) -> list[Record]:
-        """Those that are asked for and done."""
+        """List the episodes that are done. Where the environment tells of success, those that do not have failed."""
+        judged = {record.env for record in self._done.values() if record.success is not None}
         records = []
         for target in self._targets:
             condition = json.dumps(target.condition) if target.condition else None
             for seed in self._seeds:
-                if record := self._known.get((target.setup, seed)):
-                    name = self._video_name(target, seed)
-                    video = name if name in self._files else None
-                    records.append(replace(record, policy=target.name, condition=condition, video=video))
+                if record := self._done.get((target.setup, seed)):
+                    success = (record.success or 0.0) if record.env in judged else None
+                    records.append(replace(record, policy=target.name, condition=condition, success=success))
         return records
 
     def missing(self, workers: int) -> list[Batch]:
@@ -56,21 +59,19 @@ class Folder:
         batches = []
         size = min(_BATCH_EPISODES, max(1, len(self._seeds) * len(self._targets) // (4 * workers)))
         for target in self._targets:
-            plain = []
-            for seed in self._seeds:
-                video, done = self._video_name(target, seed), (target.setup, seed) in self._known
-                if video and not (done and video in self._files):
-                    batches.append(Batch(target, (seed,), video=True, full_quality=self._full_quality))
-                elif not done:
-                    plain.append(seed)
+            left = [seed for seed in self._seeds if (target.setup, seed) not in self._done]
+            filmed = [seed for seed in left if self._is_filmed(target, seed)]
+            plain = left[len(filmed) :]
+            batches += [Batch(target, (seed,), video=True, full_quality=self._full_quality) for seed in filmed]
             batches += [Batch(target, tuple(plain[start : start + size])) for start in range(0, len(plain), size)]
         return batches
 
     def add(self, target: EvalTarget, played: Played) -> None:
         episode, video = played.episode, None
-        if played.video and (video := self._video_name(target, episode.seed)):
+        if played.video:
+            video = self._video_name(target, episode.seed, played.video)
             (self._location / video).write_bytes(played.video)
-            self._files.add(video)
+        self._files_read = played.files_read | self._files_read
         totals = self.metric_names.admit({name: total for name, total in episode.metrics.items() if total.samples})
         record = Record(
             policy=target.name,
@@ -86,17 +87,34 @@ class Folder:
             metric_counts={name: total.samples for name, total in totals.items()},
             cause=episode.cause,
         )
-        self._known[record.key] = record
+        self._done[record.key] = record
 
     def save(self) -> None:
-        if self._must_archive:
-            write_records(self._location / EARLIER, list(self._known.values()))
-            self._must_archive = False
-        write_records(self._location / EPISODES, self.records())
+        if self._superseded:
+            distinct = {repr(record): record for record in self._earlier + self._superseded}
+            write_records(self._location / EARLIER, list(distinct.values()))
+            self._superseded = []
+        records = self.records()
+        is_finished = len(records) == len(self._targets) * len(self._seeds)
+        write_records(self._location / EPISODES, records, None if is_finished else self._files_read)
 
-    def _video_name(self, target: EvalTarget, seed: int) -> str | None:
-        """It names the setup, so that another policy's video never replaces this one."""
-        if seed not in self._filmed or not target.can_record:
-            return None
+    def _usable(self, records: Sequence[Record]) -> dict[tuple[str, int], Record]:
+        """Pick the episodes that this command asks for, and that have the video that it asks for."""
+        targets, files = {target.setup: target for target in self._targets}, self._location.children()
+        videos = {file.name for file in files if file.name.endswith("-full.mp4") == self._full_quality}
+        return {
+            record.key: record
+            for record in records
+            if record.setup in targets
+            and record.seed in self._seeds
+            and (record.video in videos if self._is_filmed(targets[record.setup], record.seed) else not record.video)
+        }
+
+    def _is_filmed(self, target: EvalTarget, seed: int) -> bool:
+        return target.can_record and seed in self._filmed
+
+    def _video_name(self, target: EvalTarget, seed: int, content: bytes) -> str:
+        """Name a video by its content too, so that it never replaces that of an earlier result."""
         env = re.sub(r"[^A-Za-z0-9]+", "-", target.env).strip("-")[-60:]
-        return f"{env}-{target.setup[:8]}-seed{seed}{'-full' if self._full_quality else ''}.mp4"
+        digest = hashlib.sha256(target.setup.encode() + content).hexdigest()[:8]
+        return f"{env}-{digest}-seed{seed}{'-full' if self._full_quality else ''}.mp4"

@@ -19,6 +19,7 @@ from longrein_cluster.runs.sources import Pathlike
 from longrein_cluster.runtime.connect import check_lasting, connect, starts_own_ray
 from longrein_cluster.runtime.console import chatter_to, say
 from longrein_policy.shared.errors import InputError, LongreinError
+from longrein_policy.shared.redaction import redacted, redacted_text
 from longrein_policy.shared.storage import Location
 from longrein_training.envs.loading import is_local
 from longrein_training.rollout.metrics import LIMIT_WARNING
@@ -46,8 +47,9 @@ def evaluate(
 ) -> Evaluation:
     """Play episodes with the seeds `seed`, `seed + 1`, ... and write their scores, videos and a page to `out`.
 
-    The first `videos` episodes are filmed. Episodes that `out` already holds are not played again. `env_kwargs` are
-    laid over the policy's own. `each` takes every trial or kept checkpoint of a run. `max_steps` cuts episodes short,
+    The first `videos` episodes are filmed. An evaluation that was interrupted goes on, unless anything has changed.
+    `env_kwargs` are laid over the policy's own.
+    `each` takes every trial or kept checkpoint of a run. `max_steps` cuts episodes short,
     `skip_errors` lets an exception end only its episode, and `gpus` is each worker's share.
     `vary` gives lists of values by argument, and the episodes are played under each combination of them.
     See `load_policy` for `import_options`.
@@ -64,10 +66,10 @@ def evaluate(
     missing = folder.missing(workers=1)
     asked, left = episodes * len(targets), sum(len(batch.seeds) for batch in missing)
     if left < asked:
-        say(f"Skipping {asked - left:,} of {asked:,} episodes, which {location} already holds.")
+        say(f"Skipping {asked - left:,} of {asked:,} episodes, which an interrupted evaluation left in {location}.")
     if missing:
         say(f"Playing {left:,} episode{'s' * (left > 1)} of {', '.join(dict.fromkeys(s.env for s in targets))}.")
-        _play(folder, location, any(is_local(target.env) for target in targets), gpus, address)
+        _play(folder, location, targets, gpus, address)
     else:
         folder.save()
 
@@ -79,7 +81,7 @@ def evaluate(
     for warning in warnings:
         say(f"Warning: {warning}")
     ranked = sorted(evaluation.policies, key=lambda score: -score.return_mean)
-    groups, returns = by_policy(records), [record.total_reward for record in records if not record.cause]
+    groups, returns = by_policy(records), [record.total_reward for record in records]
     write_page(
         location / PAGE,
         "evaluation.html",
@@ -91,7 +93,7 @@ def evaluate(
         groups=groups,
         conditions=evaluation.conditions,
         grid=evaluation.conditions and plots_of(evaluation.conditions, [score.name for score in ranked]),
-        condition_texts={json.dumps(condition): condition_text(condition) for condition in conditions},
+        condition_texts={json.dumps(target.condition): condition_text(target.condition) for target in targets},
         records=records,
         videos=[(record.video, record) for score in ranked for record in groups[score.name] if record.video],
         low=min(returns),
@@ -104,7 +106,7 @@ def evaluate(
 def _describe_env(target: EvalTarget) -> str:
     varied = {part for name in target.condition for part in (name, name.partition(".")[0])}
     fixed = {name: value for name, value in target.policy.env_kwargs.items() if name not in varied}
-    return f"{target.env} {json.dumps(fixed)}" if fixed else target.env
+    return f"{target.env} {json.dumps(redacted(fixed))}" if fixed else target.env
 
 
 def _check_arguments(episodes: Any, videos: Any, seed: Any, max_steps: Any, gpus: Any, env_kwargs: Any) -> None:
@@ -122,10 +124,11 @@ def _check_arguments(episodes: Any, videos: Any, seed: Any, max_steps: Any, gpus
     try:
         json.dumps({**({} if env_kwargs is None else env_kwargs)})
     except (TypeError, ValueError):
-        raise InputError(f"--env-kwargs takes names with plain values, as in {{g: 5}}; not {env_kwargs!r}.") from None
+        given = redacted(env_kwargs)
+        raise InputError(f"--env-kwargs takes names with plain values, as in {{g: 5}}; not {given!r}.") from None
 
 
-def _play(folder: Folder, location: Location, ship_folder: bool, gpus: float, address: str | None) -> None:
+def _play(folder: Folder, location: Location, targets: Sequence[EvalTarget], gpus: float, address: str | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, _LOG)
         try:
@@ -135,13 +138,14 @@ def _play(folder: Folder, location: Location, ship_folder: bool, gpus: float, ad
 
                     local.play_missing(folder)
                     return
-                with connect(address, ship_folder=ship_folder):
+                with connect(address, ship_folder=any(is_local(target.env) for target in targets)):
                     from longrein_cluster.evaluation import tasks  # Ray may only be imported by now.
 
                     tasks.play_missing(folder, gpus)
         except LongreinError as error:
             if not isinstance(error, InputError) and log.stat().st_size:
-                (location / _LOG).write_bytes(log.read_bytes())
+                arguments = {"targets": [target.policy.env_kwargs for target in targets]}
+                (location / _LOG).write_bytes(redacted_text(log.read_text(errors="replace"), arguments).encode())
                 say(f"The output of the workers and the environment is in {location / _LOG}.")
             raise
 

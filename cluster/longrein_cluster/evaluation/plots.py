@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from longrein_cluster.evaluation.conditions import value_text
 from longrein_cluster.evaluation.scores import ConditionScore
+from longrein_cluster.pages import MOST_CHARTS
 
 _MOST_LINES = 6
+_FIRST = ("Return", "Falls", "env/success_rate")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ def plots_of(scores: Sequence[ConditionScore], best_first: Sequence[str]) -> Plo
             rows.setdefault(", ".join(value_text(score.condition[key]) for key in down) or name, []).append(score)
     figures = {label: list(map(_figures, row)) for label, row in rows.items()}
     plots = []
-    for title in dict.fromkeys(title for row in figures.values() for cell in row for title in cell):
+    titles = dict.fromkeys(title for row in figures.values() for cell in row for title in cell)
+    for title in sorted(titles, key=lambda title: title not in _FIRST)[:MOST_CHARTS]:
         values = {label: [cell.get(title) for cell in row] for label, row in figures.items()}
         known = [value for row in values.values() for value in row if value is not None]
         limits = (0, 1) if title in ("Falls", "env/success_rate") else (min(known), max(known))
@@ -49,4 +52,4 @@ def plots_of(scores: Sequence[ConditionScore], best_first: Sequence[str]) -> Plo
 def _figures(score: ConditionScore) -> dict[str, float]:
     figures = {"Return": score.return_mean, "Falls": score.termination_rate}
     figures |= {f"env/{name}": mean for name, mean in score.metrics.items()}
-    return {title: value for title, value in figures.items() if value is not None and math.isfinite(value)}
+    return {title: value for title, value in figures.items() if math.isfinite(value)}

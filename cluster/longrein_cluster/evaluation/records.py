@@ -1,5 +1,6 @@
 """The stored episodes of an evaluation folder. See docs/evaluate.md for the format."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from longrein_cluster.evaluation.edits import Digests
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 from longrein_training.rollout.metrics import ENV_PREFIX
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 EPISODES = "episodes.parquet"  # Those of the latest command.
 EARLIER = "earlier.parquet"  # Those of other commands, which would otherwise be lost.
 _MARK = b"longrein_evaluation_format"
+_UNFINISHED = b"longrein_unfinished"
 _SCHEMA = pa.schema(  # Each metric adds a column.
     {
         "policy": pa.string(),
@@ -43,7 +46,7 @@ class Record:
     length: int
     ending: str
     video: str | None  # A file's name in the same folder.
-    setup: str  # A hash of everything but the seed that decides the episode.
+    setup: str  # A hash of the policy and of what the environment is made from.
     success: float | None
     metrics: dict[str, float]  # Means over the episode.
     metric_counts: dict[str, int]  # How many values each of them is the mean of.
@@ -56,14 +59,20 @@ class Record:
 
 
 def read_records(file: Location) -> list[Record]:
-    """The file's episodes; none if there is no file."""
+    """Read the file's episodes; none if there is no file."""
+    return read_progress(file)[0]
+
+
+def read_progress(file: Location) -> tuple[list[Record], Digests | None]:
+    """Read the file's episodes and, if their evaluation is unfinished, the digests of the files that they read."""
     if not file.exists():
-        return []
+        return [], None
     try:
         table = pq.ParquetFile(pa.BufferReader(file.read_bytes())).read()
-        version = int((table.schema.metadata or {})[_MARK])
+        metadata = table.schema.metadata or {}
+        version = int(metadata[_MARK])
         if version <= FORMAT_VERSION:
-            return [_record(row) for row in table.to_pylist()]
+            return [_record(row) for row in table.to_pylist()], json.loads(metadata.get(_UNFINISHED, "null"))
     except (pa.ArrowException, OSError, KeyError, ValueError):
         raise InputError(
             f"{file} is damaged or is not from `longrein evaluate`. Move it, or use another folder."
@@ -71,8 +80,10 @@ def read_records(file: Location) -> list[Record]:
     raise InputError(f"{file} has format {version}, and this Longrein reads up to {FORMAT_VERSION}. Upgrade Longrein.")
 
 
-def write_records(file: Location, records: Sequence[Record]) -> None:
+def write_records(file: Location, records: Sequence[Record], unfinished: Digests | None = None) -> None:
     schema = _SCHEMA
+    if unfinished is not None:
+        schema = schema.with_metadata(schema.metadata | {_UNFINISHED: json.dumps(unfinished)})
     for name in sorted({name for record in records for name in record.metrics}):
         schema = schema.append(pa.field(ENV_PREFIX + name, pa.float64()))
     sink = pa.BufferOutputStream()

@@ -2,49 +2,55 @@
 
 import hashlib
 import json
-import sys
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 import mujoco
 import numpy as np
 
-from longrein_cluster.evaluation.conditions import Condition, applied, condition_text
-from longrein_cluster.runs.sources import Source, load_source
+from longrein_cluster.evaluation.conditions import Condition, applied, condition_text, labels_of, laid_over
+from longrein_cluster.evaluation.edits import installed_packages
+from longrein_cluster.runs.records import Run
+from longrein_cluster.runs.sources import Source, is_trial_folder, load_source, owner_of
 from longrein_cluster.runtime.console import say
 from longrein_policy.file import version_of
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError
+from longrein_policy.shared.redaction import redacted_names, redacting_errors, restored
 from longrein_policy.shared.storage import Location
+from longrein_training.checkpoint import MANIFEST, Checkpoint
 from longrein_training.envs.importable import check_importable_env
-from longrein_training.envs.loading import CALLABLE, TIME_LIMIT, is_provided
+from longrein_training.envs.loading import CALLABLE, is_provided
 from longrein_training.envs.sources import make_env
 from longrein_training.envs.user_code import user_code
 from longrein_training.rendering.recorder import can_record
 from longrein_training.rendering.simulation import simulation_of
 from longrein_training.rollout.play import check_fit
-
-ENDLESS_LIMIT = 10_000  # Steps, where the environment declares no time limit.
+from longrein_training.settings.resolve import validate
+from longrein_training.settings.schema import Settings
 
 
 @dataclass(frozen=True)
 class EvalTarget:
     name: str
-    policy: Policy  # With the arguments that the environment is made with.
+    policy: Policy  # With the arguments that the environment is made with, secrets included.
     env: str
-    max_steps: int
-    can_record: bool
-    setup: str  # Equal setups give equal episodes.
+    physics: str
+    max_steps: int | None
     skip_errors: bool = False
-    condition: Condition = field(default_factory=dict)
+    condition: Condition = field(default_factory=dict)  # Without secrets.
+    can_record: bool = False
+    setup: str = ""  # Equal setups give equal episodes, unless a file has been edited.
 
     @property
     def label(self) -> str:
         return f"{self.name} with {condition_text(self.condition)}" if self.condition else self.name
+
+    def make_env(self, render_mode: str | None = None) -> gymnasium.Env[Any, Any]:
+        return make_env(self.env, self.policy.env_kwargs, render_mode, physics=self.physics)
 
 
 def load_targets(
@@ -54,32 +60,74 @@ def load_targets(
     import_options: Mapping[str, Any],
     skip_errors: bool = False,
     conditions: Sequence[Condition] = ({},),
+    settings: Settings | None = None,
 ) -> list[EvalTarget]:
-    policies: list[tuple[str, str, Policy]] = []
+    """Pair each policy with each condition. Secrets and physics come from `settings`, or else the policy's run."""
+    policies: list[EvalTarget] = []
     for name, location in sources:
         source = load_source(location, applied(env_kwargs, conditions[0]), **import_options)
         if source.notes and not policies:  # Those of a run's other policies say the same.
             say("\n".join(source.notes))
         env_id = _allowed_env(source, location, import_options.get("env"))
-        policies.append((name, env_id, source.policy))
-    targets: list[EvalTarget] = []
-    for condition in conditions:
+        arguments, physics = _as_trained(source.policy, settings or _settings_near(source.location))
+        policy = replace(source.policy, env=env_id, env_kwargs=laid_over(arguments, env_kwargs))
+        _check_complete(applied(policy.env_kwargs, conditions[0]), location)
+        policies.append(EvalTarget(name, policy, env_id, physics, max_steps, skip_errors))
+    targets, packages = [], installed_packages()
+    for condition, label in zip(conditions, labels_of(conditions), strict=True):
         with ExitStack() as stack:
             made: dict[str, tuple[gymnasium.Env[Any, Any], str]] = {}
-            for name, env_id, stored in policies:
-                policy = replace(stored, env=env_id, env_kwargs=applied({**stored.env_kwargs, **env_kwargs}, condition))
-                if (spec := json.dumps([env_id, policy.env_kwargs])) not in made:
-                    check_importable_env(env_id)
-                    env = make_env(env_id, policy.env_kwargs)
+            for base in policies:
+                policy = replace(base.policy, env_kwargs=applied(base.policy.env_kwargs, condition))
+                target = replace(base, policy=policy, condition=label)
+                if (spec := json.dumps([target.env, policy.env_kwargs, target.physics])) not in made:
+                    check_importable_env(target.env)
+                    stack.enter_context(redacting_errors(policy.env_kwargs))
+                    env = target.make_env()
                     stack.callback(user_code("Closing the environment")(env.close))
-                    made[spec] = env, _fingerprint(env_id, env)
-                env, fingerprint = made[spec]
+                    made[spec] = env, _model_digest(env)
+                env, model = made[spec]
                 check_fit(policy, env)
-                declared = env.spec.max_episode_steps if env.spec else policy.env_kwargs.get(TIME_LIMIT)
-                limit = int(max_steps or declared or ENDLESS_LIMIT)
-                setup = hashlib.sha256(f"{version_of(policy)} {fingerprint} {limit}".encode()).hexdigest()[:16]
-                targets.append(EvalTarget(name, policy, env_id, limit, can_record(env), setup, skip_errors, condition))
+                parts = version_of(policy), spec, model, packages, max_steps and int(max_steps), skip_errors
+                setup = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+                targets.append(replace(target, can_record=can_record(env), setup=setup))
     return targets
+
+
+def _settings_near(file: Location) -> Settings | None:
+    """Read the private settings of the checkpoint or the trial that a policy file lies in, if any."""
+    folder = file.absolute().parent
+    with suppress(InputError):  # The policy may be whole where its records are not.
+        if (folder / MANIFEST).is_file():
+            checkpoint = Checkpoint.open(folder)
+            if checkpoint.settings:
+                return validate(checkpoint.settings)
+            if owner := owner_of(checkpoint):
+                return owner[0].settings_of(owner[1])
+        for _ in range(folder.path.count("/")):
+            if is_trial_folder(folder):
+                run = Run.open(folder.parent.parent)
+                trial = run.trial(folder.name)
+                return run.settings_of(trial) if trial else None
+            folder = folder.parent
+    return None
+
+
+def _as_trained(policy: Policy, settings: Settings | None) -> tuple[Mapping[str, Any], str]:
+    """Find the environment's arguments and physics. Warp gives way to `auto`, since a worker may have no GPU."""
+    arguments, physics = policy.env_kwargs, policy.origin.get("physics")
+    if settings and settings.env == policy.env:
+        arguments, physics = restored(arguments, settings.env_kwargs), settings.asked_physics
+    return arguments, str(physics) if physics in ("jax", "native") else "auto"
+
+
+def _check_complete(env_kwargs: Mapping[str, Any], location: Location) -> None:
+    if names := list(redacted_names(env_kwargs)):
+        example = "{" + names[0].replace(".", ": {") + ": VALUE" + "}" * (names[0].count(".") + 1)
+        raise InputError(
+            f"{location} does not hold the value of {', '.join(names)}, as policy files keep no secrets. "
+            f"Give --env-kwargs '{example}', or name the run itself."
+        )
 
 
 def _allowed_env(source: Source, location: Location, asked: str | None) -> str:
@@ -100,17 +148,10 @@ def _allowed_env(source: Source, location: Location, asked: str | None) -> str:
     return env
 
 
-def _fingerprint(env_id: str, env: gymnasium.Env[Any, Any]) -> str:
-    """Changes with the environment's source file and its MuJoCo model, so that an edit is never taken as done."""
-    digest = hashlib.sha256(f"{gymnasium.__version__} {mujoco.__version__}".encode())
-    for name in (
-        env_id.partition(":")[0].removesuffix(".py").replace("/", ".").lstrip("."),
-        type(env.unwrapped).__module__,
-    ):
-        if (file := getattr(sys.modules.get(name), "__file__", None)) and Path(file).is_file():
-            digest.update(Path(file).read_bytes())
-    if simulation := simulation_of(env):
-        model = simulation.model
-        mujoco.mj_saveModel(model, None, content := np.zeros(mujoco.mj_sizeModel(model), np.uint8))
-        digest.update(content.tobytes())
-    return digest.hexdigest()
+def _model_digest(env: gymnasium.Env[Any, Any]) -> str:
+    """Hash the MuJoCo model, if there is one. MuJoCo reads its files where edits.py cannot see it."""
+    if not (simulation := simulation_of(env)):
+        return ""
+    content = np.zeros(mujoco.mj_sizeModel(simulation.model), np.uint8)
+    mujoco.mj_saveModel(simulation.model, None, content)
+    return hashlib.sha256(content.tobytes()).hexdigest()

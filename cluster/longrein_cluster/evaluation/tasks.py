@@ -1,5 +1,6 @@
 """Batches of episodes as Ray tasks, which Ray runs again if their worker or node is lost."""
 
+import uuid
 from collections import deque
 from typing import Any
 
@@ -24,6 +25,9 @@ def play_missing(folder: Folder, gpus: float) -> None:
 
 def _results(waiting: deque[Batch], gpus: float) -> Results:
     variables = WORKER_VARIABLES | (SHARED_GPU if gpus else NO_GPU)
+    variables["LONGREIN_EVALUATION"] = (
+        uuid.uuid4().hex
+    )  # Ray would reuse workers that hold modules from before an edit.
     task = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0, runtime_env={"env_vars": variables})(play_watched)
     running: dict[Any, Batch] = {}
     try:

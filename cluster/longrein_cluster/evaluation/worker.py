@@ -1,15 +1,16 @@
 """What a worker does. It returns videos as bytes, since it may share neither disk nor credentials."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
 
+from longrein_cluster.evaluation.edits import Digests, files_read, watch_reads
 from longrein_cluster.evaluation.targets import EvalTarget
 from longrein_policy.shared.errors import LongreinError
+from longrein_policy.shared.redaction import redacted_text
 from longrein_training import watchdog
-from longrein_training.envs.sources import make_env
 from longrein_training.envs.user_code import user_code
 from longrein_training.process import ONE_XLA_THREAD, seed_global_generators
 from longrein_training.rendering.recorder import Recorder, needs_render_mode
@@ -37,34 +38,44 @@ class Played:
     video: bytes | None = None
     renderer: str | None = None
     problem: str | None = None  # Why there is no video.
+    files_read: Digests = field(default_factory=dict)
 
 
 def play_watched(batch: Batch, gpu: bool, hang_seconds: float) -> tuple[list[Played], str | None]:
     """For a worker's own process, which ends if the environment hangs."""
     watchdog.start(hang_seconds)
+    watch_reads()
     try:
-        return play_batch(batch, gpu)
+        episodes, failure = play_batch(batch, gpu)
     finally:
         watchdog.start(None)
+    files = files_read()
+    return [replace(played, files_read=files) for played in episodes], failure
 
 
 def play_batch(batch: Batch, gpu: bool = False) -> tuple[list[Played], str | None]:
     """The episodes that ended, and what stopped the rest."""
     target, played = batch.target, []
     doing = f"Playing {target.env}" + ("" if target.skip_errors else " (--skip-errors would end just the episode)")
+
+    def shown(text: str | None) -> str | None:
+        return text and redacted_text(text, target.policy.env_kwargs)
+
     try:
         with user_code(doing), ExitStack() as stack:
             seed_global_generators(0)
-            env = stack.enter_context(make_env(target.env, target.policy.env_kwargs))
+            env = stack.enter_context(target.make_env())
             if batch.video and needs_render_mode(env):
                 stack.close()
                 seed_global_generators(0)
-                env = stack.enter_context(make_env(target.env, target.policy.env_kwargs, render_mode="rgb_array"))
+                env = stack.enter_context(target.make_env(render_mode="rgb_array"))
             for seed in batch.seeds:
                 seed_global_generators(seed)
-                played.append(_play_episode(batch, env, seed, gpu))
+                one = _play_episode(batch, env, seed, gpu)
+                episode = replace(one.episode, cause=shown(one.episode.cause))
+                played.append(replace(one, episode=episode, problem=shown(one.problem)))
     except LongreinError as error:
-        return played, str(error)
+        return played, shown(str(error))
     return played, None
 
 

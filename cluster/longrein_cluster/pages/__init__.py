@@ -8,6 +8,7 @@ import jinja2
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
 
+MOST_CHARTS = 256  # Under one heading. A task may report thousands of metrics.
 _MARK = b'<meta name="generator" content="Longrein">'  # In base.html.
 
 

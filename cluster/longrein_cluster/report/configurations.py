@@ -12,6 +12,7 @@ from longrein_cluster.runs.objective import Objective
 from longrein_cluster.runs.ranking import ranked_configurations, scores_of
 from longrein_cluster.runs.records import Trial
 from longrein_cluster.runs.statistics import bootstrap_interval, interquartile_mean
+from longrein_policy.shared.redaction import redacted
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def settings_text(settings: Mapping[str, Any], digits: int = 4) -> str:
             return f"{value:.{digits}g}"
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
-    return ", ".join(f"{key}={shown(value)}" for key, value in settings.items())
+    return ", ".join(f"{key}={shown(value)}" for key, value in redacted(settings).items())
 
 
 def _sum_up(trials: list[Trial], objective: Objective) -> Configuration:

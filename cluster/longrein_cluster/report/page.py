@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, repeat
 
 from longrein_cluster.evaluation.conditions import condition_text
-from longrein_cluster.pages import check_replaceable, write_page
+from longrein_cluster.pages import MOST_CHARTS, check_replaceable, write_page
 from longrein_cluster.report.changes import Change, changes_of
 from longrein_cluster.report.charts import COLOURS, GREY, Series, chart
 from longrein_cluster.report.configurations import Configuration, ranked, settings_text
@@ -20,6 +20,7 @@ from longrein_cluster.runs.ranking import scores_of
 from longrein_cluster.runs.records import Run, Trial
 from longrein_cluster.runs.sources import Pathlike
 from longrein_cluster.runs.status import status
+from longrein_policy.shared.redaction import redacted_text
 from longrein_policy.shared.storage import Location, concurrently
 
 _WIDE, _LOW, _NARROW, _SMALL = (9.5, 3.4), (9.5, 2.4), (3.9, 2.8), (3.3, 2.1)  # Inches.
@@ -87,7 +88,7 @@ def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Locati
         changes=changes,
         speed=drawing.large(SPEED),
         sections={
-            section: {column: image for column in columns if (image := drawing.small(column))}
+            section: {column: image for column in columns[:MOST_CHARTS] if (image := drawing.small(column))}
             for section, columns in sections.items()
         },
         progress=[(_embedded("video/mp4", content), steps, video) for content, steps, video in progress],
@@ -95,7 +96,7 @@ def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Locati
         condition_texts={r.condition: condition_text(json.loads(r.condition)) for _, r in videos if r.condition},
         filmed=filmed,
         diverged=diverged if any(diverged.values()) else None,
-        warnings=_warnings(run, trials, sum(diverged.values())),
+        warnings=_warnings(run, trials, sum(diverged.values()), sections),
         settings_text=settings_text,
     )
     return file
@@ -110,13 +111,15 @@ def _marks(changes: Sequence[Change], best: Trial | None) -> dict[int, str]:
     return {steps: ", ".join(labels) for steps, labels in marks.items()}
 
 
-def _warnings(run: Run, trials: Sequence[Trial], diverged: int) -> list[str]:
+def _warnings(run: Run, trials: Sequence[Trial], diverged: int, sections: dict[str, list[str]]) -> list[str]:
     warnings = []
     if diverged:
         warnings.append(f"Episodes that diverged: {diverged:,}. They are in no return; the table of trials says where.")
+    if left_out := sum(len(columns[MOST_CHARTS:]) for columns in sections.values()):
+        warnings.append(f"Metrics without a chart here: {left_out:,}. Each trial's metrics.parquet has them all.")
     results = concurrently(lambda trial: run.evaluations(trial).results(), trials)
     if errors := [result.error for of_trial in results for result in of_trial.values() if result.error]:
-        last_line = errors[-1].strip().splitlines()[-1]
+        last_line = _shown(errors[-1], run).strip().splitlines()[-1]
         warnings.append(f"Evaluations that failed: {len(errors):,}. A resume tries them again. {last_line}")
     return warnings
 
@@ -129,7 +132,13 @@ def _trials(run: Run) -> tuple[list[Trial], Trial | None]:
         for trial in now.trials
         if trial.name in recorded
     ]
+    for trial in trials:
+        trial.error = trial.error and _shown(trial.error, run)
     return trials, next((trial for trial in trials if trial.name == now.best), None)
+
+
+def _shown(error: str, run: Run) -> str:
+    return redacted_text(error, {"now": run.flat_settings, "launches": run.launches})
 
 
 def _embedded(media_type: str, content: bytes) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from longrein_cluster.report.curves import SPEED
 from longrein_cluster.runs.objective import EVAL_PREFIX
-from longrein_training.rollout.metrics import ENV_PREFIX, MAX_METRICS
+from longrein_training.rollout.metrics import ENV_PREFIX
 
 _FIRST = ("success_rate", "length_mean", "kl", "entropy", "explained_variance", "actor_loss", "critic_loss")
 _SHOWN_ELSEWHERE = {"steps", "seconds", "episodes", "diverged", "return_mean", SPEED, "eval/diverged"}
@@ -22,7 +22,7 @@ def by_section(columns: Collection[str]) -> dict[str, list[str]]:
             sections["environment"].append(column)
         else:
             sections["learner"].append(column)
-    return {section: names[: MAX_METRICS + 2] for section, names in sections.items()}
+    return sections
 
 
 def _position(column: str) -> tuple[int, str]:

@@ -17,6 +17,7 @@ from pkgutil import resolve_name
 from longrein_cluster.tracking.ledger import FOLDER
 from longrein_cluster.tracking.protocol import TRACKERS
 from longrein_cluster.tracking.uploader import Uploader
+from longrein_policy.shared.redaction import redacted
 from longrein_policy.shared.storage import Location
 
 _ROUND_SECONDS = 5
@@ -47,7 +48,7 @@ def _follow(run: Location, name: str) -> int:
 
     def tell(text: str) -> None:
         with suppress(OSError):
-            os.write(to_driver, f"{' '.join(text.split())}\n".encode(errors="replace"))
+            os.write(to_driver, f"{' '.join(redacted(text).split())}\n".encode(errors="replace"))
 
     threading.Thread(target=_end_with_driver, args=[is_ending], daemon=True).start()
     _wait_for_predecessor(run, name)

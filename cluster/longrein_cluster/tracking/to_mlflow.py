@@ -79,14 +79,15 @@ class MlflowTrial:
         batch: list[Metric] = []
         for row in rows:
             steps = int(row["steps"])
-            if len(batch) + len(row) > _BATCH_METRICS:
+            if batch and len(batch) + len(row) > _BATCH_METRICS:
                 self._client.log_batch(self._id, batch, synchronous=True)
                 batch = []
             for video in videos.get(steps, ()):
                 self._client.log_artifact(self._id, str(video), "videos")
             # Not the clock: a request that timed out may yet arrive, and the server drops only an exact repeat.
             milliseconds = self._start_time + round(1000 * row["seconds"])
-            batch += [Metric(_key(name), float(value), milliseconds, steps) for name, value in row.items()]
+            names = sorted(row, key=lambda name: name == "steps")  # Last, as the client splits a very long row.
+            batch += [Metric(_key(name), float(row[name]), milliseconds, steps) for name in names]
         self._client.log_batch(self._id, batch, synchronous=True)
 
     def send_policies(self, files: Sequence[Path]) -> None:

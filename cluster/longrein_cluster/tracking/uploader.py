@@ -7,6 +7,7 @@ was sent, and each step is sent once, whole and in order.
 import math
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from longrein_cluster.runs.evaluations import Results, with_results
@@ -14,6 +15,9 @@ from longrein_cluster.runs.metrics import read_rows
 from longrein_cluster.runs.records import Run, State, Trial
 from longrein_cluster.tracking.ledger import Ledger, digest, identity
 from longrein_cluster.tracking.protocol import Label, TrackedTrial, Tracker
+from longrein_policy.file import read_policy, to_bytes
+from longrein_policy.shared.errors import InputError
+from longrein_policy.shared.redaction import redacted
 from longrein_policy.shared.storage import Location, concurrently
 from longrein_training.history import Row
 from longrein_training.migrations import Flat
@@ -91,7 +95,7 @@ class Uploader:
         flat = flat_settings(settings).items()
         read = {key: value for key, value in flat if not (why_unread(settings, key) or key.startswith("sweep."))}
         del read["seeds"]
-        return read | {"seed": trial.seed}
+        return redacted(read) | {"seed": trial.seed}
 
     def _send_rows(self, trial: Trial, tracked: TrackedTrial, up_to: float, results: Results) -> None:
         last, evaluations = tracked.last_step(), self._run.evaluations(trial)
@@ -109,7 +113,10 @@ class Uploader:
     def _send_policies(self, trial: Trial, tracked: TrackedTrial) -> None:
         files = [*(newest.policy for newest in self._run.checkpoints(trial)[:1]), self._run.best_policy(trial)]
         with tempfile.TemporaryDirectory() as scratch:
-            tracked.send_policies([file.download(Path(scratch)) for file in files if file.is_file()])
+            for file in files:  # Each is written anew, since one from an earlier version may hold secrets.
+                with suppress(InputError):  # It is missing or damaged.
+                    Path(scratch, file.name).write_bytes(to_bytes(read_policy(file)))
+            tracked.send_policies(sorted(Path(scratch).iterdir()))
 
 
 def _finite(row: Row) -> Row:

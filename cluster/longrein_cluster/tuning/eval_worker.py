@@ -51,7 +51,9 @@ def _played(policy: Location, settings: Settings, scratch: Path) -> Outcome:
     asked, location = settings.evaluate, Location.parse(scratch)
     sources = [("The policy", policy)]
     changes = settings.evaluation_changes
-    targets = load_targets(sources, changes, None, {"env": settings.env}, settings.health.skip_errors)
+    targets = load_targets(
+        sources, changes, None, {"env": settings.env}, settings.health.skip_errors, settings=settings
+    )
     folder, warning = Folder(location, targets, range(asked.episodes), asked.videos, False), None
     for batch in folder.missing(workers=1):
         episodes, failure = play_batch(batch)
@@ -63,11 +65,13 @@ def _played(policy: Location, settings: Settings, scratch: Path) -> Outcome:
                 warning = f"a video of an evaluation failed, though its episode counts. {played.problem}"
     records = folder.records()
     check_health(records)
+    if cut := [record.length for record in records if record.ending == "cut"]:
+        warning = f"an evaluation cut episodes at {cut[0]:,} steps. evaluate.env_kwargs.max_episode_steps sets a limit."
     score = summarize(records, location)
     figures = {
         "return_mean": score.return_mean,
         "return_std": score.return_std,
-        "length_mean": fmean(record.length for record in records if not record.cause),
+        "length_mean": fmean(record.length for record in records),
         "diverged": score.diverged,
     }
     figures |= {name: mean for name, mean in score.metrics.items() if name not in figures}

@@ -14,8 +14,8 @@ from longrein_cluster.runs.sources import load_source
 from longrein_cluster.viewing.following import POLL_SECONDS, Follower, wait_for_checkpoint
 from longrein_cluster.viewing.live import Live
 from longrein_policy.shared.errors import InputError, missing_extra
+from longrein_policy.shared.redaction import redacted, redacting_errors
 from longrein_policy.shared.storage import Location
-from longrein_training.envs.sources import make_env
 from longrein_training.envs.user_code import user_code
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def view(
 ) -> NoReturn:
     """Until it is interrupted. `on_ready` gets the page's address. Without a port, the first free one from 8080."""
     if not (isinstance(env_kwargs, Mapping) and all(isinstance(name, str) for name in env_kwargs)):
-        raise InputError(f"--env-kwargs takes names with plain values, as in {{g: 5}}; not {env_kwargs!r}.")
+        raise InputError(f"--env-kwargs takes names with plain values, as in {{g: 5}}; not {redacted(env_kwargs)!r}.")
     if port:
         _check_free(port)
     if not (find_spec("viser") and find_spec("mjviser")):
@@ -49,7 +49,7 @@ def view(
     if watch:
         wait_for_checkpoint(origin)
     (target,) = load_targets(select(origin, None), env_kwargs, None, import_options)
-    with user_code(f"Playing {target.env}"), make_env(target.env, target.policy.env_kwargs) as env:
+    with redacting_errors(target.policy.env_kwargs), user_code(f"Playing {target.env}"), target.make_env() as env:
         live = Live(target.policy, env, seed)
         follower = Follower(target.policy, origin, partial(load_source, origin, env_kwargs, **import_options), env)
         if watch:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal
 
 import gymnasium
@@ -12,10 +13,13 @@ from longrein_policy.inputs import Input
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError, LongreinError
 from longrein_training.envs.guarded import Guarded
+from longrein_training.envs.loading import wrappers_of
 from longrein_training.envs.spaces import head_of, inputs_of, names_in
 from longrein_training.rollout.metrics import MetricLog, Totals, episode_success, totals_of
 
 Ending = Literal["terminated", "truncated", "cut", "diverged"]  # "cut" is our own limit, not the environment's.
+_ENDLESS_LIMIT = 10_000  # Steps, where the environment declares no longer time limit.
+_LIMITS = ("max_episode_steps", "max_steps", "max_episode_length", "episode_length", "horizon", "step_limit")
 
 
 @dataclass(frozen=True)
@@ -33,25 +37,30 @@ def play(
     policy: Policy,
     env: gymnasium.Env[Any, Any],
     seed: int,
-    max_steps: int,
+    max_steps: int | None,
     watch: Callable[[bool], None] = lambda last: None,
     skip_errors: bool = False,
 ) -> Episode:
-    """One episode. `watch` is called after the reset and each step, with whether it is the last."""
+    """Play one episode. `watch` is called after the reset and each step, with whether it is the last.
+
+    Without `max_steps`, it lasts as long as the environment declares. One that diverges keeps what it had earned.
+    """
     guarded, log = Guarded(env, policy.inputs, skip_errors), MetricLog()
     state, is_over, terminated, done, info = None, False, False, False, None
     try:
         guarded.reset(seed)
         if guarded.bad_start:
             return Episode(seed, 0, 0, "diverged", None, {}, guarded.bad_start)
+        limit = max_steps or _step_limit(env)
         watch(is_over)
         while not is_over:
             action, state = policy.step(guarded.observation, state)
             _, _, terminated, done, info = guarded.step(action)
             if guarded.diverged:
-                return Episode(seed, guarded.total_reward, guarded.length, "diverged", None, {}, guarded.diverged.cause)
+                metrics, cause = totals_of(log.take()), guarded.diverged.cause
+                return Episode(seed, guarded.total_reward, guarded.length, "diverged", None, metrics, cause)
             log.add_info(info)
-            is_over = done or guarded.length >= max_steps
+            is_over = done or guarded.length >= limit
             watch(is_over)
     except InputError as error:
         raise LongreinError(f"The observation at step {guarded.length} of seed {seed} is unusable. {error}") from None
@@ -60,6 +69,15 @@ def play(
     return Episode(
         seed, guarded.total_reward, guarded.length, ending, success if math.isfinite(success) else None, metrics
     )
+
+
+def _step_limit(env: gymnasium.Env[Any, Any]) -> int:
+    """Find a number of steps that cuts no episode before a time limit of the environment, its task or a wrapper."""
+    inner = (getattr(env.unwrapped, name, None) for name in ("task", "_task", "_env"))  # The last is dm_control's.
+    holders = [*wrappers_of(env), env.unwrapped, env.unwrapped.spec, *inner]
+    limits = (getattr(holder, prefix + name, None) for holder in holders for name in _LIMITS for prefix in ("", "_"))
+    finite = (math.ceil(limit) for limit in limits if isinstance(limit, Real) and math.isfinite(limit))
+    return max([_ENDLESS_LIMIT, *finite])
 
 
 def check_fit(policy: Policy, env: gymnasium.Env[Any, Any]) -> None:
