@@ -38,6 +38,12 @@ class OwnLimit(Steady):
         return super().reset(seed=seed)
 
 
+class Curriculum(Steady):
+    def reset(self, *, seed=None, options=None):
+        self.length += 1
+        return super().reset(seed=seed)
+
+
 class LongTask(MujocoTask):
     max_steps = 10_003
 

@@ -110,6 +110,11 @@ def test_an_episode_lasts_as_long_as_its_environment_declares(here, name):
     assert column("ending") == ["truncated"]
 
 
+def test_an_episode_does_not_depend_on_those_that_its_worker_played_before(here):
+    scored("Curriculum", episodes=12)
+    assert column("return") == [11] * 12
+
+
 @pytest.fixture
 def private_run(here, monkeypatch):
     settings = {"env": f"{MODULE}:Remote", "algo": "ppo", **dotted({"env_kwargs": PRIVATE})}

@@ -11,6 +11,8 @@ from longrein_cluster.evaluation.targets import EvalTarget
 from longrein_policy.shared.errors import LongreinError
 from longrein_policy.shared.redaction import redacted_text
 from longrein_training import watchdog
+from longrein_training.envs.control_period import step_seconds
+from longrein_training.envs.loading import is_provided
 from longrein_training.envs.user_code import user_code
 from longrein_training.process import ONE_XLA_THREAD, seed_global_generators
 from longrein_training.rendering.recorder import Recorder, needs_render_mode
@@ -63,15 +65,15 @@ def play_batch(batch: Batch, gpu: bool = False) -> tuple[list[Played], str | Non
 
     try:
         with user_code(doing), ExitStack() as stack:
-            seed_global_generators(0)
-            env = stack.enter_context(target.make_env())
-            if batch.video and needs_render_mode(env):
-                stack.close()
-                seed_global_generators(0)
-                env = stack.enter_context(target.make_env(render_mode="rgb_array"))
+            period, render_mode = _video_format(target) if batch.video else (None, None)
+            env = None
             for seed in batch.seeds:
+                if env is None or not _forgets_at_reset(target, env):
+                    stack.close()
+                    seed_global_generators(0)
+                    env = stack.enter_context(target.make_env(render_mode))
                 seed_global_generators(seed)
-                one = _play_episode(batch, env, seed, gpu)
+                one = _play_episode(batch, env, seed, gpu, period)
                 episode = replace(one.episode, cause=shown(one.episode.cause))
                 played.append(replace(one, episode=episode, problem=shown(one.problem)))
     except LongreinError as error:
@@ -79,11 +81,22 @@ def play_batch(batch: Batch, gpu: bool = False) -> tuple[list[Played], str | Non
     return played, None
 
 
-def _play_episode(batch: Batch, env: gymnasium.Env[Any, Any], seed: int, gpu: bool) -> Played:
+def _video_format(target: EvalTarget) -> tuple[float, str | None]:
+    """Find a step's seconds and the render mode. Measuring takes steps, so it has an environment of its own."""
+    with target.make_env() as env:
+        return step_seconds(env), "rgb_array" if needs_render_mode(env) else None
+
+
+def _forgets_at_reset(target: EvalTarget, env: gymnasium.Env[Any, Any]) -> bool:
+    """Tell whether an episode depends on its seed alone. A user's Gymnasium environment may keep a curriculum."""
+    return is_provided(target.env) or type(env).__module__.startswith("longrein_training.")
+
+
+def _play_episode(batch: Batch, env: gymnasium.Env[Any, Any], seed: int, gpu: bool, period: float | None) -> Played:
     target = batch.target
     if not batch.video:
         return Played(play(target.policy, env, seed, target.max_steps, skip_errors=target.skip_errors))
-    recorder = Recorder(env, batch.full_quality, gpu)
+    recorder = Recorder(env, batch.full_quality, gpu, period)
     try:
         episode = play(target.policy, env, seed, target.max_steps, recorder.watch, target.skip_errors)
     finally:

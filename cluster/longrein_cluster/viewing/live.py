@@ -10,10 +10,10 @@ from longrein_cluster.runtime.console import say
 from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
 from longrein_policy.shared.errors import InputError, LongreinError
+from longrein_training.envs.control_period import step_seconds
 from longrein_training.envs.guarded import Guarded
 from longrein_training.process import seed_global_generators
 from longrein_training.rendering.camera import travelling_body
-from longrein_training.rendering.recorder import step_seconds
 from longrein_training.rendering.simulation import Simulation, simulation_of
 
 

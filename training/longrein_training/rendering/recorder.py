@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium
 
-from longrein_training.envs.spaces import control_period
+from longrein_training.envs.control_period import step_seconds
 from longrein_training.rendering.backends import find_backend
 from longrein_training.rendering.opengl import OpenGL
 from longrein_training.rendering.raycast import RayCaster
@@ -29,22 +29,22 @@ def can_record(env: gymnasium.Env[Any, Any]) -> bool:
     return bool(simulation_of(env)) or env.render_mode == "rgb_array" or needs_render_mode(env)
 
 
-def step_seconds(env: gymnasium.Env[Any, Any]) -> float:
-    return control_period(env) or 1 / (env.metadata.get("render_fps") or 30)
-
-
 class Recorder:
     """Call `watch` after the reset and after each step, then `finish`.
 
     A failure to draw never costs the episode: it ends the recording and is kept in `problem`.
     """
 
-    def __init__(self, env: gymnasium.Env[Any, Any], full_quality: bool = False, gpu: bool = False) -> None:
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], full_quality: bool = False, gpu: bool = False, period: float | None = None
+    ) -> None:
+        """`period` is the seconds of a step. Without it, the environment is stepped to measure them."""
+        self._period = period or step_seconds(env)
         self.renderer = ""
         self.problem: str | None = None
         self._env, self._full_quality, self._gpu = env, full_quality, gpu
         # Every frame is a whole number of steps, so the video keeps real time without judder.
-        self._stride = max(1, round(1 / (step_seconds(env) * (60 if full_quality else 25))))
+        self._stride = max(1, round(1 / (self._period * (60 if full_quality else 25))))
         self._steps = 0
         self._folder, self._stack = tempfile.TemporaryDirectory(), ExitStack()
         self._path = Path(self._folder.name, "video.mp4")
@@ -55,7 +55,7 @@ class Recorder:
         try:
             if not self._steps:  # Only now, because a reset may replace the model.
                 self._draw = self._open_renderer()
-                seconds = self._stride * step_seconds(self._env)
+                seconds = self._stride * self._period
                 self._append = self._stack.enter_context(video_writer(self._path, seconds, self._full_quality))
             if last or self._steps % self._stride == 0:
                 self._append(self._draw())
