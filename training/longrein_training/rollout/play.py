@@ -76,7 +76,7 @@ def _step_limit(env: gymnasium.Env[Any, Any]) -> int:
     inner = (getattr(env.unwrapped, name, None) for name in ("task", "_task", "_env"))  # The last is dm_control's.
     holders = [*wrappers_of(env), env.unwrapped, env.unwrapped.spec, *inner]
     limits = (getattr(holder, prefix + name, None) for holder in holders for name in _LIMITS for prefix in ("", "_"))
-    finite = (math.ceil(limit) for limit in limits if isinstance(limit, Real) and math.isfinite(limit))
+    finite = (math.ceil(float(limit)) for limit in limits if isinstance(limit, Real) and math.isfinite(limit))
     return max([_ENDLESS_LIMIT, *finite])
 
 
