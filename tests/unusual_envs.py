@@ -84,12 +84,12 @@ class Lottery(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.age = 0
-        return np.zeros(1, np.float32), {}
+        return self.np_random.random(1, np.float32), {}
 
     def step(self, action):
         self.age += 1
         reward = 5000.0 * (self.np_random.random() < 1 / 200) if action else 1.0
-        return np.zeros(1, np.float32), reward * self.unit, self.age == 10, False, {}
+        return self.np_random.random(1, np.float32), reward * self.unit, self.age == 10, False, {}
 
 
 class Camera(Shown):
@@ -100,3 +100,7 @@ class Camera(Shown):
 
     def observe(self):
         return self.np_random.uniform(0, 255, self.observation_space.shape).astype(self.observation_space.dtype)
+
+
+def paid_in(unit=1.0):
+    return gymnasium.wrappers.TransformReward(Shown(), lambda reward: unit * reward)

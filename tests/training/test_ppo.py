@@ -9,8 +9,9 @@ from jax.flatten_util import ravel_pytree
 from longrein_training.algorithms.ppo.algorithm import Batch
 from longrein_training.algorithms.ppo.losses import gae, policy_loss, value_loss
 from longrein_training.nn.images import Images
-from longrein_training.nn.normalizers import RewardScaler, RunningMeanStd, scale_rewards
+from longrein_training.nn.normalizers import RunningMeanStd
 from longrein_training.nn.optimizer import TrainState
+from longrein_training.nn.reward_scalers import RewardScaler, scale_rewards
 from trainers import trainer
 
 
@@ -81,14 +82,15 @@ def test_a_gradient_is_clipped_by_its_norm_and_adams_first_step_is_the_rate():
 
 def test_rewards_are_divided_by_the_deviation_of_the_discounted_return_across_rollouts():
     rewards, episode_start = np.array([[2.0], [-4], [3], [-2]]), np.array([[True], [False], [False], [True]])
-    scaler = RewardScaler.create(1).update(rewards[:2], episode_start[:2], 0.5)
-    scaler = scaler.update(rewards[2:], episode_start[2:], 0.5)
-    np.testing.assert_allclose(scaler.scale(rewards), rewards / np.std([2, -3, 1.5, -2]), rtol=1e-6)
+    no_record = np.zeros((2, 1), bool)
+    _, scaler = RewardScaler.create(1).scale(rewards[:2], episode_start[:2], no_record, 0.5)
+    scaled, _ = scaler.scale(rewards[2:], episode_start[2:], no_record, 0.5)
+    np.testing.assert_allclose(scaled, rewards[2:] / np.std([2, -3, 1.5, -2]), rtol=1e-6)
 
 
-def test_a_large_constant_in_the_rewards_sets_their_scale_and_outliers_are_clipped():
+def test_a_large_constant_in_the_rewards_sets_their_scale_and_no_reward_is_clipped():
     return_rms = RunningMeanStd(np.ones(1), np.array([-30.0]), np.array([4.0]))
-    assert scale_rewards(np.array([-5.0, 1000]), return_rms).tolist() == [-0.5, 10]
+    assert scale_rewards(np.array([-5.0, 1000]), return_rms).tolist() == [-0.5, 100]
 
 
 def test_running_statistics_match_numpy_over_uneven_batches():

@@ -1,6 +1,7 @@
 """What earlier versions stored. Each run in fixtures/ has a checkpoint in mid-episode at step 64, and one at 128."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -23,6 +24,7 @@ from longrein_training.migrations import Migration, upgrade_arrays
 from longrein_training.settings.keys import dotted
 from trainers import advance, opened, restored, trainer
 
+ADDED_SINCE = r"blow_ups/|envs/(default/|own|\d+/(start|own|earlier_))"  # Arrays that earlier versions lack.
 SLOW = ("ppo-mjx", "rllib-ppo", "rllib-sac", "ppo-lstm", "ppo-builtin", "sac-init-from")
 
 
@@ -76,7 +78,7 @@ def test_a_trainer_loads_a_checkpoint_whole_and_goes_on_without_starting_ray(fol
         running.save(tmp_path)
         assert running.step()["steps"] > 64
     for name, array in opened(tmp_path).arrays().items():
-        if not name.startswith(("envs/default/", "blow_ups/")):  # Earlier versions did not store these.
+        if not re.match(ADDED_SINCE, name):
             np.testing.assert_array_equal(array, half.arrays()[name], err_msg=name)
     with longrein.Trainer.load(tmp_path) as again:
         assert again.policy().inputs == read_policy(half.policy).inputs

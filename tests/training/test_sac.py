@@ -4,12 +4,13 @@ import jax
 import numpy as np
 import pytest
 
+from longrein import LongreinError
 from longrein_training.algorithms.sac.algorithm import Batch, Features
 from longrein_training.algorithms.sac.critics import DistributionalCritic, ScalarCritic
 from longrein_training.algorithms.sac.held_noise import HeldNoise
 from longrein_training.algorithms.sac.losses import actor_loss
 from longrein_training.algorithms.sac.replay import Transitions
-from trainers import advance, trainer
+from trainers import advance, assert_same_state, saved, trainer
 
 ZEROS = np.zeros((2, 1), np.float32)
 OBS = Features(ZEROS, ZEROS)
@@ -122,3 +123,25 @@ def test_the_actor_explores_with_the_held_noise():
         rows = advance(trainer(f"{given} sac.hold_noise={longest}")).engine.algorithm.state.replay.rows[:800]
         changes.append(np.median(np.abs(np.diff(Transitions.from_rows(rows, 3).action.reshape(-1, 4), axis=0))))
     assert changes[1] < changes[0] / 2
+
+
+@pytest.mark.parametrize("where", ["collect", "sample"])
+def test_after_an_iteration_is_cut_off_a_save_is_whole_or_refused(where, tmp_path, monkeypatch):
+    running = advance(trainer("env=troubled_envs:Match algo=sac sac.warmup=16 sac.buffer=64 network.hidden=4"), 64)
+    whole = saved(running, tmp_path / "whole")
+    owner = running.engine.algorithm if where == "sample" else running.engine.envs.envs
+    original = getattr(owner, name := "sample" if where == "sample" else "step")
+
+    def interrupted(*arguments):
+        original(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, name, interrupted)
+        running.step()
+    if where == "collect":
+        assert_same_state(saved(running, tmp_path / "after"), whole)
+        return
+    for action in (running.snapshot, running.step):
+        with pytest.raises(LongreinError, match="cut off"):
+            action()

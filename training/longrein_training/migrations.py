@@ -47,8 +47,8 @@ def _health(old: Arrays) -> dict[str, Array]:
 def _blow_ups(old: Arrays) -> dict[str, Array]:
     """Version 2 kept the usual peaks of the rewards, under another name in each engine. Version 1 kept none."""
     peak = np.max(old.get("reward_limit/kept", old.get("usual_reward_peak", np.array(np.nan))))
-    unknown = {"blow_ups/episode_peaks": np.array(0.0), "blow_ups/steps_since_doubled": np.array(0)}
-    return {"blow_ups/peak": np.array(peak), **unknown}
+    zeros = {f"blow_ups/{name}": np.array(0) for name in ("episode_peaks", "steps_since_doubled", "has_blown_up")}
+    return {"blow_ups/peak": np.array(peak), **zeros}
 
 
 MIGRATIONS = [
@@ -81,7 +81,10 @@ MIGRATIONS = [
         },
         added_arrays=lambda old: _split_counters(old) | _health(old),
     ),
-    Migration(added_settings={"legacy.crops_images": True, "legacy.obs_epsilon": 1e-8}, added_arrays=_blow_ups),
+    Migration(
+        added_settings={"legacy.crops_images": True, "legacy.obs_epsilon": 1e-8, "legacy.unscaled_scalar_critic": True},
+        added_arrays=_blow_ups,
+    ),
 ]
 FORMAT_VERSION = len(MIGRATIONS) + 1
 

@@ -134,11 +134,6 @@ class TrialSpec:
     def notes(self) -> list[str]:
         """For the user: the environment's warnings, and what the networks do not see, unless they chose the groups."""
         network, notes = self.settings.network, [f"Warning: {warning}" for warning in self.env.warnings]
-        if self.env.uses_global_generators:
-            notes.append(
-                "Warning: the environment draws from `np.random` or `random`. They are seeded, so equal commands give "
-                "equal weights, but a resume will not be exact. Draw from `self.np_random`, or a task's `rng`."
-            )
         hidden = [group.name for group in self.env.inputs if group not in self.actor_inputs]
         if hidden and not (network.actor_obs or self.init_policy):
             who = (

@@ -28,7 +28,8 @@ class JaxEngine:
         self._trial, self._seed = trial, trial.settings.seeds[0]
         self._devices, self._blas = Devices(trial.settings), ThreadpoolController().select(user_api="blas")
         images = FrameStore(trial) if trial.layout.images else None
-        self.envs = Monitor(source.open(self._seed), source.spec, trial.layout.past_width, images)
+        has_buffer = trial.settings.algorithm.buffer_size > 0
+        self.envs = Monitor(source.open(self._seed), source.spec, trial.layout.past_width, images, has_buffer)
         with self._one_blas_thread():
             algorithm = ALGORITHMS[trial.settings.algo].load()
             self.algorithm = algorithm(trial, self.envs, stream(self._seed, Stream.WEIGHTS))
@@ -65,7 +66,7 @@ class JaxEngine:
     def iterate(self, lr: float) -> Mapping[str, SupportsFloat]:
         self._rewind()
         if not self.envs.on_device:
-            self._unfinished = {name: array.copy() for name, array in self.envs.save().items()}
+            self._unfinished = {name: array.copy() for name, array in self.envs.save(quick=True).items()}
         self._started_at = self.steps
         with self._one_blas_thread():
             metrics = self.algorithm.iterate(stream(self._seed, Stream.LEARNER, self.steps), lr)

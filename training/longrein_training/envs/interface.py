@@ -126,6 +126,9 @@ class _Envs(Protocol):
 class HostEnvs(_Envs, Protocol):
     def step(self, actions: Array) -> Step: ...
 
+    def save(self, quick: bool = False) -> dict[str, Array]:
+        """A quick save leaves out large state that rewinding one iteration can do without."""
+
 
 class DeviceEnvs(_Envs, Protocol):
     def unroll(self, act: Act, act_params: object, actor_state: ActorState, noise: Array) -> Unrolled:

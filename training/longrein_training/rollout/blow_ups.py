@@ -26,7 +26,9 @@ class Verdict(NamedTuple):
 class BlowUps:
     """The size of a reward only decides whether to wait for its episode's end. The end decides whether it counts."""
 
-    def __init__(self, envs: int) -> None:
+    def __init__(self, envs: int, can_wait: bool) -> None:
+        """A learner that cannot wait takes a pending record for a prize, unless the task has blown up before."""
+        self._can_wait, self._has_blown_up = can_wait, False
         self._peak = np.nan  # The largest reward of a healthy episode. Until the first has ended, a typical reward.
         self._episode_peaks = np.zeros(envs)
         self._steps_since_doubled = np.zeros(envs, np.int64)
@@ -39,6 +41,8 @@ class BlowUps:
         is_record = size > _RECORD * self._peak
         ends_well, ends_badly = _fates(done, diverged)
         is_open, goes_on = ~(ends_well | ends_badly), ~done.any(0)
+        had_record = episode_peaks > _RECORD * self._peak
+        self._has_blown_up |= bool((ends_badly & is_record).any() or (ends_badly[0] & had_record).any())
 
         open_peaks = np.maximum(np.where(is_open, size, 0).max(0), goes_on * episode_peaks)
         is_steady = goes_on & (open_peaks <= 2 * episode_peaks)
@@ -50,6 +54,8 @@ class BlowUps:
 
         is_pending = is_open & (size > _RECORD * self._peak)
         is_void = diverged | (ends_badly & is_record)
+        if self._has_blown_up and not self._can_wait:
+            is_void |= is_pending
         if is_record.any():
             reward = np.where(is_pending, reward.clip(-_FLOAT32_SAFE, _FLOAT32_SAFE), reward) * ~is_void
         is_suspect, is_cleared = is_pending | ends_badly, ends_well[0] | is_proven
@@ -58,12 +64,13 @@ class BlowUps:
     def save(self) -> dict[str, Array]:
         return {
             "peak": np.array(self._peak),
+            "has_blown_up": np.array(self._has_blown_up),
             "episode_peaks": self._episode_peaks,
             "steps_since_doubled": self._steps_since_doubled,
         }
 
     def restore(self, saved: Mapping[str, Array]) -> None:
-        self._peak = float(saved["peak"])
+        self._peak, self._has_blown_up = float(saved["peak"]), bool(saved["has_blown_up"])
         self._episode_peaks[:] = saved["episode_peaks"]
         self._steps_since_doubled[:] = saved["steps_since_doubled"]
 

@@ -28,7 +28,10 @@ class Episodes(NamedTuple):
 class Monitor:
     verdict: Verdict  # On the latest rollout.
 
-    def __init__(self, envs: Envs, spec: EnvSpec, past_width: int = 0, images: FrameStore | None = None) -> None:
+    def __init__(
+        self, envs: Envs, spec: EnvSpec, past_width: int = 0, images: FrameStore | None = None, has_buffer: bool = False
+    ) -> None:
+        self._has_buffer = has_buffer
         self.envs, self.spec, self.on_device, self.images = envs, spec, spec.on_device, images
         with user_code("The environment"):
             obs = envs.reset()
@@ -37,7 +40,7 @@ class Monitor:
         self.recent = RecentEpisodes.create(self.count)
         self._episodes = Episodes(obs.copy(), np.zeros(self.count), np.zeros(self.count))
         self.past_frames = np.zeros((self.count, past_width), np.float32)  # For `network.history`.
-        self.divergences, self._blow_ups = Divergences(self.count), BlowUps(self.count)
+        self.divergences, self._blow_ups = Divergences(self.count), BlowUps(self.count, can_wait=self._has_buffer)
 
     @property
     def obs(self) -> Array:
@@ -76,18 +79,19 @@ class Monitor:
             obs = self.envs.reset()
         obs = self.images.add(obs) if self.images else obs
         self._episodes = Episodes(obs.copy(), np.zeros(self.count), np.zeros(self.count))
-        self.recent, self._blow_ups = self.recent.emptied(), BlowUps(self.count)
+        self.recent, self._blow_ups = self.recent.emptied(), BlowUps(self.count, can_wait=self._has_buffer)
 
     def take_metrics(self) -> Totals:
         with user_code("Reading the environment's metrics"):
             return self.envs.take_metrics()
 
-    def save(self) -> dict[str, Array]:
+    def save(self, quick: bool = False) -> dict[str, Array]:
         episodes = {"steps": self.steps, "episodes": self._episodes, "recent": self.recent}
         health = {"diverged": self.divergences, "blow_ups": self._blow_ups}
         past = {"past_frames": self.past_frames} if self.past_frames.size else {}
         images = {"frames_added": self.images.added} if self.images else {}  # The engine saves the frames.
-        return flatten(episodes | health | past | images | {"envs": self.envs.save()})
+        envs = cast(HostEnvs, self.envs).save(quick=True) if quick else self.envs.save()
+        return flatten(episodes | health | past | images | {"envs": envs})
 
     def restore(self, saved: Mapping[str, Array]) -> int:
         """Gives the number of environments that had to start a new episode."""

@@ -154,6 +154,7 @@ class LegacySettings(Section):
     flattens_images: bool = False
     crops_images: bool = False  # A kernel keeps its size, even if it then misses an image's last rows and columns.
     obs_epsilon: float = 0  # Added to the variance of each observation. The stored actor was trained with that scale.
+    unscaled_scalar_critic: bool = False  # The stored critic holds values in the rewards' own unit.
     inherited_normalizer_adapts: bool = False
 
 

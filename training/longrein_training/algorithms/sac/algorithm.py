@@ -17,7 +17,7 @@ from longrein_training.algorithms.sac.held_noise import HeldNoise
 from longrein_training.algorithms.sac.n_step import Steps, n_step_transitions, one_step_transitions
 from longrein_training.algorithms.sac.replay import MAX_UPDATES_PER_CALL, Quarantine, ReplayBuffer, Transitions
 from longrein_training.algorithms.sac.replayed_images import gather_frames, most_batches
-from longrein_training.algorithms.sac.reward_scale import AtomRewardScale
+from longrein_training.algorithms.sac.reward_scale import REWARD_SCALES, RewardScale
 from longrein_training.algorithms.sac.settings import SACSettings
 from longrein_training.devices import compile_update
 from longrein_training.nn.distributions import SquashedGaussian
@@ -52,7 +52,7 @@ class State(NamedTuple):
     pending_updates: float  # The fraction of a gradient step that is left over.
     replay: ReplayBuffer
     waiting: Steps | None  # The last `n_step - 1` steps, whose transitions the next rollout completes.
-    reward_scale: AtomRewardScale | None  # For a distributional critic.
+    reward_scale: RewardScale | None
     held_noise: HeldNoise | None
     quarantine: Quarantine
 
@@ -114,10 +114,11 @@ class SAC:
 
     def start_stage(self) -> None:
         lag, envs = self.settings.n_step_lag, self.envs.count
+        is_unscaled = self.settings.critic == "scalar" and self.trial.settings.legacy.unscaled_scalar_critic
         self.state.replay.clear()
         self.state = self.state._replace(
             waiting=Steps.placeholders(lag, envs, self.trial.layout.width, self.action_size) if lag else None,
-            reward_scale=AtomRewardScale.create(envs) if self.settings.critic == "distributional" else None,
+            reward_scale=None if is_unscaled else REWARD_SCALES[self.settings.critic].create(envs),
             quarantine=Quarantine(self.trial.transition_width),
         )
 

@@ -1,5 +1,6 @@
-"""The scale of rewards for a distributional critic, whose atoms must span every return."""
+"""The scale at which each kind of critic sees rewards, whatever their unit."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,35 @@ from longrein_training.algorithms.sac.critics import MAX_VALUE
 from longrein_training.nn.normalizers import RunningMeanStd
 from longrein_training.nn.reward_scalers import discounted_returns
 
+_SMALLEST, _LARGEST = 0.02, 20
+
+
+class ScalarRewardScale(NamedTuple):
+    """Brings the rewards' root mean square into the range in which a network and the temperature learn well."""
+
+    reward_rms: RunningMeanStd
+
+    @staticmethod
+    def create(envs: int) -> "ScalarRewardScale":
+        return ScalarRewardScale(RunningMeanStd.create(1))
+
+    def update(self, rewards: Array, terminated: Array, gamma: float) -> "ScalarRewardScale":
+        return self.including(rewards)
+
+    def including(self, rewards: Array) -> "ScalarRewardScale":
+        if not rewards.size:
+            return self
+        return ScalarRewardScale(self.reward_rms.update(rewards[..., None].astype(np.float64)))
+
+    @property
+    def divisor(self) -> float:
+        size = math.sqrt(self.reward_rms.variance[0] + self.reward_rms.mean[0] ** 2)
+        return size / min(max(size, _SMALLEST), _LARGEST) or 1
+
 
 class AtomRewardScale(NamedTuple):
+    """Keeps every return within a distributional critic's atoms."""
+
     return_rms: RunningMeanStd
     discounted_return: Array  # [env], since the last true end.
     largest_return: float  # In size.
@@ -33,3 +61,7 @@ class AtomRewardScale(NamedTuple):
     @property
     def divisor(self) -> float:
         return max(float(np.sqrt(self.return_rms.variance[0])), self.largest_return / MAX_VALUE) or 1
+
+
+RewardScale = ScalarRewardScale | AtomRewardScale
+REWARD_SCALES: dict[str, type[RewardScale]] = {"scalar": ScalarRewardScale, "distributional": AtomRewardScale}

@@ -56,8 +56,8 @@ class RllibEngine:
         self._recent = RecentEpisodes.create(self.settings.num_envs)
         self._env_metrics: Totals = {}
         self.divergences = Divergences(self.settings.num_envs)
-        self._blow_ups = BlowUps(self.settings.num_envs)
         self._env_states: dict[int, dict[str, Array]] = {}
+        self._blow_ups = BlowUps(self.settings.num_envs, can_wait=self.settings.algo == "sac")
         self.is_whole = True
 
     def notes(self, gpus: float) -> list[str]:
@@ -133,7 +133,10 @@ class RllibEngine:
         return []
 
     def start_stage(self) -> None:
-        self._recent, self._blow_ups = self._recent.emptied(), BlowUps(self.settings.num_envs)
+        self._recent, self._blow_ups = (
+            self._recent.emptied(),
+            BlowUps(self.settings.num_envs, can_wait=self.settings.algo == "sac"),
+        )
         self.algorithm.start_stage()
 
     def close(self) -> None:
