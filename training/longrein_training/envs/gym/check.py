@@ -61,7 +61,8 @@ def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, o
             is_over = bool(cause or terminated or truncated)
             if not cause:
                 durations.append(seconds)
-            if sum(durations) >= _SECONDS:
+            # What a class attribute counts here stays, so it must not depend on the time.
+            if sum(durations) >= _SECONDS and not (own and own.changes_a_class()):
                 break
     if not durations:
         raise InputError(f"{name} diverged at once in each of {_STEPS} episodes. In the last, {cause}")

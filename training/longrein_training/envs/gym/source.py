@@ -57,7 +57,7 @@ def batched(made: Env, request: EnvRequest) -> EnvSource:
         if is_builtin and not unsupported:
             return mujoco_source.batched(builtin.builtin_task(name, made, env_kwargs), request)
         spec = replace(spec, robot=robot_of(lambda: made))
-    own.revert()  # The check must leave no trace in what all environments share, such as their class.
+    own.revert(classes=False)  # It may share objects with later environments, such as a dict in `env_kwargs`.
 
     useful = int(2 * count * step_seconds / _WORTH_SHARING_SECONDS)
     processes = max(1, min(request.cpus, count, useful))

@@ -250,6 +250,8 @@ class Simulations(Batch):
         return unstable
 
     def _check_metrics(self, metrics: object) -> None:
+        if type(metrics) is dict and self._metric_names.issuperset(metrics):
+            return
         expected = f"metrics(self, sim) must give a dict of arrays with one number a simulation: ({self.nsim},)"
         if not isinstance(metrics, Mapping):
             raise InputError(f"{expected}. It gave a {type(metrics).__name__}.")
