@@ -171,11 +171,11 @@ class Codec:
             if id(owner) in self._names and owner.flags.c_contiguous and value.size:
                 return ["view", *form, self._names[id(owner)], value.ctypes.data - owner.ctypes.data, value.strides]
             order = "F" if np.isfortran(value) else "C"  # It decides in which order NumPy sums.
-            return ["array", *form, order, _text(value.tobytes(order))]  # type: ignore[arg-type]
+            return ["array", *form, order, _text(value.tobytes(order))]
         if kind in (list, set, deque):
             return [kind.__name__, getattr(value, "maxlen", None), self.write_all(value)]
         if kind in _MAPPINGS.values():
-            factory = getattr(value, "default_factory", None)
+            factory: Any = getattr(value, "default_factory", None)
             made = factory.__name__ if factory in _FACTORIES.values() else self.write(factory)
             return [kind.__name__, made, self.write_all(list(value)), self.write_all(list(value.values()))]
         if kind in GENERATORS:
