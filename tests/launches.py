@@ -17,17 +17,19 @@ from trainers import advance, assert_same_state, saved, trainer
 
 # It reads an asset from the working folder, notes where it runs, and dawdles until the file `hurry` appears.
 ROBOT = """
-import os, time
+import collections, os, time
 from pathlib import Path
 import gymnasium
 
+calls = collections.Counter()  # Of this process. In `self`, a resume would restore them.
+
 class Paced(gymnasium.Wrapper):
     def step(self, action):
-        self.calls = getattr(self, "calls", 0) + 1
-        if self.calls == 25:
+        calls[self] += 1
+        if calls[self] == 25:
             where = f"{os.getenv('NODE')} {os.getenv('CUDA_VISIBLE_DEVICES')}"
             Path(self.notes, f"ran-{os.getpid()}").write_text(where)
-        if self.calls > 25 and not Path(self.notes, "hurry").exists():
+        if calls[self] > 25 and not Path(self.notes, "hurry").exists():
             time.sleep(0.01)
             with Path(self.notes, "steps").open("a") as tally:
                 tally.write(".")
