@@ -16,9 +16,10 @@ from longrein_cluster.tuning.eval_worker import evaluate_policy
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
 from longrein_policy.shared.storage import Location
+from longrein_training.checkpoint import Snapshot
 from longrein_training.envs.sources import make_env
 from longrein_training.rollout.play import play
-from longrein_training.settings.keys import dotted
+from longrein_training.settings.keys import dotted, flat_settings
 from longrein_training.settings.resolve import resolve
 from policies import random_policy
 from report import made_run
@@ -142,6 +143,17 @@ def test_a_run_is_evaluated_with_its_secrets_which_stay_in_its_records(private_r
     write_report("run")
     assert files_with_secrets("run") == {"run.json", "trial.json"}
     assert "hunter" not in capsys.readouterr().err
+
+
+def test_a_policy_of_an_earlier_stage_gets_that_stages_secrets(private_run):
+    policy = replace(policy_for("Remote", **PRIVATE), origin={"steps": 1500})
+    settings = flat_settings(private_run.settings)
+    for index, key in ((1, "hunter2"), (2, "expired")):
+        details = {"steps": 1000 * (index + 1), "return_mean": 1, "settings": settings | {"env_kwargs.api_key": key}}
+        Snapshot({}, policy, details).replace(private_run.tune_folder / f"c0-s0.0.0/checkpoint_00000{index}")
+    private_run.with_changes({"env_kwargs.api_key": "expired"}).save()
+    private_run.save_trial(replace(private_run.trials()[0], params={}))
+    assert evaluate(saved(policy, "run/trials/c0-s0/stages/best-1.safetensors"), "out", videos=0).return_mean == 7
 
 
 def test_a_policy_file_asks_for_its_secrets_and_errors_do_not_repeat_them(private_run):

@@ -15,6 +15,7 @@ from longrein_cluster.report import write_report
 from longrein_cluster.report.curves import curves_of
 from longrein_cluster.runs.metrics import read_metrics
 from longrein_cluster.runs.statistics import band, bootstrap_interval, interquartile_mean
+from longrein_training.checkpoint import Snapshot
 from report.made_run import add_trial, make_run
 from watch.driven import EVALUATE, Driven, launch, new_run, settle
 
@@ -172,3 +173,11 @@ def test_one_trial_shows_its_evaluations_from_early_to_late_and_the_step_of_a_ch
     assert "At step 800: lr=0.125</li>" in page.text
     assert all(b"change-at-800" in image for image in page.embedded("image/svg+xml"))
     assert not re.search("IQM|interquartile|interval", page.text)
+
+
+def test_an_edit_of_the_task_is_marked(tmp_path):
+    run = make_run(tmp_path / "run")
+    trial = add_trial(run, 0, 0, 1, [POLICY])
+    details = {"steps": 2000, "return_mean": 1, "stages": [[500, ["walker.py"]]]}
+    Snapshot({}, POLICY, details).replace(run.attempts()[trial.name][0] / "checkpoint_000001")
+    assert "At step 500: the task changed (walker.py)" in Page(write_report(run.location)).text

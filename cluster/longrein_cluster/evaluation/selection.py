@@ -5,7 +5,7 @@ from itertools import islice
 
 from longrein_cluster.runs.checkpoints import good_checkpoints
 from longrein_cluster.runs.records import Run
-from longrein_cluster.runs.sources import is_trial_folder
+from longrein_cluster.runs.sources import is_trial_folder, policy_of
 from longrein_cluster.runtime.console import say
 from longrein_policy.shared.errors import InputError
 from longrein_policy.shared.storage import Location
@@ -29,7 +29,8 @@ def select(source: Location, each: str | None) -> Iterator[tuple[str, Location]]
         newest_first = good_checkpoints(attempts[trial.name], on_damage=lambda _, why: say(f"Warning: {why}"))
         by_steps: dict[int, Location] = {}
         for checkpoint in islice(newest_first, 1 if each == "trial" else None):
-            by_steps.setdefault(checkpoint.steps, checkpoint.policy)  # Two launches may have saved the same step.
+            policy = policy_of(run, trial, checkpoint)[0] if each == "trial" else checkpoint.policy
+            by_steps.setdefault(checkpoint.steps, policy)  # Two launches may have saved the same step.
         if not by_steps:
             say(f"Leaving out the trial {trial.name}, which has no good checkpoint.")
         for steps, policy in sorted(by_steps.items()):

@@ -13,6 +13,7 @@ import numpy as np
 
 from longrein_cluster.evaluation.conditions import Condition, applied, condition_text, labels_of, laid_over
 from longrein_cluster.evaluation.edits import installed_packages
+from longrein_cluster.runs.checkpoints import checkpoint_folders, manifests_among
 from longrein_cluster.runs.records import Run
 from longrein_cluster.runs.sources import Source, is_trial_folder, load_source, owner_of
 from longrein_cluster.runtime.console import say
@@ -69,7 +70,7 @@ def load_targets(
         if source.notes and not policies:  # Those of a run's other policies say the same.
             say("\n".join(source.notes))
         env_id = _allowed_env(source, location, import_options.get("env"))
-        arguments, physics = _as_trained(source.policy, settings or _settings_near(source.location))
+        arguments, physics = _as_trained(source.policy, settings or _private_settings(source))
         policy = replace(source.policy, env=env_id, env_kwargs=laid_over(arguments, env_kwargs))
         _check_complete(applied(policy.env_kwargs, conditions[0]), location)
         policies.append(EvalTarget(name, policy, env_id, physics, max_steps, skip_errors))
@@ -94,23 +95,30 @@ def load_targets(
     return targets
 
 
-def _settings_near(file: Location) -> Settings | None:
-    """Read the private settings of the checkpoint or the trial that a policy file lies in, if any."""
-    folder = file.absolute().parent
+def _private_settings(source: Source) -> Settings | None:
+    """Read the settings of the checkpoint or the trial that a policy file lies in, if any."""
+    folder = source.location.absolute().parent
     with suppress(InputError):  # The policy may be whole where its records are not.
         if (folder / MANIFEST).is_file():
             checkpoint = Checkpoint.open(folder)
             if checkpoint.settings:
                 return validate(checkpoint.settings)
-            if owner := owner_of(checkpoint):
-                return owner[0].settings_of(owner[1])
-        for _ in range(folder.path.count("/")):
-            if is_trial_folder(folder):
-                run = Run.open(folder.parent.parent)
-                trial = run.trial(folder.name)
-                return run.settings_of(trial) if trial else None
-            folder = folder.parent
+            owner = owner_of(checkpoint)
+            return owner[0].settings_of(owner[1]) if owner else None
+        if source.from_run:
+            folder = folder if is_trial_folder(folder) else folder.parent
+            return _settings_at(Run.open(folder.parent.parent), folder.name, source.policy.origin.get("steps", 0))
     return None
+
+
+def _settings_at(run: Run, trial_name: str, steps: int) -> Settings | None:
+    """Read a trial's settings from its first checkpoint since a step, which is of the same stage."""
+    newest_first = manifests_among(checkpoint_folders(run.attempts()[trial_name]))
+    later = [checkpoint.settings for checkpoint in newest_first if checkpoint.steps >= steps]
+    if later and later[-1]:
+        return validate(later[-1])
+    trial = run.trial(trial_name)
+    return run.settings_of(trial) if trial else None
 
 
 def _as_trained(policy: Policy, settings: Settings | None) -> tuple[Mapping[str, Any], str]:

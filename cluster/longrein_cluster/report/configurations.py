@@ -19,7 +19,7 @@ from longrein_policy.shared.redaction import redacted
 class Configuration:
     label: str
     trials: list[Trial]
-    scores: list[float]  # Each seed's last, by the objective.
+    scores: list[float]  # Each seed's, by the objective.
     score: float | None  # Their interquartile mean.
     interval: tuple[float, float] | None
     steps_per_second: float | None

@@ -66,7 +66,7 @@ def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Locati
     curves = {trial.name: curves_of(read_metrics(run, trial)) for trial in trials}
     diverged = {name: int(curve["diverged"][1][-1]) if "diverged" in curve else 0 for name, curve in curves.items()}
 
-    changes = changes_of(run)
+    changes = changes_of(run, best)
     drawing = _Drawing(rows, curves, _marks(changes, best))
     leading = dict.fromkeys([objective.column, EVAL_PREFIX + DEFAULT, DEFAULT])
     sections = by_section({column for trial in curves.values() for column in trial} - leading.keys())

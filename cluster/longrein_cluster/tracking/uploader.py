@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from longrein_cluster.runs.evaluations import Results, with_results
+from longrein_cluster.runs.evaluations import with_results
 from longrein_cluster.runs.metrics import read_rows
 from longrein_cluster.runs.records import Run, State, Trial
 from longrein_cluster.tracking.ledger import Ledger, digest, identity
@@ -58,15 +58,14 @@ class Uploader:
             return
         evaluations, settings = self._run.evaluations(trial), self._settings(trial)
         policies = evaluations.policies() if settings["evaluate.every"] else []
-        results = evaluations.results()
-        unplayed = [steps for steps in policies if steps not in results]
+        unplayed = set(policies) - evaluations.recorded()
         up_to = min(trial.saved_steps, min(unplayed, default=math.inf) - 1)
         if state in ("done", "stopped") and unplayed:
             state = "interrupted" if is_last else "running"
         fingerprint, entry = digest(state, up_to, settings), self._ledger.entries[trial.name]
         if fingerprint not in (entry.closed, self._sent.get(trial.name)):
             tracked = self._open.get(trial.name) or self._begin(trial, settings)
-            self._send_rows(trial, tracked, up_to, results)
+            self._send_rows(trial, tracked, up_to)
             if state in ("done", "stopped"):
                 self._send_policies(trial, tracked)
             if state != "running":
@@ -97,10 +96,11 @@ class Uploader:
         del read["seeds"]
         return redacted(read) | {"seed": trial.seed}
 
-    def _send_rows(self, trial: Trial, tracked: TrackedTrial, up_to: float, results: Results) -> None:
+    def _send_rows(self, trial: Trial, tracked: TrackedTrial, up_to: float) -> None:
         last, evaluations = tracked.last_step(), self._run.evaluations(trial)
         if up_to <= last:
             return
+        results = evaluations.results(after=last)
         stored = with_results(read_rows(self._run, trial), results)  # After a resume, a result can precede any row.
         rows = [_finite(row) for row in stored if last < row["steps"] <= up_to]
         with tempfile.TemporaryDirectory() as scratch:
