@@ -94,7 +94,7 @@ def test_the_compiled_rollout_acts_as_the_update_and_the_policy_file_do():
     "text",
     [
         f"{ARM} ppo.rollout=5 ppo.epochs=1 network.hidden=8 steps=80",
-        f"{COUNTER} env_kwargs.episode_length=7 algo=sac sac.warmup=16 sac.batch=8 network.hidden=8 steps=80 "
+        f"{COUNTER} env_kwargs.episode_length=3 algo=sac sac.warmup=16 sac.batch=8 network.hidden=8 steps=80 "
         "sac.critic=distributional sac.n_step=3",
     ],
     ids=["ppo-randomised-arm", "sac"],

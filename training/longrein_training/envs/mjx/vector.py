@@ -30,7 +30,8 @@ class MjxEnvs:
 
     A reset costs as much as a step, and compiled code would pay it for every simulation at every step. So each
     simulation has a spare first state, and the spares are drawn anew after any rollout that used one. Within a
-    rollout, only a simulation that ends once more is reset, in a small batch.
+    rollout, only a simulation that ends once more is reset, in a small batch. That can double the time to compile, so
+    it joins the rollout only once a simulation has ended twice.
     """
 
     def __init__(
@@ -46,8 +47,9 @@ class MjxEnvs:
         reset, self._step = map(task.on_engine, batched(task.env, randomizer, self._keys(Stream.MODELS)))
         self._reset_some = lambda keys, ids=None: without_weak_types(reset(keys, ids))
         self._reset = jax.jit(lambda keys: devices.shard(self._reset_some(keys)))
-        self._compiled = cache(lambda act: jax.jit(partial(self._unroll, act)))
+        self._compiled = cache(lambda act, renews: jax.jit(partial(self._unroll, act, renews)))
         self._lengths, self._draws = np.zeros(count, np.int32), 0
+        self._renews = False  # Whether the compiled rollout renews spares.
         self._metrics: Totals = {}
         self._wants_state = True  # Only of the first episode that diverges, since fetching one is slow.
 
@@ -59,13 +61,17 @@ class MjxEnvs:
 
     def unroll(self, act: Act, act_params: object, actor_state: ActorState, noise: Array) -> Unrolled:
         states, lengths = self._states, self._lengths
-        self._states, rollout, actions, for_host = self._compiled(act)(
+        later_states, rollout, actions, for_host = self._compiled(act, self._renews)(
             states, self._spares, self._later_keys, lengths, act_params, actor_state, noise
         )
         narrow = {
             name: getattr(rollout, name) for name in ("episode_start", "reward", "terminated", "done", "diverged")
         }
-        (self._lengths, actor_state, obs, success, totals, causes), narrow = jax.device_get((for_host, narrow))
+        for_host, narrow = jax.device_get((for_host, narrow))
+        if not self._renews and narrow["done"].sum(0).max() > 1:
+            self._renews = True
+            return self.unroll(act, act_params, actor_state, noise)
+        self._states, (self._lengths, actor_state, obs, success, totals, causes) = later_states, for_host
         diverged: list[dict[int, DivergedEpisode]] = [{} for _ in causes]
         for time, env in np.argwhere(causes).tolist():
             ends = np.flatnonzero(narrow["done"][:time, env])
@@ -92,10 +98,11 @@ class MjxEnvs:
 
     def save(self) -> dict[str, Array]:
         states = {name: np.asarray(leaf) for name, leaf in named(self._states).items()}
-        return {**states, "ages": self._lengths, "draws": np.array(self._draws)}
+        renews = {"renews": np.array(True)} if self._renews else {}  # The two programs may round differently.
+        return {**states, **renews, "ages": self._lengths, "draws": np.array(self._draws)}
 
     def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
-        self._draws, self._wants_state = int(saved["draws"]), True
+        self._draws, self._renews, self._wants_state = int(saved["draws"]), "renews" in saved, True
         if not fits(self._states, saved):
             return dict(enumerate(self.reset()))  # The task has changed, or MJX keeps other fields now.
         self._states, self._lengths = from_named(self._states, saved), saved["ages"].copy()
@@ -141,6 +148,7 @@ class MjxEnvs:
     def _unroll(
         self,
         act: Act,
+        renews: bool,
         states: Any,
         spares: Any,
         later_keys: jax.Array,
@@ -166,7 +174,8 @@ class MjxEnvs:
             outcome = next_obs, reward, terminated, done, diverged
             row = Rollout(acted.obs, episode_start, acted.dist_params, acted.raw_action, *outcome)
             metrics = {name: jnp.where(diverged, jnp.nan, x) for name, x in self._scalar_metrics(states).items()}
-            spares = self._renewed(spares, done & has_ended, later_keys, time)
+            if renews:
+                spares = self._renewed(spares, done & has_ended, later_keys, time)
             states, lengths = _reset_where_done(states, spares, done), jnp.where(done, 0, lengths + 1)
             return (states, lengths, acted.actor_state, spares, has_ended | done), (row, acted.action, metrics, cause)
 
