@@ -26,10 +26,10 @@ calls = collections.Counter()  # Of this process. In `self`, a resume would rest
 class Paced(gymnasium.Wrapper):
     def step(self, action):
         calls[self] += 1
-        if calls[self] == 25:
+        if calls[self] == 45:  # The first check, which the command runs too, takes 40.
             where = f"{os.getenv('NODE')} {os.getenv('CUDA_VISIBLE_DEVICES')}"
             Path(self.notes, f"ran-{os.getpid()}").write_text(where)
-        if calls[self] > 25 and not Path(self.notes, "hurry").exists():
+        if calls[self] > 45 and not Path(self.notes, "hurry").exists():
             time.sleep(0.01)
             with Path(self.notes, "steps").open("a") as tally:
                 tally.write(".")
