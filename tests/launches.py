@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import gymnasium
 import psutil
 
 from commands import start, wait_for
@@ -41,6 +42,14 @@ def make(notes, render_mode=None):
     return env
 """
 LEARNING = "num_envs=4 ppo.rollout=16 ppo.minibatch=64 ppo.epochs=1 network.hidden=8 lr_schedule=constant gamma=0.9"
+
+
+class Paced(gymnasium.Wrapper):
+    """As in the project, but it neither notes nor dawdles."""
+
+
+def unpaced():
+    return Paced(gymnasium.make("Pendulum-v1", g=5.0))
 
 
 def project(folder):
@@ -118,7 +127,7 @@ def assert_as_if_unbroken(run, scratch, steps, *, finished=True):
 
     @cache
     def unbroken(seed, lr, until):
-        text = f"env=Pendulum-v1 env_kwargs.g=5.0 {LEARNING} steps={steps} seeds={seed} lr={lr}"
+        text = f"env=launches:unpaced {LEARNING} steps={steps} seeds={seed} lr={lr}"
         return saved(advance(trainer(text), until), Path(tempfile.mkdtemp(dir=scratch), "unbroken"))
 
     for trial in folder.trials():
