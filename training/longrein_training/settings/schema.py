@@ -121,7 +121,7 @@ class HealthSettings(Section):
 
 class CheckpointSettings(Section):
     every: Interval = setting("60s", "A duration such as 60s, 5m or 1h, or a number of steps.")
-    keep: Count = setting(3, "How many of the newest good checkpoints are kept.")
+    keep: Count = setting(3, "How many of the newest good checkpoints are kept, beside each stage's last.")
 
 
 class ResourceSettings(Section):
