@@ -35,7 +35,7 @@ test-systems: setup $(IMAGES)/train.json $(IMAGES)/serve.json
 	$(WRAP) $(BIN)/pytest -q --durations=0 --durations-min=10 tests/systems
 
 # The Dockerfiles' steps, in clean roots. They download packages, so they run outside WRAP.
-$(IMAGES)/%.json: $(shell git ls-files infra/docker longrein cluster policy serving training) pyproject.toml constraints.txt | setup
+$(IMAGES)/%.json: $(shell git ls-files infra/docker longrein base cluster experiments policy serving training) pyproject.toml constraints.txt | setup
 	cd tests && ../$(BIN)/python -m systems.images $*
 
 lint: setup

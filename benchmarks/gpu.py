@@ -25,10 +25,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import longrein
-from longrein_cluster.runtime.console import chatter_to
+from longrein_base.storage import Location
+from longrein_experiments.console import chatter_to
 from longrein_policy.file import read_policy
 from longrein_policy.probes import verify
-from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import Checkpoint
 from longrein_training.process import usable_cpus
 

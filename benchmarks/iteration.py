@@ -15,8 +15,8 @@ import jax
 from train import SETTINGS
 
 import longrein
+from longrein_training.configure.text import read_assignments
 from longrein_training.process import usable_cpus
-from longrein_training.settings.text import read_assignments
 
 CORES = 16
 

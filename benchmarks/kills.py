@@ -25,8 +25,8 @@ import numpy as np
 import psutil
 from processes import LONGREIN, is_trial
 
-from longrein_cluster.runs.records import Run
-from longrein_policy.shared.storage import Location
+from longrein_base.storage import Location
+from longrein_experiments.runs.records import Run
 
 ITERATIONS = {"ppo": 512, "sac": 128}
 SETTINGS = {

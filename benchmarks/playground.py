@@ -17,7 +17,7 @@ import numpy as np
 from mujoco.batch import Batch
 
 import longrein
-from longrein_training.settings.text import read_assignments
+from longrein_training.configure.text import read_assignments
 
 
 def median_seconds(function: Callable[[], object], budget: float) -> float:

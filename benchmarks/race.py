@@ -20,8 +20,8 @@ import pyarrow.parquet as pq
 from matplotlib.figure import Figure
 
 import longrein
+from longrein_training.configure.text import read_assignments
 from longrein_training.rollout.episodes import RECENT_EPISODES
-from longrein_training.settings.text import read_assignments
 
 ENV, SEED, MARK = "HalfCheetah-v5", 1, 5000
 PEERS = {

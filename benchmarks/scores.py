@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from matplotlib.figure import Figure
 
 import longrein
+from longrein_training.configure.text import read_assignments
 from longrein_training.rollout.play import play
-from longrein_training.settings.text import read_assignments
 
 EPISODE_SEEDS = range(10_000, 10_010)
 

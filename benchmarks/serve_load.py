@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 from websockets.frames import Frame, Opcode
 
+from longrein_base.storage import Location
 from longrein_policy.file import save_policy, version_of
-from longrein_policy.shared.storage import Location
 from longrein_serving.access import reserved_port
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -20,7 +20,7 @@ def trainer_of(checkout: Path, env: str) -> Any:
     """Both live in this process, because two processes with the same code can differ by several percent."""
     for name in [name for name in sys.modules if name.startswith("longrein")]:
         del sys.modules[name]
-    sys.path[:0] = [str(checkout / folder) for folder in ("", "cluster", "policy", "training")]
+    sys.path[:0] = [str(checkout / folder) for folder in ("", "base", "cluster", "experiments", "policy", "training")]
     trainer = import_module("longrein").Trainer(
         {"env": env, "steps": 1e9, "resources": {"cpus": 1, "learner_threads": 1}}
     )

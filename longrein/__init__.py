@@ -13,33 +13,33 @@ if TYPE_CHECKING:
     from longrein._convert import load_policy as load_policy
     from longrein._serve import serve_app as serve_app
     from longrein._trainer import Trainer as Trainer
-    from longrein_cluster.evaluation import evaluate as evaluate
-    from longrein_cluster.runs.status import status as status
+    from longrein_base.errors import InputError as InputError
+    from longrein_base.errors import LongreinError as LongreinError
     from longrein_cluster.tuning.experiment import resume as resume
     from longrein_cluster.tuning.experiment import train as train
     from longrein_cluster.tuning.trainable import Trainable as Trainable
+    from longrein_experiments.evaluation import evaluate as evaluate
+    from longrein_experiments.runs.status import status as status
     from longrein_policy.policy import Policy as Policy
-    from longrein_policy.shared.errors import InputError as InputError
-    from longrein_policy.shared.errors import LongreinError as LongreinError
     from longrein_serving.client import Client as Client
     from longrein_serving.guard import serve_guard as serve_guard
     from longrein_training.envs.mujoco.task import MujocoTask as MujocoTask
 
 _HOMES = {
     "Client": "longrein_serving.client",
-    "InputError": "longrein_policy.shared.errors",
-    "LongreinError": "longrein_policy.shared.errors",
+    "InputError": "longrein_base.errors",
+    "LongreinError": "longrein_base.errors",
     "MujocoTask": "longrein_training.envs.mujoco.task",
     "Policy": "longrein_policy.policy",
     "Trainable": "longrein_cluster.tuning.trainable",
     "Trainer": "longrein._trainer",
-    "evaluate": "longrein_cluster.evaluation",
+    "evaluate": "longrein_experiments.evaluation",
     "export": "longrein._convert",
     "load_policy": "longrein._convert",
     "resume": "longrein_cluster.tuning.experiment",
     "serve_app": "longrein._serve",
     "serve_guard": "longrein_serving.guard",
-    "status": "longrein_cluster.runs.status",
+    "status": "longrein_experiments.runs.status",
     "train": "longrein_cluster.tuning.experiment",
 }
 __all__ = sorted(_HOMES)

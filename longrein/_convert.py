@@ -3,12 +3,12 @@
 import os
 from typing import Any
 
-from longrein_cluster.runs.sources import load_source
-from longrein_cluster.runtime.console import say
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
+from longrein_experiments.console import say
+from longrein_experiments.runs.sources import load_source
 from longrein_policy.exporters import exporter_for
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 
 
 def load_policy(source: str | os.PathLike[str], **options: Any) -> Policy:

@@ -13,9 +13,9 @@ import numpy as np
 
 import longrein
 from longrein._serve import _serving
+from longrein_base.errors import InputError, Interrupted
 from longrein_cluster.runtime.connect import connect
-from longrein_cluster.runtime.console import chatter_to, say
-from longrein_policy.shared.errors import InputError, Interrupted
+from longrein_experiments.console import chatter_to, say
 
 # Short episodes teach a gait sooner, and make a video of ten seconds.
 _SETTINGS = {"env": "HalfCheetah-v5", "env_kwargs.max_episode_steps": 200}

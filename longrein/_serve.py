@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from longrein_cluster.runs.sources import load_source, source_stamp
+from longrein_base.errors import InputError, Interrupted, LongreinError
 from longrein_cluster.runtime.connect import connect, starts_own_ray
-from longrein_cluster.runtime.console import chatter_to, say
-from longrein_cluster.runtime.signals import interrupt, on_stop_signal
+from longrein_experiments.console import chatter_to, say
+from longrein_experiments.runs.sources import load_source, source_stamp
+from longrein_experiments.signals import interrupt, on_stop_signal
 from longrein_policy.file import to_bytes, version_of
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError, Interrupted, LongreinError
 from longrein_serving.access import check_exposure, reserved_port, resolve
 from longrein_serving.spec import Arguments, ServeSpec, check_name, name_sources
 from longrein_serving.watch import PolicySource

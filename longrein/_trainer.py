@@ -4,26 +4,26 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from longrein_cluster.runs.sources import Pathlike
-from longrein_cluster.runs.stored_settings import check_importable, checkpoint_at, load_sources, stored_settings
-from longrein_cluster.runtime.console import say
-from longrein_cluster.runtime.signals import ctrl_c_deferred
+from longrein_base.errors import InputError, LongreinError
+from longrein_base.storage import Location
+from longrein_experiments.console import say
+from longrein_experiments.runs.sources import Pathlike
+from longrein_experiments.runs.stored_settings import check_importable, checkpoint_at, load_sources, stored_settings
+from longrein_experiments.signals import ctrl_c_deferred
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError, LongreinError
-from longrein_policy.shared.storage import Location
 from longrein_training import process, trainer
+from longrein_training.configure.changes import check_changeable
+from longrein_training.configure.checks import unread_warnings
+from longrein_training.configure.keys import dotted, flat_settings
+from longrein_training.configure.resolve import resolve, validate
+from longrein_training.configure.text import read_experiment
 from longrein_training.envs.guarded import replay
-from longrein_training.envs.health import DivergedEpisode
 from longrein_training.envs.interface import EnvMaker, EnvRequest
 from longrein_training.envs.loading import CALLABLE, Env, name_of
 from longrein_training.envs.sources import make_env
+from longrein_training.health.rule import DivergedEpisode
 from longrein_training.migrations import Flat
-from longrein_training.settings.changes import check_changeable
-from longrein_training.settings.checks import unread_warnings
-from longrein_training.settings.keys import dotted, flat_settings
-from longrein_training.settings.resolve import resolve, validate
 from longrein_training.settings.schema import MAX_AUTO_CPUS, Settings
-from longrein_training.settings.text import read_experiment
 from longrein_training.settings.watching import RUN_ONLY
 from longrein_training.trial_spec import describe_init_from
 

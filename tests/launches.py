@@ -11,9 +11,9 @@ import gymnasium
 import psutil
 
 from commands import start, wait_for
-from longrein_cluster.runs.records import Run
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
+from longrein_experiments.runs.records import Run
 from trainers import advance, assert_same_state, saved, trainer
 
 # It reads an asset from the working folder, notes where it runs, and dawdles until the file `hurry` appears.

@@ -12,7 +12,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from commands import free_port, is_listening, wait_for
-from longrein_policy.shared.storage import Location
+from longrein_base.storage import Location
 
 KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_DEFAULT_REGION": "us-east-1"}
 

@@ -9,8 +9,8 @@ import click
 import pytest
 
 from longrein._cli.group import cli
+from longrein_training.configure.keys import FIELDS, FIXED
 from longrein_training.engines.rllib.options import OPTIONS
-from longrein_training.settings.keys import FIELDS, FIXED
 from trainers import settings
 
 ROOT = Path(__file__).parents[1]

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from commands import longrein
+from longrein_base.storage import Location
 from longrein_cluster import doctor
-from longrein_policy.shared.storage import Location
 from longrein_training.rendering.backends import find_backend
 
 

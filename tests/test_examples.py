@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from commands import longrein
-from longrein_cluster.runs.status import status
+from longrein_base.storage import Location
+from longrein_experiments.runs.status import status
 from longrein_policy.file import save_policy
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Activation
 from longrein_policy.probes import with_own_probes
-from longrein_policy.shared.storage import Location
 from policies import random_policy
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from longrein_policy.shared.storage import Location
+from longrein_base.storage import Location
 from longrein_training.checkpoint import Checkpoint
+from longrein_training.configure.keys import dotted
+from longrein_training.configure.resolve import resolve, validate
+from longrein_training.configure.text import read_assignments
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source
-from longrein_training.settings.keys import dotted
-from longrein_training.settings.resolve import resolve, validate
-from longrein_training.settings.text import read_assignments
 from longrein_training.trainer import Trainer
 
 

@@ -14,12 +14,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
-from longrein_cluster.runs.lock import holding
+from longrein_base.errors import LongreinError
+from longrein_base.storage import Location
 from longrein_cluster.runtime.connect import connect
-from longrein_cluster.runtime.console import chatter_to
 from longrein_cluster.runtime.nodes import node_of
-from longrein_policy.shared.errors import LongreinError
-from longrein_policy.shared.storage import Location
+from longrein_experiments.console import chatter_to
+from longrein_experiments.runs.lock import holding
 from longrein_training.process import SHARED_GPU
 from longrein_training.rendering.backends import find_backend
 

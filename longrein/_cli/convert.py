@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from longrein._cli.options import json_option
-from longrein_cluster.runtime.console import printable
+from longrein_experiments.console import printable
 
 _IMPORT_FLAGS = {
     "activation": ("NAME", "The hidden layers' activation, such as tanh, relu, elu or swish."),

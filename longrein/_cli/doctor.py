@@ -5,7 +5,7 @@ import json
 import click
 
 from longrein._cli.options import json_option
-from longrein_cluster.runtime.console import printable
+from longrein_experiments.console import printable
 
 
 @click.command()

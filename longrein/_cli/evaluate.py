@@ -7,7 +7,7 @@ import click
 
 from longrein._cli.convert import import_flags
 from longrein._cli.options import json_option
-from longrein_cluster.runtime.console import printable
+from longrein_experiments.console import printable
 
 
 @click.command()
@@ -42,12 +42,12 @@ def evaluate(
     """
     from dataclasses import asdict
 
-    from longrein_cluster import evaluation
-    from longrein_cluster.evaluation.conditions import condition_text, read_vary
-    from longrein_cluster.pages import number
-    from longrein_policy.shared.storage import Location
+    from longrein_base.storage import Location
+    from longrein_experiments import evaluation
+    from longrein_experiments.evaluation.conditions import condition_text, read_vary
+    from longrein_experiments.pages import number
     from longrein_training import process
-    from longrein_training.settings.text import parse_yaml
+    from longrein_training.configure.text import parse_yaml
 
     if not options["gpus"]:
         process.keep_jax_on_cpu()  # This process makes the environment too, to check it.

@@ -5,9 +5,9 @@ from importlib import import_module
 
 import click
 
-from longrein_cluster.runtime.console import say
-from longrein_cluster.runtime.signals import interrupt, on_stop_signal
-from longrein_policy.shared.errors import InputError, Interrupted, LongreinError, did_you_mean
+from longrein_base.errors import InputError, Interrupted, LongreinError, did_you_mean
+from longrein_experiments.console import say
+from longrein_experiments.signals import interrupt, on_stop_signal
 
 # Each command and its module, in the order of the help page.
 _COMMANDS = {

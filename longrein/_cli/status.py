@@ -6,7 +6,7 @@ from dataclasses import asdict
 import click
 
 from longrein._cli.options import json_option
-from longrein_cluster.runtime.console import printable
+from longrein_experiments.console import printable
 
 
 @click.command()
@@ -14,7 +14,7 @@ from longrein_cluster.runtime.console import printable
 @json_option
 def status(run: str, as_json: bool) -> None:
     """Show where each trial of a run stands."""
-    from longrein_cluster.runs.status import status as read_status
+    from longrein_experiments.runs.status import status as read_status
 
     result = read_status(run)
     if as_json:

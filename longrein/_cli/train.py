@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 import click
 
 from longrein._cli.options import address_option
-from longrein_cluster.runtime.console import say
+from longrein_experiments.console import say
 
 if TYPE_CHECKING:
-    from longrein_cluster.runs.status import RunStatus
+    from longrein_experiments.runs.status import RunStatus
 
 
 def _list_settings(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
-        from longrein_training.settings.keys import FIELDS
+        from longrein_training.configure.keys import FIELDS
 
         for key, field in FIELDS.items():
             click.echo(f"{key}{'' if field.is_required() else f'={field.default}'}\n    {field.description}")
@@ -40,7 +40,7 @@ def train(arguments: tuple[str, ...], out: str | None, address: str | None) -> N
     longrein train experiment.yaml lr=1e-3 seeds=0,1,2
     """
     from longrein_cluster.tuning import experiment
-    from longrein_training.settings.text import read_assignments
+    from longrein_training.configure.text import read_assignments
 
     file = arguments[0] if arguments and _names_a_file(arguments[0]) else None
     overrides = read_assignments(arguments if file is None else arguments[1:])
@@ -58,7 +58,7 @@ def resume(run: str, changes: tuple[str, ...], address: str | None) -> None:
     longrein resume runs/cheetah steps=2e6
     """
     from longrein_cluster.tuning import experiment
-    from longrein_training.settings.text import read_assignments
+    from longrein_training.configure.text import read_assignments
 
     _finish(experiment.resume(run, read_assignments(changes), address=address))
 

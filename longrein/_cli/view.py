@@ -20,9 +20,9 @@ def view(source: str, env_kwargs: str | None, **options: Any) -> None:
     SOURCE is a run, a trial, a checkpoint, a policy file or another tool's checkpoint. The page can pause, reset, push
     and steer the robot, and only this machine can open it. It needs the view extra.
     """
-    from longrein_cluster.viewing.view import view
+    from longrein_experiments.viewing.view import view
     from longrein_training import process
-    from longrein_training.settings.text import parse_yaml
+    from longrein_training.configure.text import parse_yaml
 
     process.keep_jax_to_one_core()
     changes = {} if env_kwargs is None else parse_yaml(env_kwargs, "--env-kwargs")

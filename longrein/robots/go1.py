@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from longrein.robots.legged import Feet, gravity_direction, to_local
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_training.envs.mujoco.task import MujocoTask
 
 LEGS = ("FR", "FL", "RR", "RL")  # Each has a hip, a thigh and a calf joint, in that order.

@@ -6,7 +6,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 
 _SENSORS = {  # For each foot, with 1, 3 and 3 values.
     "contact": mujoco.mjtSensor.mjSENS_CONTACT,

@@ -10,15 +10,16 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
+from longrein_base.redaction import redacted
+from longrein_base.storage import Location
 from longrein_policy.heads import HEAD_KINDS
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import LAYER_KINDS, Array, Conv
+from longrein_policy.layers import LAYER_KINDS, Conv
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import verify
 from longrein_policy.robot import Robot
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.redaction import redacted
-from longrein_policy.shared.storage import Location
 
 FORMAT_VERSION = 2
 MAX_BYTES = 2**30

@@ -7,8 +7,9 @@ from typing import ClassVar, Literal, get_args
 
 import numpy as np
 
-from longrein_policy.layers import Array, whole_numbers
-from longrein_policy.shared.errors import InputError
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
+from longrein_policy.layers import whole_numbers
 
 Squash = Literal["clip", "rescale", "tanh"]
 

@@ -5,7 +5,7 @@ A frame is the features of one observation. An episode's first frame fills every
 
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 
 MAX_HISTORY = 100
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from longrein_policy.layers import Array, Conv
+from longrein_base.arrays import Array
+from longrein_policy.layers import Conv
 
 
 class Encoder(NamedTuple):

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from longrein_policy.layers import Array, freeze_arrays, whole_numbers
-from longrein_policy.shared.errors import InputError, did_you_mean
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError, did_you_mean
+from longrein_policy.layers import freeze_arrays, whole_numbers
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,9 @@ from typing import Any, ClassVar, assert_never, get_args
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
-from longrein_policy.shared.errors import InputError, did_you_mean
-
-Array = NDArray[Any]
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError, did_you_mean
 
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from longrein_base.storage import Location
 from longrein_policy.file import MAX_BYTES, from_bytes, is_policy_file
 from longrein_policy.importers.options import DescribeEnv, parse_options, with_options
 from longrein_policy.policy import Policy
-from longrein_policy.shared.storage import Location
 
 
 def load_stored(

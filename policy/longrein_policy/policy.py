@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_policy.heads import Head
 from longrein_policy.history import MAX_HISTORY, stack_frame
 from longrein_policy.inputs import Input, Normalizer, encode
-from longrein_policy.layers import Array, Layer, Recurrent, output_width, run_layers
+from longrein_policy.layers import Layer, Recurrent, output_width, run_layers
 from longrein_policy.robot import Robot
-from longrein_policy.shared.errors import InputError
 
 _NO_STATE = np.zeros(0, np.float32)
 

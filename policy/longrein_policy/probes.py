@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import Array
 from longrein_policy.policy import Policy, Probes
-from longrein_policy.shared.errors import InputError
 
 # In deviations from the mean. The last rows pass the observation clip and saturate the head.
 _SPREADS = np.array([0, 0.3, 1, 1, 1, 3, 10, 100], np.float32)

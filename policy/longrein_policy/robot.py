@@ -8,9 +8,9 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
+from longrein_base.errors import InputError
 from longrein_policy.inputs import Input
 from longrein_policy.layers import whole_numbers
-from longrein_policy.shared.errors import InputError
 
 Control = Literal["position", "velocity", "force"]
 _OPTIONAL_NUMBERS = (

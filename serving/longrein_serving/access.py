@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 
 TOKEN_VARIABLE = "LONGREIN_TOKEN"
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError
 from longrein_serving.json_arrays import from_base64, from_lists, to_base64
 from longrein_serving.served import Served
 from longrein_serving.wire import check_batch, parse_object

@@ -11,7 +11,7 @@ import yaml
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from longrein_policy.shared.errors import InputError, did_you_mean
+from longrein_base.errors import InputError, did_you_mean
 from longrein_serving import acting, open_inference
 from longrein_serving.access import TOKEN_VARIABLE, is_authorized
 from longrein_serving.bodies import BodyReader

@@ -4,7 +4,7 @@ import asyncio
 
 from starlette.types import Message, Receive, Scope
 
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_serving.wire import Refusal, check_depth, check_size
 
 STALL_SECONDS = 5.0

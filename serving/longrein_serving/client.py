@@ -10,9 +10,9 @@ from urllib.parse import quote, urlsplit
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError, LongreinError
 from longrein_policy.inputs import Input, as_numbers
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError, LongreinError
 from longrein_serving.access import read_token
 from longrein_serving.connection import Connection
 from longrein_serving.json_arrays import from_base64, to_base64

@@ -9,7 +9,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_serving import bodies
 from longrein_serving.wire import refuse
 

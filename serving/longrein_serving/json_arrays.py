@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 
 
 def from_lists(value: Any, name: str) -> Array:

@@ -15,7 +15,7 @@ import ray
 from ray import serve
 from ray.serve.context import _get_global_client  # No public call tells where a running Serve listens.
 
-from longrein_policy.shared.errors import LongreinError
+from longrein_base.errors import LongreinError
 from longrein_serving import fast_proxy
 from longrein_serving.access import check_exposure, reserved_port
 from longrein_serving.deployment import COORDINATOR, FULL_PRIORITY, application

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError, did_you_mean
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError, did_you_mean
 from longrein_serving.json_arrays import from_lists
 from longrein_serving.served import Served
 from longrein_serving.wire import MAX_DEPTH, check_batch, first_problem, parse_object, quoted

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from longrein_policy.shared.errors import LongreinError
+from longrein_base.errors import LongreinError
 
 PATIENCE_SECONDS = 300.0  # For one step, on a machine with a core to spare.
 REPORT_SECONDS = 20.0

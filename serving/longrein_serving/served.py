@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from longrein_base.errors import InputError
 from longrein_policy.exporters.summary import summarize_robot
 from longrein_policy.file import from_bytes, version_of
 from longrein_policy.heads import BoxHead
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from longrein_policy.shared.errors import InputError, did_you_mean
+from longrein_base.errors import InputError, did_you_mean
 from longrein_serving.access import TOKEN_VARIABLE, read_token
 from longrein_serving.watch import PolicySource
 from longrein_serving.wire import first_problem

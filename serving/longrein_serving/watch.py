@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from longrein_base.errors import InputError
 from longrein_policy.file import to_bytes, version_of
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError
 from longrein_serving.served import Served, check_compatible
 
 

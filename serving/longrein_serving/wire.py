@@ -9,7 +9,7 @@ import numpy as np
 from pydantic_core import ValidationError, from_json, to_json
 from starlette.types import Scope, Send
 
-from longrein_policy.shared.errors import InputError, did_you_mean
+from longrein_base.errors import InputError, did_you_mean
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_DEPTH = 32

@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from longrein_policy.shared.storage import Location
+from longrein_base.storage import Location
 from stores import running
 
 

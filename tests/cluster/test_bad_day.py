@@ -11,8 +11,8 @@ import pytest
 
 from commands import LONGREIN, longrein, wait_for
 from launches import LEARNING, assert_as_if_unbroken, launched, project, running_past, saves
-from longrein_cluster.runs.status import status
 from longrein_cluster.tuning.crashes import crash_traceback
+from longrein_experiments.runs.status import status
 
 pytestmark = pytest.mark.ray
 # Pendulum, with a trouble at an environment's 200th step. It happens once, unless it is "always".

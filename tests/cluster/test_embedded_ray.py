@@ -9,8 +9,8 @@ import pytest
 
 from commands import wait_for
 from launches import is_alive
+from longrein_base.errors import InputError
 from longrein_cluster.runtime.connect import connect
-from longrein_policy.shared.errors import InputError
 
 SCRIPT = """
 import os, time

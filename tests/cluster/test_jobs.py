@@ -9,7 +9,7 @@ from clusters import new_cluster
 from commands import longrein, wait_for
 from evaluation.kit import pendulum_policy, saved
 from launches import assert_as_if_unbroken, launched, project, saves, trial_processes, trials_when
-from longrein_cluster.runs.status import status
+from longrein_experiments.runs.status import status
 
 pytestmark = pytest.mark.ray
 

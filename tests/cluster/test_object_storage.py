@@ -12,11 +12,11 @@ import longrein as api
 from commands import free_port, longrein, wait_for
 from evaluation.kit import decode, pendulum_policy
 from launches import assert_as_if_unbroken, launched, project, running_past, saves, steps_taken, trial_processes
-from longrein_cluster.report import write_report
-from longrein_cluster.runs.records import Run
-from longrein_cluster.runs.sources import source_stamp
+from longrein_base.storage import Location
+from longrein_experiments.report import write_report
+from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.sources import source_stamp
 from longrein_policy.file import save_policy, version_of
-from longrein_policy.shared.storage import Location
 
 pytestmark = pytest.mark.ray
 

@@ -9,10 +9,10 @@ import pytest
 
 import longrein as api
 from commands import FIXTURES
-from longrein_cluster.report import write_report
-from longrein_cluster.runs.records import Run
+from longrein_base.storage import Location
 from longrein_cluster.tuning.preflight import checked_changes
-from longrein_policy.shared.storage import Location
+from longrein_experiments.report import write_report
+from longrein_experiments.runs.records import Run
 from watch.driven import new_run
 
 HARMS = {"empty": lambda file: file.write_text(""), "missing": Path.unlink}

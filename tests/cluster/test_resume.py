@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import longrein as api
 from commands import longrein, wait_for
 from launches import assert_as_if_unbroken, is_alive, launched, project, running_past, saves, trial_processes
-from longrein_cluster.runs.status import status
+from longrein_experiments.runs.status import status
 
 pytestmark = pytest.mark.ray
 

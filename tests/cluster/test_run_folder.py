@@ -13,14 +13,14 @@ import pytest
 
 import longrein as api
 from commands import FIXTURES, longrein
-from longrein_cluster.runs.lock import holding, is_held
-from longrein_cluster.runs.records import Run
-from longrein_cluster.runs.sources import load_source, source_stamp
-from longrein_cluster.runs.store import CheckpointStore
+from longrein_base.errors import InputError, LongreinError
+from longrein_base.storage import Location
 from longrein_cluster.tuning.preflight import checked_changes
+from longrein_experiments.runs.lock import holding, is_held
+from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.sources import load_source, source_stamp
+from longrein_experiments.runs.store import CheckpointStore
 from longrein_policy.file import read_policy
-from longrein_policy.shared.errors import InputError, LongreinError
-from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import Snapshot
 from policies import random_policy
 
@@ -128,7 +128,7 @@ def test_a_second_driver_is_refused_on_a_file_system_without_locks(run, monkeypa
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr("fcntl.flock", no_locks)
-    monkeypatch.setattr("longrein_cluster.runs.lock._RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr("longrein_experiments.runs.lock._RENEWAL_SECONDS", 0.2)
     with holding(run.location):
         assert is_held(run.location)
         with pytest.raises(InputError, match="Another process is training"):

@@ -12,11 +12,11 @@ from click.testing import CliRunner
 import longrein as api
 from commands import FIXTURES, longrein
 from longrein._cli.status import status as status_command
-from longrein_cluster.runs.records import Run
-from longrein_cluster.runs.store import CheckpointStore
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
+from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.store import CheckpointStore
 from longrein_policy.file import read_policy
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import Checkpoint, Snapshot
 from watch.driven import EVALUATE, Driven, launch, new_run, policy_at, settle
 

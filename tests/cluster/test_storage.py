@@ -11,12 +11,12 @@ import pytest
 
 import longrein as api
 from commands import FIXTURES, free_port, wait_for
+from longrein_base.errors import InputError
+from longrein_base.storage import Location, MissingFileError, concurrently
 from longrein_cluster.doctor import check_storage
-from longrein_cluster.runs import lock
-from longrein_cluster.runs.lock import LOCK_FILE, holding, is_held
-from longrein_cluster.runs.sources import load_source
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location, MissingFileError, concurrently
+from longrein_experiments.runs import lock
+from longrein_experiments.runs.lock import LOCK_FILE, holding, is_held
+from longrein_experiments.runs.sources import load_source
 
 pytestmark = pytest.mark.slow
 

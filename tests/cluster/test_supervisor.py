@@ -9,20 +9,20 @@ import pyarrow.parquet as pq
 import pytest
 
 from commands import wait_for
-from longrein_cluster.runs.lock import Hold
-from longrein_cluster.runs.records import Run
+from longrein_base.errors import DivergedError
+from longrein_base.storage import Location
 from longrein_cluster.tuning.display import Display
 from longrein_cluster.tuning.eval_pool import EvalPool
 from longrein_cluster.tuning.messages import Failure, Report
 from longrein_cluster.tuning.placement import Allocation
 from longrein_cluster.tuning.search import missing_trials
 from longrein_cluster.tuning.supervisor import Supervisor
+from longrein_experiments.runs.lock import Hold
+from longrein_experiments.runs.records import Run
 from longrein_policy.file import read_policy
-from longrein_policy.shared.errors import DivergedError
-from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import Snapshot
-from longrein_training.settings.keys import dotted, flat_settings
-from longrein_training.settings.resolve import resolve
+from longrein_training.configure.keys import dotted, flat_settings
+from longrein_training.configure.resolve import resolve
 from policies import random_policy
 
 
@@ -168,7 +168,7 @@ def test_no_trial_waits_for_the_storage(bucket, server, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("server", ["s3"], indirect=True)
 def test_an_ending_and_a_start_wait_out_an_outage_that_a_read_does_not(bucket, server, monkeypatch, capsys):
-    monkeypatch.setattr("longrein_policy.shared.buckets._OUTAGE_SECONDS", 0)
+    monkeypatch.setattr("longrein_base.buckets._OUTAGE_SECONDS", 0)
     monkeypatch.setattr("longrein_cluster.tuning.recorder._RETRY_SECONDS", 0.1)
     supervisor = supervising(bucket, seeds=[0, 1])
     name, _ = stored(supervisor, begin(supervisor), 800), stored(supervisor, begin(supervisor, "b"), 100)

@@ -7,17 +7,17 @@ import pytest
 
 import longrein as api
 from commands import FIXTURES, longrein, wait_for
-from longrein_cluster.runs.objective import Objective
-from longrein_cluster.runs.ranking import best_trial
-from longrein_cluster.runs.records import Run, Trial
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_cluster.runtime.connect import connect
 from longrein_cluster.runtime.nodes import Node, node_of
 from longrein_cluster.tuning.placement import allocate
 from longrein_cluster.tuning.search import falls_behind, missing_trials, suggested_trials
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
-from longrein_training.settings.keys import dotted, flat_settings
-from longrein_training.settings.resolve import resolve
+from longrein_experiments.runs.objective import Objective
+from longrein_experiments.runs.ranking import best_trial
+from longrein_experiments.runs.records import Run, Trial
+from longrein_training.configure.keys import dotted, flat_settings
+from longrein_training.configure.resolve import resolve
 from longrein_training.settings.schema import ResourceSettings
 
 TINY = {"num_envs": 2, "ppo": {"rollout": 16, "minibatch": 32, "epochs": 1}, "network.hidden": []}

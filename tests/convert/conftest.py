@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from longrein import InputError
-from longrein_cluster.runs.sources import load_source
+from longrein_experiments.runs.sources import load_source
 
 
 @pytest.fixture

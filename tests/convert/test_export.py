@@ -9,6 +9,7 @@ import pytest
 import longrein
 from commands import FIXTURES
 from commands import longrein as command
+from longrein_base.storage import Location
 from longrein_policy.exporters import exporter_for
 from longrein_policy.exporters.signature import example
 from longrein_policy.file import save_policy, version_of
@@ -16,7 +17,6 @@ from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input
 from longrein_policy.policy import Probes
 from longrein_policy.probes import with_own_probes
-from longrein_policy.shared.storage import Location
 from policies import NESTED, every_layer, random_policy
 
 

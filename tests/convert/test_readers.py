@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from longrein import InputError
+from longrein_base.storage import Location
 from longrein_policy.importers.readers.files import read_file, read_settings
 from longrein_policy.importers.readers.pickles import read_pickle
-from longrein_policy.shared.storage import Location
 
 rng = np.random.default_rng(0)
 PARAMS = {f"Dense_{n}": {"kernel": np.float32(rng.normal(size=(2, 2))), "bias": np.zeros(2, "f4")} for n in range(2)}

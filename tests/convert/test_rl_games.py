@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from longrein import InputError
+from longrein_base.storage import Location
 from longrein_policy.importers.readers.files import read_file
-from longrein_policy.shared.storage import Location
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/rl_games"
 BOUNDS = {"action_bounds": "[0,-3],[10,1]"}

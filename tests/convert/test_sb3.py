@@ -14,9 +14,9 @@ from gymnasium import spaces
 
 import longrein
 from longrein import InputError
+from longrein_base.storage import Location
 from longrein_policy.inputs import Input
 from longrein_policy.loading import load_stored
-from longrein_policy.shared.storage import Location
 from toy_envs import Camera
 
 torch = pytest.importorskip("torch")

@@ -5,17 +5,17 @@ import io
 import av
 import numpy as np
 
-from longrein_cluster.evaluation.folder import Folder
-from longrein_cluster.evaluation.selection import select
-from longrein_cluster.evaluation.targets import load_targets
-from longrein_cluster.evaluation.worker import play_batch
+from longrein_base.storage import Location
+from longrein_experiments.evaluation.folder import Folder
+from longrein_experiments.evaluation.selection import select
+from longrein_experiments.evaluation.targets import load_targets
+from longrein_experiments.evaluation.worker import play_batch
 from longrein_policy.file import save_policy
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Dense
 from longrein_policy.policy import Policy
 from longrein_policy.probes import with_own_probes
-from longrein_policy.shared.storage import Location
 from policies import random_policy
 
 CORRIDOR = "own_envs:Corridor"

@@ -15,22 +15,22 @@ from commands import FIXTURES
 from evaluation.kit import CORRIDOR, by_hand, corridor_policy, fill, pendulum_policy, play_here, saved
 from longrein import InputError, evaluate
 from longrein._cli.group import cli
-from longrein_cluster.evaluation.records import read_records
-from longrein_cluster.evaluation.scores import summarize
-from longrein_cluster.evaluation.targets import load_targets
-from longrein_cluster.evaluation.worker import Batch, play_batch
+from longrein_base.errors import LongreinError
+from longrein_base.storage import Location
+from longrein_experiments.evaluation.records import read_records
+from longrein_experiments.evaluation.scores import summarize
+from longrein_experiments.evaluation.targets import load_targets
+from longrein_experiments.evaluation.worker import Batch, play_batch
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input
-from longrein_policy.shared.errors import LongreinError
-from longrein_policy.shared.storage import Location
 from longrein_training.envs.sources import make_env
 from policies import random_policy
 
 
 @pytest.fixture(autouse=True)
 def no_ray(project, monkeypatch):
-    monkeypatch.setattr("longrein_cluster.evaluation.job.connect", lambda *_, **__: pytest.fail("Ray was started"))
-    monkeypatch.setattr("longrein_cluster.evaluation.job._play", play_here)
+    monkeypatch.setattr("longrein_experiments.evaluation.job.connect", lambda *_, **__: pytest.fail("Ray was started"))
+    monkeypatch.setattr("longrein_experiments.evaluation.job._play", play_here)
 
 
 def column(name, file="out/episodes.parquet"):
@@ -176,7 +176,7 @@ def test_the_command_reads_env_kwargs_as_train_does(text, value, monkeypatch):
         calls.append(env_kwargs)
         raise InputError("enough")
 
-    monkeypatch.setattr("longrein_cluster.evaluation.evaluate", record)
+    monkeypatch.setattr("longrein_experiments.evaluation.evaluate", record)
     with pytest.raises(InputError, match="enough"):
         cli(["evaluate", "p", "--out", "out", "--gpus", "1", "--env-kwargs", f"{{scale: {text}}}"])
     assert calls == [{"scale": value}]

@@ -32,7 +32,7 @@ def run(project):
     ],
 )
 def test_each_policy_gets_its_own_score_and_a_run_may_name_its_module(run, source, each, expected, monkeypatch):
-    monkeypatch.setattr("longrein_cluster.evaluation.job._play", play_here)
+    monkeypatch.setattr("longrein_experiments.evaluation.job._play", play_here)
     result, returns = evaluate(source, "out", episodes=1, videos=0, each=each), {}
     for name, index in expected.items():
         random.seed(0)

@@ -10,17 +10,17 @@ import pytest
 from commands import FIXTURES
 from evaluation.kit import decode, play_here, saved
 from longrein import InputError, LongreinError, Trainer, evaluate, export
-from longrein_cluster.report import write_report
-from longrein_cluster.tracking.uploader import Uploader
+from longrein_base.storage import Location
 from longrein_cluster.tuning.eval_worker import evaluate_policy
+from longrein_experiments.report import write_report
+from longrein_experiments.tracking.uploader import Uploader
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
-from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import Snapshot
+from longrein_training.configure.keys import dotted, flat_settings
+from longrein_training.configure.resolve import resolve
 from longrein_training.envs.sources import make_env
 from longrein_training.rollout.play import play
-from longrein_training.settings.keys import dotted, flat_settings
-from longrein_training.settings.resolve import resolve
 from policies import random_policy
 from report import made_run
 
@@ -30,7 +30,7 @@ PRIVATE = {"api_key": "hunter2", "server": {"url": "tcp://me:hunter3@host", "len
 
 @pytest.fixture
 def here(project, monkeypatch):
-    monkeypatch.setattr("longrein_cluster.evaluation.job._play", play_here)
+    monkeypatch.setattr("longrein_experiments.evaluation.job._play", play_here)
 
 
 def policy_for(name, **env_kwargs):
@@ -58,7 +58,7 @@ def edit(file, scale):
 
 @pytest.fixture
 def editable(project, monkeypatch):
-    monkeypatch.setattr("longrein_cluster.evaluation.local.usable_cpus", lambda: 1)
+    monkeypatch.setattr("longrein_experiments.evaluation.local.usable_cpus", lambda: 1)
     edit("helper.py", 1)
     edit("scale.txt", 1)
 

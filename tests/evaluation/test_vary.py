@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 from evaluation.kit import CORRIDOR, by_hand, corridor_policy, pendulum_policy, play_here, saved
 from longrein import InputError, LongreinError, evaluate
 from longrein._cli.group import cli
-from longrein_cluster.evaluation.conditions import applied, grid, read_vary
+from longrein_experiments.evaluation.conditions import applied, grid, read_vary
 from report.made_run import add_trial, make_run
 
 
 @pytest.fixture(autouse=True)
 def in_this_process(project, monkeypatch):
-    monkeypatch.setattr("longrein_cluster.evaluation.job._play", play_here)
+    monkeypatch.setattr("longrein_experiments.evaluation.job._play", play_here)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # The command sets it, and this takes it back.
 
 

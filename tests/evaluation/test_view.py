@@ -15,13 +15,13 @@ from websockets.sync.client import connect
 from commands import start
 from evaluation.kit import by_hand, pendulum_policy, puck_policy, saved
 from longrein import InputError
-from longrein_cluster.runs.sources import load_source
-from longrein_cluster.viewing.following import Follower, wait_for_checkpoint
-from longrein_cluster.viewing.live import Live
-from longrein_cluster.viewing.view import view
+from longrein_base.storage import Location
+from longrein_experiments.runs.sources import load_source
+from longrein_experiments.viewing.following import Follower, wait_for_checkpoint
+from longrein_experiments.viewing.live import Live
+from longrein_experiments.viewing.view import view
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
-from longrein_policy.shared.storage import Location
 from longrein_training.envs.sources import make_env
 from policies import random_policy
 from report.made_run import add_trial, make_run

@@ -89,7 +89,7 @@ def test_an_episode_that_hangs_is_played_again(project, address, tmp_path):
     saved(corridor_policy(env_kwargs={"diary": str(tmp_path)}), "p.safetensors")
     options = {"env": CORRIDOR, "episodes": 1, "videos": 0, "seed": 5, "address": address}
     script = f"""
-import longrein, longrein_cluster.evaluation.worker as worker
+import longrein, longrein_experiments.evaluation.worker as worker
 worker.HANG_SECONDS = 1
 longrein.evaluate("p.safetensors", "out", **{options})
 """

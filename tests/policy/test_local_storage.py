@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from longrein_policy.shared.storage import Location
+from longrein_base.storage import Location
 
 LITTER = [".DS_Store", "._checkpoint.json", "Thumbs.db", "Desktop.ini", "lost+found", f".{'a' * 32}.partial"]
 THE_USERS = [".gitignore", "DS_Store", "Thumbs.db.txt", "film.partial", "notes.txt"]

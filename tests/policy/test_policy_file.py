@@ -12,6 +12,7 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
+from longrein_base.errors import InputError
 from longrein_policy import file
 from longrein_policy.file import from_bytes, to_bytes, version_of
 from longrein_policy.heads import BoxHead, ChoiceHead
@@ -20,7 +21,6 @@ from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.layers import Dense
 from longrein_policy.policy import Policy
 from longrein_policy.probes import play
-from longrein_policy.shared.errors import InputError
 from policies import random_policy
 
 ROOT = Path(__file__).parents[2]
@@ -200,7 +200,7 @@ def test_a_released_file_gives_its_actions_with_only_numpy_and_safetensors(tmp_p
         "import json, longrein; policy = longrein.load_policy('policy-v1.safetensors');"
         f"print(policy.step({expected['observation']})[0].tolist())"
     )
-    path = ":".join(str(ROOT / folder) for folder in (".", "cluster", "policy", "training"))
+    path = ":".join(str(ROOT / folder) for folder in (".", "base", "cluster", "experiments", "policy", "training"))
     environment = {"PYTHONPATH": path, "PYTHONHASHSEED": hash_seed}
     output = subprocess.check_output([sys.executable, "-S", "-c", script], cwd=tmp_path, env=environment)
     np.testing.assert_allclose(json.loads(output), expected["action"], atol=1e-5)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import longrein
 from commands import FIXTURES
+from longrein_base.redaction import REDACTED, redacted, redacted_names, redacted_text, restored
 from longrein_policy.exporters.summary import summarize, summary_text
-from longrein_policy.shared.redaction import REDACTED, redacted, redacted_names, redacted_text, restored
 
 SECRET = "hunter2hunter2"
 NAMES = """key api_key API_KEY apiKey apikey X-Api-Key wandb_key api_keys key2 aws_secret_access_key token hf_token

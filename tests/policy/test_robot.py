@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from longrein_base.errors import InputError
 from longrein_policy.exporters.summary import summarize, summary_text
 from longrein_policy.file import describe, from_bytes, to_bytes
 from longrein_policy.inputs import Input
 from longrein_policy.robot import Actuator, Part, Robot
-from longrein_policy.shared.errors import InputError
 from longrein_serving.served import Served
 from policies import random_policy, six_joints
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from longrein_cluster.runs.metrics import MetricFiles
-from longrein_cluster.runs.records import Run, Trial
-from longrein_policy.shared.storage import Location
+from longrein_base.storage import Location
+from longrein_experiments.runs.metrics import MetricFiles
+from longrein_experiments.runs.records import Run, Trial
 from longrein_training.checkpoint import Snapshot
 
 SETTINGS = {"env": "Pendulum-v1", "algo": "ppo"}

@@ -11,10 +11,10 @@ from scipy.stats import trim_mean
 from commands import longrein
 from evaluation.kit import fill, pendulum_policy
 from longrein import InputError, evaluate, resume
-from longrein_cluster.report import write_report
-from longrein_cluster.report.curves import curves_of
-from longrein_cluster.runs.metrics import read_metrics
-from longrein_cluster.runs.statistics import band, bootstrap_interval, interquartile_mean
+from longrein_experiments.report import write_report
+from longrein_experiments.report.curves import curves_of
+from longrein_experiments.runs.metrics import read_metrics
+from longrein_experiments.runs.statistics import band, bootstrap_interval, interquartile_mean
 from longrein_training.checkpoint import Snapshot
 from report.made_run import add_trial, make_run
 from watch.driven import EVALUATE, Driven, launch, new_run, settle

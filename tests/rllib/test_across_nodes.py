@@ -9,7 +9,7 @@ import pytest
 from clusters import new_cluster
 from commands import longrein, wait_for
 from launches import launched, project, running_past, saves, trial_processes
-from longrein_cluster.runs.status import status
+from longrein_experiments.runs.status import status
 
 pytestmark = pytest.mark.ray
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import ray
 
+from longrein_base.storage import Location
 from longrein_cluster.runtime.connect import connect
 from longrein_policy.file import read_policy
-from longrein_policy.shared.storage import Location
 from toy_envs import Awkward, Nested
 from trainers import advance, assert_same_state, saved, trainer
 

@@ -4,8 +4,8 @@ import pytest
 
 import longrein as api
 from commands import longrein
+from longrein_base.errors import InputError
 from longrein_policy.file import to_bytes
-from longrein_policy.shared.errors import InputError
 from longrein_serving.access import check_exposure, reserved_port
 from longrein_serving.spec import name_sources
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from websockets.exceptions import InvalidStatus
 
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_serving import acting, open_inference
 from longrein_serving.access import token_digest
 from longrein_serving.json_arrays import from_lists

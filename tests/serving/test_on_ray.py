@@ -19,9 +19,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from commands import longrein, start, wait_for
 from longrein import Client, InputError
+from longrein_base.storage import Location
 from longrein_policy.file import save_policy, version_of
 from longrein_policy.probes import play
-from longrein_policy.shared.storage import Location
 from longrein_serving.access import reserved_port
 from longrein_serving.app import MAX_SOCKETS
 from policies import random_policy

@@ -5,12 +5,12 @@ from functools import partial
 import numpy as np
 import pytest
 
-from longrein_cluster.runs.sources import load_source, source_stamp
+from longrein_base.storage import StorageError
+from longrein_experiments.runs.sources import load_source, source_stamp
 from longrein_policy import file
 from longrein_policy.file import to_bytes, version_of
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
-from longrein_policy.shared.storage import StorageError
 from longrein_serving.coordinator import Coordinator
 from longrein_serving.metrics import Counts
 from longrein_serving.served import Served

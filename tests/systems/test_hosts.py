@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from clusters import RAY
 from commands import wait_for
 from launches import assert_as_if_unbroken, project, saves, trials_when
-from longrein_cluster.runs.checkpoints import checkpoint_folders
-from longrein_cluster.runs.records import Run
+from longrein_experiments.runs.checkpoints import checkpoint_folders
+from longrein_experiments.runs.records import Run
 from stores import running
 from systems.namespaces import BRIDGE, GATEWAY, new_network, shield
 from systems.needs import needs

@@ -12,8 +12,8 @@ import yaml
 
 import longrein
 from commands import FIXTURES, wait_for
-from longrein_cluster.runs.records import Run
-from longrein_policy.shared.storage import Location
+from longrein_base.storage import Location
+from longrein_experiments.runs.records import Run
 from systems.images import description
 from systems.kuberay import RayCluster, request, submitter_script
 from systems.kubernetes import CRDS, Kubernetes

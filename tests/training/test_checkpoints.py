@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_policy.file import read_policy
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 from longrein_training import checkpoint as checkpoints
 from longrein_training.checkpoint import Checkpoint, DamagedCheckpointError, Snapshot
 from longrein_training.history import is_row_due

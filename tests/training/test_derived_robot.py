@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import longrein
+from longrein_training.configure.resolve import validate
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source, make_env
-from longrein_training.settings.resolve import validate
 from trainers import source_of, trainer
 
 XML = """

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 import pytest
 
+from longrein_base.errors import InputError
 from longrein_policy.file import read_policy
-from longrein_policy.shared.errors import InputError
 from longrein_training.envs.sources import make_env
 from longrein_training.rendering.recorder import Recorder
 from longrein_training.rollout.play import play

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import longrein
+from longrein_base.errors import InputError
 from longrein_policy.file import to_bytes
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Dense
 from longrein_policy.policy import Policy
 from longrein_policy.probes import with_own_probes
-from longrein_policy.shared.errors import InputError
 from longrein_training.rollout.play import play
 from policies import random_policy
 from toy_envs import Recall

@@ -13,8 +13,8 @@ import troubled_envs
 from longrein import InputError
 from longrein_training.envs.importable import is_importable
 from longrein_training.envs.sources import make_env
-from longrein_training.envs.user_code import user_code
 from longrein_training.rollout.play import check_fit, play
+from longrein_training.user_code import user_code
 from trainers import advance, assert_same_state, restored, saved, source_of, trainer
 
 PPO = "num_envs=4 ppo.rollout=8 ppo.minibatch=32 ppo.epochs=1 network.hidden=4 steps=96"

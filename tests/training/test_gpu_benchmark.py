@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import longrein
-from longrein_training.settings.keys import dotted
-from longrein_training.settings.resolve import resolve
+from longrein_training.configure.keys import dotted
+from longrein_training.configure.resolve import resolve
 
 SCRIPT = str(Path(__file__).parents[2] / "benchmarks/gpu.py")
 

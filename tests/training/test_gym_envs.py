@@ -4,8 +4,8 @@ from functools import partial
 import numpy as np
 import pytest
 
+from longrein_base.errors import InputError, LongreinError
 from longrein_policy.inputs import Input
-from longrein_policy.shared.errors import InputError, LongreinError
 from longrein_training.envs import guarded
 from longrein_training.envs.gym.vector import GymEnvs
 from longrein_training.envs.loading import is_local, load

@@ -11,10 +11,10 @@ import pytest
 import longrein
 from longrein import LongreinError
 from longrein_training.envs.gym.vector import GymEnvs
-from longrein_training.envs.health import DivergedEpisode, instability
 from longrein_training.envs.loading import load
 from longrein_training.envs.sources import make_env
-from longrein_training.rollout.divergence import Divergences
+from longrein_training.health.divergences import Divergences
+from longrein_training.health.rule import DivergedEpisode, instability
 from longrein_training.rollout.monitor import Monitor
 from longrein_training.rollout.play import play
 from trainers import advance, assert_same_state, restored, saved, source_of, trainer

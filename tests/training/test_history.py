@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from longrein_base.errors import InputError
 from longrein_policy.file import from_bytes, to_bytes
 from longrein_policy.history import stack_episode
-from longrein_policy.shared.errors import InputError
 from trainers import advance, assert_same_state, restored, saved, trainer
 
 SMALL = "num_envs=2 network.hidden=[8] network.history=3"

@@ -6,19 +6,19 @@ import jax
 import numpy as np
 import pytest
 
+from longrein_base.errors import InputError
 from longrein_policy.file import from_bytes, to_bytes
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Conv
-from longrein_policy.shared.errors import InputError
-from longrein_training.algorithms.sac.replay import Transitions
+from longrein_training.algorithms.sac.buffer import Transitions
+from longrein_training.configure.keys import flat_settings
+from longrein_training.configure.resolve import validate
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source
 from longrein_training.migrations import upgrade_settings
 from longrein_training.nn.images import for_update, shifted
 from longrein_training.rollout.play import play
-from longrein_training.settings.keys import flat_settings
-from longrein_training.settings.resolve import validate
 from longrein_training.trial_spec import make_trial_spec
 from policies import random_policy
 from toy_images import LAYOUTS, Spot, TwoCameras

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from longrein_base.errors import DivergedError, InputError
 from longrein_policy.file import from_bytes, to_bytes
-from longrein_policy.shared.errors import DivergedError, InputError
 from longrein_training.algorithms.sac.algorithm import Features
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source

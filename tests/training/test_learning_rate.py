@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_training.learning_rate import LearningRate
 from trainers import advance, assert_same_state, restored, saved, settings, trainer
 

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import longrein
-from longrein_cluster.runs.metrics import MetricFiles
+from longrein_base.storage import Location
+from longrein_experiments.runs.metrics import MetricFiles
 from longrein_policy.inputs import Input
-from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import Snapshot
 from longrein_training.envs.gym.vector import GymEnvs
 from longrein_training.envs.loading import load
 from longrein_training.envs.sources import make_env
 from longrein_training.history import History, to_columns
-from longrein_training.rollout.metrics import (
+from longrein_training.metrics import (
     MAX_METRICS,
     MetricLog,
     MetricNames,

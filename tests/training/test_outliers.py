@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from longrein_training.health.blow_ups import BlowUps
 from longrein_training.nn.normalizers import RunningMeanStd
-from longrein_training.rollout.blow_ups import BlowUps
 from trainers import advance, assert_same_state, restored, saved, trainer
 from troubled_envs import Spike
 from unusual_envs import Lottery

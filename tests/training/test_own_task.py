@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import longrein
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_training.envs.mujoco.simulations import Simulations
 from longrein_training.envs.sources import make_env
 from trainers import source_of

@@ -13,7 +13,7 @@ import pytest
 from mujoco import mjx
 
 import toy_physics
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_training.envs.interface import Acted, EnvRequest
 from longrein_training.envs.mjx.warp import contact_limits
 from longrein_training.envs.sources import env_source, make_env

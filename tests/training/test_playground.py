@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import longrein
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_training.envs.interface import Acted, EnvRequest
 from longrein_training.envs.sources import env_source, make_env
 from longrein_training.rendering.recorder import Recorder

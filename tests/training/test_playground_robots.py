@@ -13,10 +13,10 @@ from mujoco_playground.config import locomotion_params
 
 import longrein
 from commands import SHARED
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
+from longrein_training.configure.resolve import resolve
 from longrein_training.envs.sources import make_env
 from longrein_training.rollout.play import play
-from longrein_training.settings.resolve import resolve
 
 GO1 = "playground:Go1JoystickFlatTerrain"
 

@@ -11,7 +11,7 @@ from longrein_training.algorithms.ppo.losses import gae, policy_loss, value_loss
 from longrein_training.nn.images import Images
 from longrein_training.nn.normalizers import RunningMeanStd
 from longrein_training.nn.optimizer import TrainState
-from longrein_training.nn.reward_scalers import RewardScaler, scale_rewards
+from longrein_training.rollout.reward_scaler import RewardScaler, scale_rewards
 from trainers import trainer
 
 

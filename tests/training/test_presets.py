@@ -10,10 +10,10 @@ from gymnasium.envs.mujoco.ant_v5 import AntEnv
 
 import longrein
 from longrein.robots import Go1Walk
-from longrein_cluster.runs.records import Run
-from longrein_policy.shared.storage import Location
-from longrein_training.settings.keys import flat_settings
-from longrein_training.settings.resolve import resolve
+from longrein_base.storage import Location
+from longrein_experiments.runs.records import Run
+from longrein_training.configure.keys import flat_settings
+from longrein_training.configure.resolve import resolve
 from toy_envs import Toy
 
 

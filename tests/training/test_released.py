@@ -13,15 +13,15 @@ import longrein
 import released_depth  # noqa: F401
 import released_envs  # noqa: F401  (A checkpoint may name only a module that is imported already.)
 from commands import FIXTURES
-from longrein_cluster.runs.records import Run
+from longrein_base.storage import Location
 from longrein_cluster.tuning.experiment import _default_folder
 from longrein_cluster.tuning.search import missing_trials
+from longrein_experiments.runs.records import Run
 from longrein_policy.file import read_policy
-from longrein_policy.shared.storage import Location
 from longrein_training import migrations
 from longrein_training.algorithms import ALGORITHMS
+from longrein_training.configure.keys import dotted
 from longrein_training.migrations import Migration, upgrade_arrays
-from longrein_training.settings.keys import dotted
 from trainers import advance, opened, restored, trainer
 
 ADDED_SINCE = r"blow_ups/|envs/(default/|own|\d+/(start|own|earlier_))"  # Arrays that earlier versions lack.

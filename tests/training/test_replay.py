@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from longrein_training.algorithms.sac.device_replay import DeviceReplayBuffer, replay_buffer
+from longrein_training.algorithms.sac.buffer import ReplayBuffer, Transitions
+from longrein_training.algorithms.sac.device_buffer import DeviceReplayBuffer, replay_buffer
 from longrein_training.algorithms.sac.n_step import Steps, n_step_transitions
-from longrein_training.algorithms.sac.replay import ReplayBuffer, Transitions
 from longrein_training.algorithms.sac.reward_scale import AtomRewardScale
 
 GAMMA = 0.9

@@ -6,10 +6,10 @@ import pytest
 
 from longrein import LongreinError
 from longrein_training.algorithms.sac.algorithm import Batch, Features
+from longrein_training.algorithms.sac.buffer import Transitions
 from longrein_training.algorithms.sac.critics import DistributionalCritic, ScalarCritic
 from longrein_training.algorithms.sac.held_noise import HeldNoise
 from longrein_training.algorithms.sac.losses import actor_loss
-from longrein_training.algorithms.sac.replay import Transitions
 from trainers import advance, assert_same_state, saved, trainer
 
 ZEROS = np.zeros((2, 1), np.float32)

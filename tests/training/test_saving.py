@@ -9,9 +9,9 @@ import pytest
 
 import longrein
 import stores
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_policy.file import read_policy
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 from longrein_training import checkpoint as checkpoints
 from longrein_training.checkpoint import Checkpoint, Snapshot
 from policies import random_policy

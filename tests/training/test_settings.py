@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_training.algorithms import ALGORITHMS
-from longrein_training.settings.checks import unread_warnings
-from longrein_training.settings.keys import FIELDS, dotted, flat_settings
-from longrein_training.settings.resolve import resolve, validate
-from longrein_training.settings.sweep import configurations
-from longrein_training.settings.text import read_assignments, read_experiment
+from longrein_training.configure.checks import unread_warnings
+from longrein_training.configure.keys import FIELDS, dotted, flat_settings
+from longrein_training.configure.resolve import resolve, validate
+from longrein_training.configure.sweep import configurations
+from longrein_training.configure.text import read_assignments, read_experiment
 from trainers import settings
 
 ROOT = Path(__file__).parents[2]

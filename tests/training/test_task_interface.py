@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from longrein_base.errors import InputError
 from longrein_cluster.tuning.preflight import check_same_spaces
-from longrein_policy.shared.errors import InputError
 from longrein_training.envs.sources import make_env
 from longrein_training.rollout.play import play
 from trainers import advance, assert_same_state, restored, saved, source_of, trainer

@@ -13,7 +13,7 @@ import pytest
 
 import longrein
 from longrein import InputError, Trainer
-from longrein_policy.shared.storage import Location
+from longrein_base.storage import Location
 from released_envs import Slider
 from toy_envs import Faulty, Reporter, Slow, Toy
 from trainers import assert_same_state, opened

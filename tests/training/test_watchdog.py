@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from longrein_training.watchdog import shown_if_slow
+from longrein_training.health.watchdog import shown_if_slow
 
 pytestmark = pytest.mark.slow
 SCRIPT = """
 import ctypes, sys, time
 import gymnasium, jax
-from longrein_training import watchdog
+from longrein_training.health import watchdog
 from longrein_training.envs.guarded import Guarded
 from longrein_training.envs.spaces import inputs_of
 from toy_envs import Toy

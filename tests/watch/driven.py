@@ -5,8 +5,7 @@ from pathlib import Path
 
 from commands import wait_for
 from evaluation.kit import pendulum_policy
-from longrein_cluster.runs.lock import Hold
-from longrein_cluster.runs.records import Run
+from longrein_base.storage import Location
 from longrein_cluster.tuning.display import Display
 from longrein_cluster.tuning.eval_pool import EvalPool
 from longrein_cluster.tuning.eval_worker import evaluate_policy
@@ -14,12 +13,13 @@ from longrein_cluster.tuning.messages import Report
 from longrein_cluster.tuning.placement import Allocation
 from longrein_cluster.tuning.search import missing_trials
 from longrein_cluster.tuning.supervisor import Supervisor
+from longrein_experiments.runs.lock import Hold
+from longrein_experiments.runs.records import Run
 from longrein_policy.file import to_bytes
-from longrein_policy.shared.storage import Location
 from longrein_training.checkpoint import Snapshot
+from longrein_training.configure.keys import dotted, flat_settings
+from longrein_training.configure.resolve import resolve
 from longrein_training.history import History
-from longrein_training.settings.keys import dotted, flat_settings
-from longrein_training.settings.resolve import resolve
 
 EVALUATE = {"every": 200, "episodes": 2, "videos": 0, "env_kwargs": {"max_episode_steps": 5}}
 

@@ -2,13 +2,13 @@ import pytest
 
 import longrein as api
 from commands import FIXTURES
-from longrein_cluster.report.changes import changes_of
-from longrein_cluster.runs.metrics import read_rows
-from longrein_cluster.runs.records import Run
+from longrein_base.storage import Location
 from longrein_cluster.tuning.objective_check import check_objective, why_missing
 from longrein_cluster.tuning.search import suggested_trials
+from longrein_experiments.report.changes import changes_of
+from longrein_experiments.runs.metrics import read_rows
+from longrein_experiments.runs.records import Run
 from longrein_policy.file import read_policy
-from longrein_policy.shared.storage import Location
 from trainers import settings
 from watch.driven import Driven, launch, new_run
 

@@ -13,14 +13,14 @@ import longrein as api
 from commands import FIXTURES, longrein, wait_for
 from evaluation.kit import by_hand
 from launches import launched
-from longrein_cluster.runs.edits import set_scores_apart
-from longrein_cluster.runs.evaluations import Evaluations, Result
-from longrein_cluster.runs.records import Run
-from longrein_cluster.runs.stored_settings import checkpoint_at
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_cluster.tuning.eval_worker import Outcome
+from longrein_experiments.runs.edits import set_scores_apart
+from longrein_experiments.runs.evaluations import Evaluations, Result
+from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.stored_settings import checkpoint_at
 from longrein_policy.file import read_policy
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 from watch.driven import EVALUATE, Driven, launch, new_run, policy_at, settle
 
 RETURN = "eval/return_mean"

@@ -7,12 +7,12 @@ import pytest
 import longrein as api
 from commands import FIXTURES, longrein, wait_for
 from launches import assert_as_if_unbroken, launched, project, running_past
-from longrein_cluster.runs.records import Run
-from longrein_cluster.tracking.ledger import Ledger, identity
-from longrein_cluster.tracking.processes import _Process, catch_up, tracked
-from longrein_cluster.tracking.to_mlflow import Mlflow
-from longrein_cluster.tracking.uploader import Uploader
-from longrein_policy.shared.storage import Location
+from longrein_base.storage import Location
+from longrein_experiments.runs.records import Run
+from longrein_experiments.tracking.ledger import Ledger, identity
+from longrein_experiments.tracking.processes import _Process, catch_up, tracked
+from longrein_experiments.tracking.to_mlflow import Mlflow
+from longrein_experiments.tracking.uploader import Uploader
 from watch.driven import EVALUATE, Driven, launch, new_run, settle
 from watch.trackers import wandb_runs
 
@@ -72,7 +72,7 @@ def test_a_tracker_that_hangs_is_left_behind_and_a_resume_sends_the_rest(
     tmp_path, server, experiment, monkeypatch, capsys
 ):
     Driven(launch(run := new_run(tmp_path / "walk", track=["mlflow"]))).reach(800)
-    monkeypatch.setattr("longrein_cluster.tracking.processes._AFTER_TRAINING_SECONDS", 0.1)
+    monkeypatch.setattr("longrein_experiments.tracking.processes._AFTER_TRAINING_SECONDS", 0.1)
     monkeypatch.setattr(server.link, "delay", 3600)
     before = server.link.requests
     with tracked(run):

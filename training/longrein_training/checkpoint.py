@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
+from longrein_base.storage import Location, MissingFileError, is_litter
 from longrein_policy.file import from_bytes, to_bytes
-from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location, MissingFileError, is_litter
 from longrein_training.migrations import FORMAT_VERSION, Flat, upgrade_arrays, upgrade_settings
 
 MANIFEST, POLICY = "checkpoint.json", "policy.safetensors"

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from longrein_policy.layers import Array
-from longrein_training.rollout.metrics import Total, Totals, add_totals, means
+from longrein_base.arrays import Array
+from longrein_training.metrics import Total, Totals, add_totals, means
 from longrein_training.state import Subtree, flatten
 
 Row = dict[str, float]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_training.settings.schema import Settings
 
 _FACTOR = 1.5

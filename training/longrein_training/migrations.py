@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 
 Flat = dict[str, Any]  # Settings by dotted key.
 Arrays = Mapping[str, Array]

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from longrein_base.errors import InputError
 from longrein_policy.inputs import Input
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError
 from longrein_training.envs.interface import EnvSpec
 from longrein_training.envs.spaces import members
 from longrein_training.settings.schema import DEFAULT_CONV, Settings

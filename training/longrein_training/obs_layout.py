@@ -6,9 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from longrein_base.arrays import AnyArray, Array
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array
-from longrein_training.envs.interface import AnyArray
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,21 +10,22 @@ from typing import SupportsFloat
 
 import numpy as np
 
+from longrein_base.errors import DivergedError, LongreinError
+from longrein_base.redaction import redacted_text
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import DivergedError, LongreinError
-from longrein_policy.shared.redaction import redacted_text
 from longrein_training import process
 from longrein_training.checkpoint import Checkpoint, Snapshot, source_file
+from longrein_training.configure.keys import flat_settings
 from longrein_training.engines import open_engine
-from longrein_training.envs.health import OVERFLOW_METRIC
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source
+from longrein_training.health.rule import OVERFLOW_METRIC
 from longrein_training.history import History, Row, is_row_due
 from longrein_training.identity import Task, changes_between, identify_anew
 from longrein_training.identity.code import as_imported
 from longrein_training.identity.stored import task_of
 from longrein_training.learning_rate import LearningRate
-from longrein_training.rollout.metrics import (
+from longrein_training.metrics import (
     ENV_PREFIX,
     LIMIT_WARNING,
     MetricNames,
@@ -33,7 +34,6 @@ from longrein_training.rollout.metrics import (
     column_of,
     means,
 )
-from longrein_training.settings.keys import flat_settings
 from longrein_training.state import Subtree
 from longrein_training.streams import seed_global_generators
 from longrein_training.trial_spec import make_trial_spec

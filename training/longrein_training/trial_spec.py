@@ -10,15 +10,16 @@ from itertools import pairwise
 import numpy as np
 import psutil
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError, missing_extra
 from longrein_policy.file import MAX_BYTES
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.history import stack_episode
 from longrein_policy.images import Encoder, conv_layers, image_layout
 from longrein_policy.inputs import Input, Normalizer, encode
-from longrein_policy.layers import Array, Conv, Layer, convolved_sides
+from longrein_policy.layers import Conv, Layer, convolved_sides
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import probe_observations
-from longrein_policy.shared.errors import InputError, missing_extra
 from longrein_training.algorithms import ALGORITHMS, algorithms_that
 from longrein_training.envs.interface import EnvSpec
 from longrein_training.obs_groups import actor_groups, chosen_groups, groups_for, with_chosen_images

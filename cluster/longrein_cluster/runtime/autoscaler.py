@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from longrein_cluster.runtime.console import say
 from longrein_cluster.runtime.nodes import describe, live_nodes
+from longrein_experiments.console import say
 
 _POLL_SECONDS = 0.5
 _REMINDER_SECONDS = 120

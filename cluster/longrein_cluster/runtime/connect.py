@@ -12,10 +12,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from longrein_cluster.runtime.console import say
+from longrein_base.errors import InputError, LongreinError
+from longrein_base.storage import Location
 from longrein_cluster.runtime.head import LOCAL_ONLY, PROXY_SHIELD, embedded_head
-from longrein_policy.shared.errors import InputError, LongreinError
-from longrein_policy.shared.storage import Location
+from longrein_experiments.console import say
 
 # What the command knows of the storage and a joined cluster's workers may not. The name of a profile or of a file
 # means nothing on another machine, and would only override the workers' own credentials.

@@ -19,8 +19,8 @@ from typing import IO
 
 import psutil
 
-from longrein_cluster.runtime.console import say
-from longrein_policy.shared.errors import LongreinError
+from longrein_base.errors import LongreinError
+from longrein_experiments.console import say
 from longrein_training.process import usable_cpus
 
 # A Ray head asks the clouds' metadata addresses where it runs. No setting stops that, but it obeys a proxy.

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 
 _APPLE_CHIP = re.compile(r"accelerator_type:M\d(-(Pro|Max|Ultra))?", re.IGNORECASE)  # Not NVIDIA's M40 or M60.
 

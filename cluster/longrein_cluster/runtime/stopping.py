@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from longrein_cluster.runtime.signals import on_stop_signal
-from longrein_policy.shared.errors import Interrupted
+from longrein_base.errors import Interrupted
+from longrein_experiments.signals import on_stop_signal
 
 DEADLINE_SECONDS = 25  # Kubernetes and Slurm allow 30 by default.
 _CLEANUP_SECONDS = 4

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from longrein_cluster.runtime.console import say
+from longrein_base.errors import InputError
 from longrein_cluster.runtime.nodes import Node
 from longrein_cluster.tuning.placement import Allocation, gpus_to_use
-from longrein_policy.shared.errors import InputError
+from longrein_experiments.console import say
 from longrein_training.engines.rllib.options import passed_options
 from longrein_training.settings.schema import Settings
 

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from longrein_training.watchdog import HANG
+from longrein_training.health.watchdog import HANG
 
 _FORWARDED = re.compile(r"\(\w+ (pid=[^)]+)\) (.*)")
 _COLOUR = re.compile(r"\x1b\[\d+m")

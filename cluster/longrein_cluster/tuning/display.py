@@ -8,9 +8,9 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from longrein_cluster.runs.objective import DEFAULT, Objective
-from longrein_cluster.runs.records import Trial
-from longrein_cluster.runtime.console import printable, say, terminal
+from longrein_experiments.console import printable, say, terminal
+from longrein_experiments.runs.objective import DEFAULT, Objective
+from longrein_experiments.runs.records import Trial
 
 _LINE_SECONDS = 10
 

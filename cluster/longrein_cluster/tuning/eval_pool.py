@@ -10,10 +10,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from longrein_cluster.runs.evaluations import Result
+from longrein_base.storage import Location
 from longrein_cluster.runtime.nodes import node_of
 from longrein_cluster.tuning.eval_worker import EvalWorker, Outcome
-from longrein_policy.shared.storage import Location
+from longrein_experiments.runs.evaluations import Result
 from longrein_training.process import NO_GPU
 from longrein_training.settings.schema import Settings
 
@@ -82,7 +82,7 @@ class EvalPool:
         from ray._private.state import available_resources_per_node
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        from longrein_cluster.evaluation.worker import WORKER_VARIABLES  # It loads the renderers.
+        from longrein_experiments.evaluation.worker import WORKER_VARIABLES  # It loads the renderers.
 
         free = available_resources_per_node()
         nodes = {node["NodeID"]: node_of(node["Resources"]) for node in ray.nodes() if node["Alive"]}

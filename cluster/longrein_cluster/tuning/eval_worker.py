@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from longrein_cluster.runs.evaluations import Result, Video
-from longrein_cluster.runs.objective import EVAL_PREFIX
-from longrein_policy.shared.errors import LongreinError
-from longrein_policy.shared.storage import Location
-from longrein_training import watchdog
+from longrein_base.errors import LongreinError
+from longrein_base.storage import Location
+from longrein_experiments.runs.evaluations import Result, Video
+from longrein_experiments.runs.objective import EVAL_PREFIX
+from longrein_training.health import watchdog
 from longrein_training.settings.fields import seconds
 from longrein_training.settings.schema import Settings
 
@@ -43,10 +43,10 @@ class EvalWorker:
 
 def _played(policy: Location, settings: Settings, scratch: Path) -> Outcome:
     # The driver needs only `Outcome`, and these load the renderers.
-    from longrein_cluster.evaluation.folder import Folder
-    from longrein_cluster.evaluation.scores import check_health, summarize
-    from longrein_cluster.evaluation.targets import load_targets
-    from longrein_cluster.evaluation.worker import play_batch
+    from longrein_experiments.evaluation.folder import Folder
+    from longrein_experiments.evaluation.scores import check_health, summarize
+    from longrein_experiments.evaluation.targets import load_targets
+    from longrein_experiments.evaluation.worker import play_batch
 
     asked, location = settings.evaluate, Location.parse(scratch)
     sources = [("The policy", policy)]

@@ -13,36 +13,36 @@ from typing import Any
 
 import yaml
 
-from longrein_cluster.runs.best import choose_anew, rescore
-from longrein_cluster.runs.checkpoints import good_checkpoints
-from longrein_cluster.runs.edits import set_scores_apart, task_changes
-from longrein_cluster.runs.lock import LOCK_FILE, Hold, holding
-from longrein_cluster.runs.metrics import read_rows, repair_metrics
-from longrein_cluster.runs.ranking import scores_of
-from longrein_cluster.runs.records import RUN_FILE, SETTINGS_FILE, Run, Trial
-from longrein_cluster.runs.sources import Pathlike
-from longrein_cluster.runs.stages import LISTS_STAGES
-from longrein_cluster.runs.status import RunStatus, status
-from longrein_cluster.runs.stored_settings import load_sources, read_policies
+from longrein_base.errors import InputError, Interrupted, LongreinError
+from longrein_base.redaction import redacted
+from longrein_base.storage import Location, concurrently
 from longrein_cluster.runtime.connect import check_lasting, starts_own_ray
-from longrein_cluster.runtime.console import say
-from longrein_cluster.tracking.ledger import FOLDER as TRACKING
-from longrein_cluster.tracking.processes import catch_up, tracked
 from longrein_cluster.tuning.launch import launch
 from longrein_cluster.tuning.objective_check import why_missing
 from longrein_cluster.tuning.placement import will_have_gpu
 from longrein_cluster.tuning.preflight import check_same_request, check_same_spaces, check_trials, checked_changes
 from longrein_cluster.tuning.search import left_to_suggest, missing_trials
+from longrein_experiments.console import say
+from longrein_experiments.runs.best import choose_anew, rescore
+from longrein_experiments.runs.checkpoints import good_checkpoints
+from longrein_experiments.runs.edits import set_scores_apart, task_changes
+from longrein_experiments.runs.lock import LOCK_FILE, Hold, holding
+from longrein_experiments.runs.metrics import read_rows, repair_metrics
+from longrein_experiments.runs.ranking import scores_of
+from longrein_experiments.runs.records import RUN_FILE, SETTINGS_FILE, Run, Trial
+from longrein_experiments.runs.sources import Pathlike
+from longrein_experiments.runs.stages import LISTS_STAGES
+from longrein_experiments.runs.status import RunStatus, status
+from longrein_experiments.runs.stored_settings import load_sources, read_policies
+from longrein_experiments.tracking.ledger import FOLDER as TRACKING
+from longrein_experiments.tracking.processes import catch_up, tracked
 from longrein_policy.file import save_policy
-from longrein_policy.shared.errors import InputError, Interrupted, LongreinError
-from longrein_policy.shared.redaction import redacted
-from longrein_policy.shared.storage import Location, concurrently
 from longrein_training.checkpoint import POLICY
+from longrein_training.configure.checks import unread_warnings, why_unread
+from longrein_training.configure.keys import dotted, flat_settings, nested
+from longrein_training.configure.resolve import parse, resolve
+from longrein_training.configure.text import read_experiment
 from longrein_training.migrations import Flat, first_key
-from longrein_training.settings.checks import unread_warnings, why_unread
-from longrein_training.settings.keys import dotted, flat_settings, nested
-from longrein_training.settings.resolve import parse, resolve
-from longrein_training.settings.text import read_experiment
 from longrein_training.trial_spec import TrialSpec, describe_init_from
 
 _LIBRARIES = ("longrein", "ray", "jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "mujoco")

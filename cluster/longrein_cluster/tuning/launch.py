@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from longrein_cluster.runs.lock import Hold
-from longrein_cluster.runs.records import RUN_FILE, Run, Trial
+from longrein_base.errors import InputError, Interrupted, LongreinError
+from longrein_base.storage import Location, StorageError, is_disk_full
 from longrein_cluster.runtime.autoscaler import has_autoscaler, wait_for_node
 from longrein_cluster.runtime.connect import connect
-from longrein_cluster.runtime.console import chatter_to, say
 from longrein_cluster.runtime.nodes import check_shared, describe, free_cpus, live_nodes
 from longrein_cluster.runtime.stopping import graceful_stop
 from longrein_cluster.tuning.bundles import allocate_rllib
@@ -21,8 +20,9 @@ from longrein_cluster.tuning.eval_pool import EvalPool, pool_size
 from longrein_cluster.tuning.placement import Allocation, allocate, bring_up_node
 from longrein_cluster.tuning.search import left_to_suggest
 from longrein_cluster.tuning.supervisor import Supervisor
-from longrein_policy.shared.errors import InputError, Interrupted, LongreinError
-from longrein_policy.shared.storage import Location, StorageError, is_disk_full
+from longrein_experiments.console import chatter_to, say
+from longrein_experiments.runs.lock import Hold
+from longrein_experiments.runs.records import RUN_FILE, Run, Trial
 from longrein_training.envs.loading import is_local
 from longrein_training.trial_spec import TrialSpec
 

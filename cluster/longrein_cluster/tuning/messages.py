@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from longrein_cluster.runs.evaluations import Evaluations
-from longrein_policy.shared.storage import Location
+from longrein_base.storage import Location
+from longrein_experiments.runs.evaluations import Evaluations
 from longrein_training.history import Row
 from longrein_training.settings.schema import Settings
 

@@ -3,11 +3,11 @@
 import difflib
 from collections.abc import Sequence
 
-from longrein_cluster.runs.objective import EVAL_PREFIX, Objective
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
+from longrein_experiments.runs.objective import EVAL_PREFIX, Objective
 from longrein_training.history import Row
+from longrein_training.metrics import ENV_PREFIX
 from longrein_training.rollout.episodes import RECENT_EPISODES
-from longrein_training.rollout.metrics import ENV_PREFIX
 from longrein_training.settings.schema import Settings
 
 # An algorithm or an environment may have others, so only a name that is nearly one of these is refused.

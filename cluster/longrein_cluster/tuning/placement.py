@@ -4,12 +4,12 @@ import math
 import shlex
 from dataclasses import dataclass, field
 
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_cluster.runtime.autoscaler import has_autoscaler, is_up, wait_for_node
 from longrein_cluster.runtime.connect import connect, starts_own_ray
-from longrein_cluster.runtime.console import say
 from longrein_cluster.runtime.nodes import Node, describe, live_nodes
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
+from longrein_experiments.console import say
 from longrein_training import process
 from longrein_training.migrations import Flat
 from longrein_training.settings.schema import MAX_AUTO_CPUS, ResourceSettings, Settings

@@ -4,25 +4,25 @@ import json
 import shlex
 from collections.abc import Mapping
 
-from longrein_cluster.runs.records import PRESET_KEYS, Run, Trial
-from longrein_cluster.tracking.processes import check_installed
+from longrein_base.errors import InputError
+from longrein_base.redaction import redacted
 from longrein_cluster.tuning.objective_check import check_objective
+from longrein_experiments.runs.records import PRESET_KEYS, Run, Trial
+from longrein_experiments.tracking.processes import check_installed
 from longrein_policy.heads import BoxHead
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.redaction import redacted
+from longrein_training.configure.changes import check_changeable, differences
+from longrein_training.configure.keys import FIELDS, FIXED, flat_settings
+from longrein_training.configure.resolve import resolve, validate
+from longrein_training.configure.sweep import axes, configurations
 from longrein_training.envs.importable import check_importable_env
 from longrein_training.envs.interface import EnvRequest, EnvSpec
 from longrein_training.envs.sources import env_source, make_env
+from longrein_training.health.watchdog import shown_if_slow
 from longrein_training.migrations import Flat
-from longrein_training.settings.changes import check_changeable, differences
 from longrein_training.settings.fields import seconds
-from longrein_training.settings.keys import FIELDS, FIXED, flat_settings
-from longrein_training.settings.resolve import resolve, validate
 from longrein_training.settings.schema import Settings
-from longrein_training.settings.sweep import axes, configurations
 from longrein_training.trial_spec import TrialSpec, make_trial_spec
-from longrein_training.watchdog import shown_if_slow
 
 
 def check_trials(run: Run, sources: Mapping[str, Policy]) -> list[TrialSpec]:

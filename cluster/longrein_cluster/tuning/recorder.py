@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from longrein_cluster.runs.background import Background
-from longrein_cluster.runs.best import offer_checkpoints, offer_evaluated
-from longrein_cluster.runs.lock import Hold
-from longrein_cluster.runs.metrics import MetricFiles
-from longrein_cluster.runs.records import Run, State, Trial
-from longrein_cluster.runs.store import CheckpointStore
+from longrein_base.errors import LongreinError
+from longrein_base.storage import Location, StorageError
 from longrein_cluster.tuning.display import Display, format_return, summary
 from longrein_cluster.tuning.eval_worker import Outcome
-from longrein_policy.shared.errors import LongreinError
-from longrein_policy.shared.storage import Location, StorageError
+from longrein_experiments.runs.background import Background
+from longrein_experiments.runs.best import offer_checkpoints, offer_evaluated
+from longrein_experiments.runs.lock import Hold
+from longrein_experiments.runs.metrics import MetricFiles
+from longrein_experiments.runs.records import Run, State, Trial
+from longrein_experiments.runs.store import CheckpointStore
 from longrein_training.checkpoint import Checkpoint
 
 _RECORD_SECONDS = 2

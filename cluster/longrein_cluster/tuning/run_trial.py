@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from longrein_cluster.runs.objective import Objective
-from longrein_cluster.runs.stored_settings import read_policies
+from longrein_base.errors import LongreinError, ProcessLostError
+from longrein_base.redaction import redacted_text
+from longrein_base.storage import StorageError, is_disk_full
 from longrein_cluster.tuning.crashes import start_marker
 from longrein_cluster.tuning.messages import Assignment, Failure, Report
 from longrein_cluster.tuning.trainable import Trainable
+from longrein_experiments.runs.objective import Objective
+from longrein_experiments.runs.stored_settings import read_policies
 from longrein_policy.file import to_bytes
-from longrein_policy.shared.errors import LongreinError, ProcessLostError
-from longrein_policy.shared.redaction import redacted_text
-from longrein_policy.shared.storage import StorageError, is_disk_full
-from longrein_training import watchdog
 from longrein_training.checkpoint import Checkpoint
+from longrein_training.health import watchdog
 from longrein_training.history import Row
 from longrein_training.settings.fields import seconds
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 from typing import Any
 
-from longrein_cluster.runs.objective import Objective
-from longrein_cluster.runs.ranking import by_configuration, scores_of
-from longrein_cluster.runs.records import Run, Trial
-from longrein_policy.shared.redaction import redacted
+from longrein_base.redaction import redacted
+from longrein_experiments.runs.objective import Objective
+from longrein_experiments.runs.ranking import by_configuration, scores_of
+from longrein_experiments.runs.records import Run, Trial
+from longrein_training.configure.keys import flat_settings
+from longrein_training.configure.sweep import Axis, axes, configurations
 from longrein_training.migrations import Flat
-from longrein_training.settings.keys import flat_settings
-from longrein_training.settings.sweep import Axis, axes, configurations
 
 _RUNG_FRACTIONS = (1 / 8, 1 / 4, 1 / 2)
 _MOST_ATTEMPTS = 1000

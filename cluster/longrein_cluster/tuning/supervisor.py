@@ -8,11 +8,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from longrein_cluster.runs.evaluations import Evaluations, with_results
-from longrein_cluster.runs.lock import Hold
-from longrein_cluster.runs.metrics import reopen_metrics
-from longrein_cluster.runs.records import Run, State, Trial
-from longrein_cluster.runs.rungs import undecided_rungs
+from longrein_base.errors import DivergedError
+from longrein_base.storage import StorageError, is_disk_full
 from longrein_cluster.tuning.crashes import crash_traceback
 from longrein_cluster.tuning.display import Display
 from longrein_cluster.tuning.eval_pool import EvalPool
@@ -22,8 +19,11 @@ from longrein_cluster.tuning.objective_check import why_missing
 from longrein_cluster.tuning.placement import Allocation, waiting_advice
 from longrein_cluster.tuning.recorder import Attempt, Recorder
 from longrein_cluster.tuning.search import falls_behind, rungs, suggested_trials
-from longrein_policy.shared.errors import DivergedError
-from longrein_policy.shared.storage import StorageError, is_disk_full
+from longrein_experiments.runs.evaluations import Evaluations, with_results
+from longrein_experiments.runs.lock import Hold
+from longrein_experiments.runs.metrics import reopen_metrics
+from longrein_experiments.runs.records import Run, State, Trial
+from longrein_experiments.runs.rungs import undecided_rungs
 from longrein_training.settings.schema import Settings
 
 _PATIENCE_SECONDS = 30

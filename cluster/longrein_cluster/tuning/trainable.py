@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray import tune
 
-from longrein_cluster.runs.stored_settings import load_sources
-from longrein_cluster.runtime.console import say
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
+from longrein_experiments.console import say
+from longrein_experiments.runs.stored_settings import load_sources
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 from longrein_training import process
 from longrein_training.algorithms import ALGORITHMS
 from longrein_training.checkpoint import Checkpoint
+from longrein_training.configure.checks import unread_warnings
+from longrein_training.configure.keys import dotted, flat_settings
+from longrein_training.configure.resolve import resolve, validate
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.migrations import upgrade_settings
-from longrein_training.settings.checks import unread_warnings
 from longrein_training.settings.fields import seconds
-from longrein_training.settings.keys import dotted, flat_settings
-from longrein_training.settings.resolve import resolve, validate
 from longrein_training.settings.schema import Settings
 from longrein_training.settings.watching import RUN_ONLY
 

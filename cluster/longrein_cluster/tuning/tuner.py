@@ -11,11 +11,11 @@ from ray.air.execution._internal.actor_manager import RayActorManager
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from ray.tune.search import Searcher
 
-from longrein_cluster.runs.records import TUNE_FOLDER
 from longrein_cluster.runtime.connect import environment
 from longrein_cluster.tuning.messages import Failure
 from longrein_cluster.tuning.run_trial import RunTrial
 from longrein_cluster.tuning.supervisor import Supervisor
+from longrein_experiments.runs.records import TUNE_FOLDER
 
 _TUNE_ENVIRONMENT = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # Environments find their modules and assets from the working folder.

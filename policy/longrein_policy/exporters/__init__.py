@@ -5,9 +5,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import PurePosixPath
 
+from longrein_base.errors import InputError, missing_extra
+from longrein_base.storage import Location
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError, missing_extra
-from longrein_policy.shared.storage import Location
 
 # Extension: the module that writes and checks it, the extra that it needs, and that extra's packages.
 # The module has `to_bytes`, or `to_files` if the format has several files.

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError, LongreinError
 from longrein_policy.exporters.summary import summarize
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
 from longrein_policy.probes import check_actions
-from longrein_policy.shared.errors import InputError, LongreinError
 
 GUARD = "longrein_guard"  # Begins the name of each ONNX node that replaces a result for an unusable observation.
 

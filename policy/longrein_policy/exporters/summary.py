@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.redaction import redacted
 from longrein_policy.file import describe, version_of
 from longrein_policy.heads import BoxHead, ChoiceHead, Head
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Activation, Array, Conv, Dense, Layer, Recurrent
+from longrein_policy.layers import Activation, Conv, Dense, Layer, Recurrent
 from longrein_policy.policy import Policy
 from longrein_policy.robot import Actuator, Part, observation_parts
-from longrein_policy.shared.redaction import redacted
 
 
 def summarize(policy: Policy) -> dict[str, Any]:

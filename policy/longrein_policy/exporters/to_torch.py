@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from longrein_base.arrays import Array
 from longrein_policy.exporters.signature import check_graph, example, invalid_action, metadata, names, one_hot_table
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
-from longrein_policy.layers import GRU, LSTM, Activation, Array, Conv, Dense, LayerNorm
+from longrein_policy.layers import GRU, LSTM, Activation, Conv, Dense, LayerNorm
 from longrein_policy.policy import Policy
 
 Tensor = Any

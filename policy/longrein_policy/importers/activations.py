@@ -2,8 +2,8 @@
 
 import math
 
+from longrein_base.errors import InputError, did_you_mean
 from longrein_policy.layers import ACTIVATIONS, Activation, Layer
-from longrein_policy.shared.errors import InputError, did_you_mean
 
 # Keys are in lower case, without underscores. None is the identity.
 _NAMES = {name.replace("_", ""): name for name in ACTIVATIONS} | {

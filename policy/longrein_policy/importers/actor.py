@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.errors import LongreinError
+from longrein_base.storage import Location
 from longrein_policy.heads import BoxHead, ChoiceHead, Head
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.normalizers import read_normalizer
@@ -17,8 +19,6 @@ from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.layers import Conv, Dense, Layer, Recurrent, output_width
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.robot import Robot
-from longrein_policy.shared.errors import LongreinError
-from longrein_policy.shared.storage import Location
 
 
 @dataclass(frozen=True)

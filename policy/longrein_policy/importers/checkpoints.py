@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_policy.importers.actor import Actor, complete
 from longrein_policy.importers.conversion import Conversion, ConversionError
 from longrein_policy.importers.options import DescribeEnv, ImportOptions, flag, with_options
@@ -29,8 +31,6 @@ from longrein_policy.importers.tools import (
 )
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import verify, with_own_probes
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 
 
 class Importer(Protocol):

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_policy.importers.activations import activation_layers, is_activation
 from longrein_policy.importers.options import ImportOptions
 from longrein_policy.importers.readers.files import read_settings
 from longrein_policy.importers.readers.trees import fields_of, walk
 from longrein_policy.layers import Layer
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 
 
 class ConversionError(InputError):

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_policy.importers.readers.files import read_settings, reading
 from longrein_policy.importers.readers.trees import fields_of
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 
 Moments = tuple[Array, Array]  # Mean, and deviation with the tool's epsilon in it.
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError, did_you_mean
+from longrein_base.redaction import redacted
 from longrein_policy.heads import Head
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError, did_you_mean
-from longrein_policy.shared.redaction import redacted
 
 # An environment's inputs, action head and control period, from its id.
 DescribeEnv = Callable[[str], tuple[tuple[Input, ...], Head, float | None]]

@@ -7,13 +7,13 @@ import zipfile
 from contextlib import suppress
 from typing import Any
 
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_policy.file import MAX_BYTES, is_policy_file
 from longrein_policy.importers.ordering import natural_key, step_in
 from longrein_policy.importers.readers import orbax
 from longrein_policy.importers.readers.files import DAMAGED, START_BYTES, read_file, reader_for, reading
 from longrein_policy.importers.tools import rllib
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 
 _MAX_ENTRIES = 50_000
 _MAX_DEPTH = 10

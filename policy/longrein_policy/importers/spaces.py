@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_policy.heads import BoxHead, ChoiceHead, Head
 from longrein_policy.importers.readers.files import read_npy
 from longrein_policy.importers.readers.trees import Unreadable, fields_of, kind_of
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array, whole_numbers
-from longrein_policy.shared.errors import InputError
+from longrein_policy.layers import whole_numbers
 
 _MAX_WIDTH = 2**20
 

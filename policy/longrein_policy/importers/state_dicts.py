@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.trees import fields_of
-from longrein_policy.layers import GRU, LSTM, Array, Dense, Layer, LayerNorm
+from longrein_policy.layers import GRU, LSTM, Dense, Layer, LayerNorm
 
 # The prefixes that torch.compile and DistributedDataParallel add.
 _WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+|(?<=\.)_orig_mod\.")

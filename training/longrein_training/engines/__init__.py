@@ -5,11 +5,11 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Protocol, SupportsFloat
 
 if TYPE_CHECKING:
-    from longrein_policy.layers import Array
+    from longrein_base.arrays import Array
     from longrein_policy.policy import Policy
     from longrein_training.envs.interface import EnvRequest, EnvSource
-    from longrein_training.rollout.divergence import Divergences
-    from longrein_training.rollout.metrics import Totals
+    from longrein_training.health.divergences import Divergences
+    from longrein_training.metrics import Totals
     from longrein_training.trial_spec import TrialSpec
 
 ENGINES = {"jax": f"{__name__}.jax:JaxEngine", "rllib": f"{__name__}.rllib.engine:RllibEngine"}

@@ -8,19 +8,19 @@ from typing import Any, SupportsFloat
 import jax
 from threadpoolctl import ThreadpoolController
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_policy.policy import Policy
 from longrein_training.algorithms import ALGORITHMS
 from longrein_training.devices import Devices
 from longrein_training.envs.interface import EnvRequest, EnvSource
-from longrein_training.envs.user_code import user_code
-from longrein_training.rollout.divergence import Divergences
+from longrein_training.health.divergences import Divergences
+from longrein_training.metrics import Totals
 from longrein_training.rollout.frames import FrameStore
-from longrein_training.rollout.metrics import Totals
 from longrein_training.rollout.monitor import Monitor
 from longrein_training.state import Subtree, flatten, unflatten
 from longrein_training.streams import Stream, stream
 from longrein_training.trial_spec import TrialSpec
+from longrein_training.user_code import user_code
 
 
 class JaxEngine:

@@ -14,11 +14,11 @@ from weakref import WeakKeyDictionary
 import gymnasium
 import mujoco
 
-from longrein_policy.shared.errors import LongreinError
+from longrein_base.errors import LongreinError
 from longrein_training import process
-from longrein_training.envs.health import instability
 from longrein_training.envs.own_state import OwnState
-from longrein_training.envs.user_code import user_code
+from longrein_training.health.rule import instability
+from longrein_training.user_code import user_code
 
 _EPISODES, _STEPS, _SECONDS = 4, 5, 1.0
 

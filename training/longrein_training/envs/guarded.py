@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from longrein_base.arrays import Array
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array
-from longrein_training.envs.health import DivergedEpisode, instability, is_finite, may_skip, not_finite, raised
+from longrein_training.health.rule import DivergedEpisode, instability, is_finite, may_skip, not_finite, raised
 
 MAX_KEPT_ACTIONS = 20_000
 _FLOAT32 = np.dtype(np.float32)

@@ -7,7 +7,7 @@ from functools import cache
 
 import gymnasium
 
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_training.envs.loading import module_name
 from longrein_training.envs.mjx.playground import PREFIX
 

@@ -3,22 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol
 
 import numpy as np
 
+from longrein_base.arrays import AnyArray, Array
 from longrein_policy.heads import Head
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array
 from longrein_policy.robot import Robot
-from longrein_training.envs.health import DivergedEpisode
-from longrein_training.rollout.metrics import Totals
+from longrein_training.health.rule import DivergedEpisode
+from longrein_training.metrics import Totals
 from longrein_training.settings.schema import Settings
 
 if TYPE_CHECKING:
     import jax
 
-AnyArray = TypeVar("AnyArray", Array, "jax.Array")  # For code that works on the host and in a compiled function.
 EnvMaker = Callable[..., object]  # A user's class or function, which takes the `env_kwargs`.
 ActorState = tuple[Any, Any]  # The hidden state and the earlier frames, each [env, size].
 

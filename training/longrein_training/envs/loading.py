@@ -14,13 +14,13 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from longrein_policy.shared.errors import InputError, did_you_mean, missing_extra
+from longrein_base.errors import InputError, did_you_mean, missing_extra
 from longrein_training import process
-from longrein_training.envs.health import instability
 from longrein_training.envs.interface import EnvMaker
 from longrein_training.envs.mjx import playground
 from longrein_training.envs.mujoco.task import MujocoTask
-from longrein_training.envs.user_code import user_code
+from longrein_training.health.rule import instability
+from longrein_training.user_code import user_code
 
 Env = gymnasium.Env[Any, Any]
 _QUOTED = re.compile(r"true|false|[-+]?[\d.][\d._e+-]*", re.IGNORECASE)  # As text, even "false" would count as true.

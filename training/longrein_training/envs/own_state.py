@@ -27,8 +27,8 @@ import gymnasium
 import mujoco
 import numpy as np
 
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_training.envs import plain_data
 from longrein_training.envs.mujoco.task import MujocoTask
 from longrein_training.envs.plain_data import GENERATORS, SCALARS, Codec, Json, NotPlainError, is_own, is_record

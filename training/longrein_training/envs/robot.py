@@ -12,11 +12,11 @@ import mujoco
 import numpy as np
 from gymnasium.spaces import Box
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_policy.robot import Actuator, Robot
 from longrein_training import process
-from longrein_training.envs.health import instability
 from longrein_training.envs.loading import Env
+from longrein_training.health.rule import instability
 
 _HOLD = 5  # Steps for each trial action, so that one which the task delays by up to four arrives.
 _EPISODE_STARTS = (0, 4 * _HOLD, 6 * _HOLD)  # Several, as a task may draw a new offset for each episode.

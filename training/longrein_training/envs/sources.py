@@ -5,8 +5,8 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.redaction import redacting_errors
+from longrein_base.errors import InputError
+from longrein_base.redaction import redacting_errors
 from longrein_training.envs.interface import EnvMaker, EnvRequest, EnvSource
 from longrein_training.envs.loading import Env, load
 from longrein_training.envs.mjx import source as mjx_source

@@ -8,13 +8,13 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from longrein_base.errors import InputError, did_you_mean
 from longrein_policy.heads import BoxHead, ChoiceHead, Head, Squash
 from longrein_policy.images import image_layout
 from longrein_policy.inputs import Input
-from longrein_policy.shared.errors import InputError, did_you_mean
+from longrein_training.configure.keys import sources
 from longrein_training.envs.control_period import control_period
 from longrein_training.envs.interface import EnvSpec
-from longrein_training.settings.keys import sources
 from longrein_training.settings.schema import Settings
 
 _IMAGE_SIDE = 16

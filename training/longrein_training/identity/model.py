@@ -7,7 +7,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 
 MODEL = "model "
 _FIELDS = re.compile(

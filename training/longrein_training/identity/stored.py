@@ -6,10 +6,10 @@ from pathlib import Path
 
 from longrein_policy.file import read_policy
 from longrein_training.checkpoint import Checkpoint
+from longrein_training.configure.keys import nested
 from longrein_training.envs.loading import module_name
 from longrein_training.identity import Task, identify_arguments
 from longrein_training.identity.code import CODE
-from longrein_training.settings.keys import nested
 
 
 def task_of(checkpoint: Checkpoint, env: str) -> Task:

@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from longrein_base.arrays import AnyArray, Array
 from longrein_policy.heads import ChoiceHead, Head
-from longrein_policy.layers import Array
-from longrein_training.envs.interface import AnyArray
 from longrein_training.nn.modules import Params
 
 _LOG_STD_LIMITS = (-10.0, 2.0)

@@ -5,12 +5,13 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from longrein_policy.layers import Array, Dense
+from longrein_base.arrays import Array
+from longrein_policy.layers import Dense
 from longrein_policy.policy import Policy
-from longrein_training.nn.ignored_inputs import ignoring, is_ignored
 from longrein_training.nn.modules import Network, Params
 from longrein_training.nn.normalizers import ObsNormalizer, RunningMeanStd
 from longrein_training.nn.policy_layers import to_policy_layers
+from longrein_training.obs.ignored_inputs import ignoring, is_ignored
 from longrein_training.trial_spec import TrialSpec
 
 

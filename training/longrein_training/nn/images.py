@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from longrein_base.arrays import Array
 from longrein_policy.images import image_layout
-from longrein_policy.layers import Array
 from longrein_training.envs.interface import Rollout
 from longrein_training.nn.normalizers import ObsNormalizer
 from longrein_training.rollout.frames import FrameStore

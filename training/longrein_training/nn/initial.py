@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from longrein_policy.layers import GRU, LSTM, Activation, Array, Dense, Layer, LayerNorm
+from longrein_base.arrays import Array
+from longrein_policy.layers import GRU, LSTM, Activation, Dense, Layer, LayerNorm
 from longrein_training.settings.schema import NetworkSettings
 from longrein_training.trial_spec import TrialSpec
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from longrein_base.arrays import Array
 from longrein_policy import layers as file
-from longrein_policy.layers import Array
 
 Params = dict[str, Any]  # A tree of arrays, as Flax keeps them: {"layers_0": {"kernel": ..., "bias": ...}, ...}
 

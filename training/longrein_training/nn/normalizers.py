@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from longrein_base.arrays import AnyArray, Array
 from longrein_policy.inputs import Normalizer
-from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
-from longrein_training.envs.interface import AnyArray
-from longrein_training.nn.ignored_inputs import is_ignored
+from longrein_training.obs.ignored_inputs import is_ignored
 from longrein_training.rollout.frames import FrameStore
 from longrein_training.rollout.monitor import Monitor
 from longrein_training.trial_spec import TrialSpec

@@ -8,8 +8,8 @@ from typing import Any
 import flax.linen as nn
 import numpy as np
 
+from longrein_base.errors import DivergedError, InputError
 from longrein_policy import layers as file
-from longrein_policy.shared.errors import DivergedError, InputError
 from longrein_training.nn import modules
 from longrein_training.nn.modules import Network, Params
 

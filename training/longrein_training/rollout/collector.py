@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from longrein_base.arrays import Array
 from longrein_policy.heads import BoxHead
-from longrein_policy.layers import Array, Layer, run_layers
+from longrein_policy.layers import Layer, run_layers
 from longrein_training.envs.interface import Acted, ActorState, Rollout
 from longrein_training.nn.modules import Network, Params
 from longrein_training.nn.normalizers import ObsNormalizer, RunningMeanStd

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 
 RECENT_EPISODES = 32
 

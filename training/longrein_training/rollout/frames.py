@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_training.envs.interface import Step
 from longrein_training.trial_spec import TrialSpec
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_training.devices import Devices
 from longrein_training.nn.optimizer import FlatTrainState, TrainState
 from longrein_training.settings.schema import Settings

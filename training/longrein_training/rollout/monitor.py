@@ -5,16 +5,16 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from longrein_policy.layers import Array
-from longrein_training.envs.health import STEPPING, DivergedEpisode
+from longrein_base.arrays import Array
 from longrein_training.envs.interface import Act, DeviceEnvs, Envs, EnvSpec, HostEnvs, Rollout, Step
-from longrein_training.envs.user_code import user_code
-from longrein_training.rollout.blow_ups import BlowUps, Verdict
-from longrein_training.rollout.divergence import Divergences
+from longrein_training.health.blow_ups import BlowUps, Verdict
+from longrein_training.health.divergences import Divergences
+from longrein_training.health.rule import STEPPING, DivergedEpisode
+from longrein_training.metrics import Totals
 from longrein_training.rollout.episodes import RecentEpisodes
 from longrein_training.rollout.frames import FrameStore
-from longrein_training.rollout.metrics import Totals
 from longrein_training.state import Subtree, flatten, unflatten
+from longrein_training.user_code import user_code
 
 
 class Episodes(NamedTuple):

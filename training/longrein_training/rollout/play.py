@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 import gymnasium
 
+from longrein_base.errors import InputError, LongreinError
 from longrein_policy.heads import ChoiceHead, Head
 from longrein_policy.inputs import Input
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import InputError, LongreinError
 from longrein_training.envs.guarded import Guarded
 from longrein_training.envs.loading import wrappers_of
 from longrein_training.envs.spaces import head_of, inputs_of, names_in
-from longrein_training.rollout.metrics import MetricLog, Totals, episode_success, totals_of
+from longrein_training.metrics import MetricLog, Totals, episode_success, totals_of
 
 Ending = Literal["terminated", "truncated", "cut", "diverged"]  # "cut" is our own limit, not the environment's.
 _ENDLESS_LIMIT = 10_000  # Steps, where the environment declares no longer time limit.

@@ -2,13 +2,13 @@
 
 from pathlib import PurePosixPath
 
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_policy.exporters.c.header import MARK, header_text
 from longrein_policy.exporters.c.literals import identifier
 from longrein_policy.exporters.c.source import source_text
 from longrein_policy.policy import Policy
 from longrein_policy.probes import verify
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 
 
 def to_files(policy: Policy, output: Location) -> dict[Location, bytes]:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 
 MAX_NAME_BYTES = 1000  # C99 promises only 4,095 for a string.
 

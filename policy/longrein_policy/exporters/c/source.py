@@ -8,14 +8,15 @@ from typing import assert_never
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_policy.exporters.c.literals import array, block, number
 from longrein_policy.exporters.summary import count_parameters
 from longrein_policy.file import version_of
 from longrein_policy.heads import BoxHead, ChoiceHead
-from longrein_policy.layers import GRU, LSTM, Activation, Array, Conv, Dense, Layer, LayerNorm
+from longrein_policy.layers import GRU, LSTM, Activation, Conv, Dense, Layer, LayerNorm
 from longrein_policy.policy import Policy
 from longrein_policy.probes import allowed_error
-from longrein_policy.shared.errors import InputError
 
 MAX_PARAMETERS = 10_000_000
 _LANE, _ROWS = 8, 4  # As in `dense` of kernels.c. Buffers are padded to whole lanes, so that no loop has a rest.

@@ -16,6 +16,9 @@ import numpy as np
 import safetensors
 import yaml
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_policy.importers.readers.bson import read_bson
 from longrein_policy.importers.readers.pickles import read_pickle
 from longrein_policy.importers.readers.torch_files import (
@@ -32,9 +35,6 @@ from longrein_policy.importers.readers.trees import (
     expansion_limit,
     settle,
 )
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 
 START_BYTES = 512  # Enough to tell the format.
 LFS_POINTER = b"version https://git-lfs"

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from longrein_base.arrays import Array
+from longrein_base.storage import Location
 from longrein_policy.importers.readers.files import LFS_ADVICE, LFS_POINTER
 from longrein_policy.importers.readers.trees import MAX_BYTES, MAX_DEPTH, Unreadable, array_from, expansion_limit
-from longrein_policy.layers import Array
-from longrein_policy.shared.storage import Location
 
 _MAX_FIELDS = 500_000  # A node takes about 25.
 

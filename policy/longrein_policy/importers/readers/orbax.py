@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from longrein_base.storage import Location
 from longrein_policy.importers.readers.files import LFS_ADVICE, LFS_POINTER, read_file, reading
 from longrein_policy.importers.readers.trees import MAX_BYTES, Unreadable, fields_of, walk
-from longrein_policy.shared.storage import Location
 
 MARKERS = {"_METADATA", "_sharding", "manifest.ocdbt", "ocdbt.process_0"}  # Any one of them marks such a folder.
 _MAX_ARRAYS = 5000

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
 from longrein_policy.importers.readers.pickles import parse, simplify
 from longrein_policy.importers.readers.trees import Instance, Unreadable, array_from, kind_of, settle
-from longrein_policy.layers import Array
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _MAX_CODE_BYTES = 2**18  # An LSTM, the longest of torch's modules, takes 8,000.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 
 MAX_BYTES = 2**30
 MAX_VALUES = 1_000_000  # An array is one value.

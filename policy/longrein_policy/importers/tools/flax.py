@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import did_you_mean
 from longrein_policy.importers.actor import Actor, input_width
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.normalizers import moments_of
 from longrein_policy.importers.ordering import natural_key
 from longrein_policy.importers.readers.trees import fields_of, walk
 from longrein_policy.inputs import Normalizer
-from longrein_policy.layers import GRU, LSTM, Array, Dense, Layer, LayerNorm, Recurrent
-from longrein_policy.shared.errors import did_you_mean
+from longrein_policy.layers import GRU, LSTM, Dense, Layer, LayerNorm, Recurrent
 
 TOOL = "Flax"
 Modules = dict[str, dict[str, Array]]  # By path, such as ScannedRNN_0/GRUCell_0; then by name, such as ir/kernel.

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
 from longrein_policy.importers.activations import activation_layers, is_activation
 from longrein_policy.importers.actor import Actor
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.bson import CLOSURE
 from longrein_policy.importers.readers.trees import Instance, kind_of, walk
-from longrein_policy.layers import Activation, Array, Dense, Layer
+from longrein_policy.layers import Activation, Dense, Layer
 
 TOOL = "Flux"
 _NETWORKS = ("Chain", "ActorCritic", "GaussianNetwork", "CategoricalNetwork")

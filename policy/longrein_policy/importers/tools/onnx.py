@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from longrein_base.errors import InputError, missing_extra
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.importers.actor import Actor
 from longrein_policy.importers.conversion import Conversion
@@ -18,7 +19,6 @@ from longrein_policy.importers.tracing.signals import SOFTMAX
 from longrein_policy.inputs import Input
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import check_actions, play, probe_observations
-from longrein_policy.shared.errors import InputError, missing_extra
 
 if TYPE_CHECKING:
     from longrein_policy.importers.tracing.onnx_graph import Graph

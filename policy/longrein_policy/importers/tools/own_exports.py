@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_policy.file import FORMAT_VERSION
 from longrein_policy.heads import BoxHead, ChoiceHead, Head
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import GRU, LSTM, Activation, Array, Conv, Dense, Layer, LayerNorm
+from longrein_policy.layers import GRU, LSTM, Activation, Conv, Dense, Layer, LayerNorm
 from longrein_policy.policy import Policy
 from longrein_policy.robot import Robot
-from longrein_policy.shared.errors import InputError
 
 METADATA_KEY = "longrein"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.storage import Location
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.importers.actor import Actor, first_outputs, input_width
 from longrein_policy.importers.conversion import Conversion
@@ -16,7 +17,6 @@ from longrein_policy.importers.spaces import head_of, inputs_of, space_kind, sto
 from longrein_policy.importers.state_dicts import StateDict, has_key
 from longrein_policy.inputs import Normalizer
 from longrein_policy.layers import Activation, Dense, Layer
-from longrein_policy.shared.storage import Location
 
 TOOL = "RLlib"
 FOLDER = Instance("RLlib checkpoint folder")  # Its content is many files, which `convert` reads.

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
 from longrein_policy.heads import ChoiceHead
 from longrein_policy.importers.actor import Actor, env_in_path
 from longrein_policy.importers.conversion import Conversion
@@ -18,8 +20,6 @@ from longrein_policy.importers.state_dicts import StateDict
 from longrein_policy.importers.tools.sb3_images import with_encoders
 from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.layers import Activation, Dense, Layer
-from longrein_policy.shared.errors import InputError
-from longrein_policy.shared.storage import Location
 
 TOOL = "Stable-Baselines3"
 _UNNEEDED = (

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.errors import InputError
 from longrein_policy.images import Encoder, conv_layers
 from longrein_policy.importers.readers.trees import fields_of
 from longrein_policy.importers.spaces import stored_array
 from longrein_policy.importers.state_dicts import StateDict
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Dense, Layer, Recurrent, convolved_sides
-from longrein_policy.shared.errors import InputError
 
 _STRIDES = {0: 4, 2: 2, 4: 1}  # By position in NatureCNN, whose weights do not tell them.
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from longrein_base.errors import InputError
 from longrein_policy.importers.actor import Actor
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.torch_files import Script
@@ -10,7 +11,6 @@ from longrein_policy.importers.robots import with_robot
 from longrein_policy.importers.tracing.lowering import as_actor
 from longrein_policy.importers.tracing.script import Call, Program, Unfollowed
 from longrein_policy.importers.tracing.signals import source
-from longrein_policy.shared.errors import InputError
 
 TOOL = "TorchScript"
 _MAX_WIDTHS = 32

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
 from longrein_policy.importers.tracing.signals import (
     MAX_WIDTH,
     SOFTMAX,
@@ -21,7 +22,7 @@ from longrein_policy.importers.tracing.signals import (
     shape_of,
     signal,
 )
-from longrein_policy.layers import Activation, Array, LayerNorm
+from longrein_policy.layers import Activation, LayerNorm
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.importers.actor import Actor
 from longrein_policy.importers.tracing.signals import SOFTMAX, Affine, Argmax, Other, Signal, Step, bounded
 from longrein_policy.inputs import Normalizer
-from longrein_policy.layers import Activation, Array, Dense, Layer, LayerNorm
-from longrein_policy.shared.errors import InputError
+from longrein_policy.layers import Activation, Dense, Layer, LayerNorm
 
 _MAX_FOLDED_SHIFT = 1e3  # Beyond it, float32 would lose the input's digits to the folded bias.
 

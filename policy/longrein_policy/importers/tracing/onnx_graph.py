@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_policy.exporters.signature import GUARD
 from longrein_policy.importers.readers.onnx_files import array_of
 from longrein_policy.importers.tracing.onnx_operators import OPERATORS
 from longrein_policy.importers.tracing.signals import Budget, Signal, bounded, opaque, source
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError
 
 _MAX_NODES = 10_000
 _STATE_INPUTS = {"LSTM": {1: 5, 2: 6}, "GRU": {1: 5}}  # The position of each state as an output, and as an input.

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_policy.importers.tracing import signals
 from longrein_policy.importers.tracing.arithmetic import (
     FUNCTIONS,
@@ -20,8 +22,7 @@ from longrein_policy.importers.tracing.arithmetic import (
     joined,
 )
 from longrein_policy.importers.tracing.signals import Signal, Tensor, bounded, constant, opaque, rearranged
-from longrein_policy.layers import GRU, LSTM, Array
-from longrein_policy.shared.errors import InputError
+from longrein_policy.layers import GRU, LSTM
 
 _TYPES = {1: np.float32, 11: np.float64, 6: np.int32, 7: np.int64, 9: np.bool_}
 

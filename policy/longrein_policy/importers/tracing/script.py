@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.errors import InputError
 from longrein_policy.importers.readers.torch_files import Script
 from longrein_policy.importers.readers.trees import Instance, fields_of, walk
 from longrein_policy.importers.state_dicts import recurrent_layer
 from longrein_policy.importers.tracing.signals import Budget, Signal, constant, flattened, opaque, signal, through
 from longrein_policy.importers.tracing.torch_operators import FLOAT32, OPERATORS, VIEWS
-from longrein_policy.shared.errors import InputError
 
 _MAX_EXPRESSIONS = 50_000
 _FUNCTIONAL = "__torch__.torch.nn.functional."

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from longrein_policy.layers import GRU, LSTM, Array, Dense, Layer, LayerNorm
-from longrein_policy.shared.errors import InputError
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
+from longrein_policy.layers import GRU, LSTM, Dense, Layer, LayerNorm
 
 MAX_WIDTH = 2**20
 MAX_STEPS = 1000

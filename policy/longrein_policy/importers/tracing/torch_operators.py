@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.errors import InputError
 from longrein_policy.importers.tracing import signals
 from longrein_policy.importers.tracing.arithmetic import activation, batch_norm, clipped, elementwise, joined
 from longrein_policy.importers.tracing.signals import Signal, Tensor, bounded, constant, opaque, rearranged
-from longrein_policy.shared.errors import InputError
 
 FLOAT32 = 6  # torch's number for it.
 _TYPES = {FLOAT32: np.float32, 7: np.float64, 3: np.int32, 4: np.int64}

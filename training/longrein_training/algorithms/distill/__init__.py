@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_training.algorithms.distill.settings import TEACHER, DistillSettings
 from longrein_training.algorithms.protocol import AlgorithmSpec
 

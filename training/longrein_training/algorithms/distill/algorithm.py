@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from longrein_base.arrays import Array
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array
 from longrein_policy.policy import Policy
 from longrein_training.algorithms.distill.settings import TEACHER, DistillSettings
 from longrein_training.devices import compile_update

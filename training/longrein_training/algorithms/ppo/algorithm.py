@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_policy.policy import Policy
 from longrein_training.algorithms.ppo.losses import gae, policy_loss, value_loss
 from longrein_training.algorithms.ppo.settings import PPOSettings
@@ -21,10 +21,10 @@ from longrein_training.nn.modules import Params
 from longrein_training.nn.normalizers import ObsNormalizer, RunningMeanStd
 from longrein_training.nn.optimizer import TrainState
 from longrein_training.nn.policy_layers import from_policy_layers
-from longrein_training.nn.reward_scalers import RewardScaler
 from longrein_training.rollout.collector import Collector
 from longrein_training.rollout.minibatches import HiddenState, Minibatches
 from longrein_training.rollout.monitor import Monitor
+from longrein_training.rollout.reward_scaler import RewardScaler
 from longrein_training.trial_spec import TrialSpec
 
 Metrics = dict[str, jax.Array]

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from longrein_base.errors import InputError
 from longrein_policy.layers import Dense
-from longrein_policy.shared.errors import InputError
 from longrein_training.algorithms.protocol import AlgorithmSpec
 from longrein_training.algorithms.sac.settings import SACSettings
 

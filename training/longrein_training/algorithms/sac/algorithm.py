@@ -11,11 +11,11 @@ import optax
 from longrein_policy.layers import Dense, Layer
 from longrein_policy.policy import Policy
 from longrein_training.algorithms.sac import losses
+from longrein_training.algorithms.sac.buffer import MAX_UPDATES_PER_CALL, Quarantine, ReplayBuffer, Transitions
 from longrein_training.algorithms.sac.critics import CRITICS, Twins
-from longrein_training.algorithms.sac.device_replay import replay_buffer
+from longrein_training.algorithms.sac.device_buffer import replay_buffer
 from longrein_training.algorithms.sac.held_noise import HeldNoise
 from longrein_training.algorithms.sac.n_step import Steps, n_step_transitions, one_step_transitions
-from longrein_training.algorithms.sac.replay import MAX_UPDATES_PER_CALL, Quarantine, ReplayBuffer, Transitions
 from longrein_training.algorithms.sac.replayed_images import gather_frames, most_batches
 from longrein_training.algorithms.sac.reward_scale import REWARD_SCALES, RewardScale
 from longrein_training.algorithms.sac.settings import SACSettings

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longrein_policy.layers import Array
-from longrein_training.algorithms.sac.replay import Transitions
+from longrein_base.arrays import Array
+from longrein_training.algorithms.sac.buffer import Transitions
 
 
 class Steps(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_training.obs_layout import ObsLayout
 from longrein_training.rollout.frames import Frames, FrameStore
 

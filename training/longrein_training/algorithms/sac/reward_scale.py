@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_training.algorithms.sac.critics import MAX_VALUE
 from longrein_training.nn.normalizers import RunningMeanStd
-from longrein_training.nn.reward_scalers import discounted_returns
+from longrein_training.rollout.reward_scaler import discounted_returns
 
 _SMALLEST, _LARGEST = 0.02, 20
 

@@ -9,16 +9,16 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 
+from longrein_base.arrays import Array
 from longrein_policy.inputs import Normalizer
-from longrein_policy.layers import Array
 from longrein_training.algorithms.ppo.settings import PPOSettings
-from longrein_training.algorithms.sac.replay import MAX_UPDATES_PER_CALL, Quarantine, ReplayBuffer, Transitions
+from longrein_training.algorithms.sac.buffer import MAX_UPDATES_PER_CALL, Quarantine, ReplayBuffer, Transitions
 from longrein_training.algorithms.sac.settings import SACSettings
 from longrein_training.engines.rllib import learner
 from longrein_training.engines.rllib.fragments import Fragment
 from longrein_training.engines.rllib.learner import on_learners
 from longrein_training.nn.normalizers import RunningMeanStd
-from longrein_training.nn.reward_scalers import discounted_returns, scale_rewards
+from longrein_training.rollout.reward_scaler import discounted_returns, scale_rewards
 from longrein_training.trial_spec import TrialSpec
 
 Options = dict[str, Any]

@@ -10,10 +10,9 @@ import ray
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
+from longrein_base.errors import LongreinError
 from longrein_policy.policy import Policy
-from longrein_policy.shared.errors import LongreinError
-from longrein_training import watchdog
 from longrein_training.engines.rllib import learner
 from longrein_training.engines.rllib.algorithms import ALGORITHMS
 from longrein_training.engines.rllib.config import can_use_gpus, make_config
@@ -22,11 +21,12 @@ from longrein_training.engines.rllib.fragments import healthy_part
 from longrein_training.engines.rllib.learner import on_learners
 from longrein_training.engines.rllib.runner import Runner, Sampled, SampleRequest
 from longrein_training.envs.interface import EnvRequest, EnvSource
+from longrein_training.health import watchdog
+from longrein_training.health.blow_ups import BlowUps
+from longrein_training.health.divergences import Divergences
+from longrein_training.metrics import Totals, add_totals
 from longrein_training.nn.normalizers import ObsNormalizer
-from longrein_training.rollout.blow_ups import BlowUps
-from longrein_training.rollout.divergence import Divergences
 from longrein_training.rollout.episodes import RecentEpisodes
-from longrein_training.rollout.metrics import Totals, add_totals
 from longrein_training.state import Subtree, flatten, unflatten
 from longrein_training.streams import Stream, stream
 from longrein_training.trial_spec import TrialSpec

@@ -8,17 +8,17 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from longrein_base.arrays import Array
 from longrein_policy.heads import ChoiceHead
-from longrein_policy.layers import Array
 from longrein_training.envs.guarded import Guarded, generator_state
-from longrein_training.envs.health import STEPPING, DivergedEpisode
 from longrein_training.envs.interface import EnvSpec
 from longrein_training.envs.loading import Env
 from longrein_training.envs.mujoco.single import TaskEnv
 from longrein_training.envs.own_state import OwnState, twin_of
-from longrein_training.envs.user_code import user_code
-from longrein_training.rollout.metrics import MetricLog, Totals, episode_success, totals_of
+from longrein_training.health.rule import STEPPING, DivergedEpisode
+from longrein_training.metrics import MetricLog, Totals, episode_success, totals_of
 from longrein_training.trial_spec import TrialSpec
+from longrein_training.user_code import user_code
 
 DIVERGED, SLOT = "diverged", "slot"  # In a step's `info`: that it holds nothing to learn from, and its environment.
 

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from ray.rllib.core.columns import Columns
 
+from longrein_base.arrays import Array
 from longrein_policy.inputs import Normalizer
-from longrein_policy.layers import Activation, Array, Dense, Layer
+from longrein_policy.layers import Activation, Dense, Layer
 from longrein_policy.policy import Policy
-from longrein_training.nn.ignored_inputs import ignoring
+from longrein_training.obs.ignored_inputs import ignoring
 from longrein_training.trial_spec import TrialSpec
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from longrein_training.engines.rllib.envs import DIVERGED, SLOT
-from longrein_training.rollout.blow_ups import BlowUps, Verdict
+from longrein_training.health.blow_ups import BlowUps, Verdict
 
 
 class Fragment(NamedTuple):

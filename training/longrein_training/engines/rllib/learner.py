@@ -11,10 +11,10 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_training import process
-from longrein_training.algorithms.sac.replay import Transitions
+from longrein_training.algorithms.sac.buffer import Transitions
 from longrein_training.state import Subtree, flatten
 
 _OPTIMIZERS = {"policy": "actor_lr", "qf": "critic_lr", "qf_twin": "critic_lr", "alpha": "alpha_lr"}

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from longrein_policy.shared.errors import InputError, did_you_mean
+from longrein_base.errors import InputError, did_you_mean
+from longrein_training.configure.keys import FIELDS
 from longrein_training.settings.fields import NonNegative, Number, Positive, Whole
-from longrein_training.settings.keys import FIELDS
 from longrein_training.settings.schema import Settings
 
 _Schedule = NonNegative | list[tuple[Whole, NonNegative]]

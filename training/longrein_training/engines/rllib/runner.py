@@ -11,11 +11,12 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.columns import Columns
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
+from longrein_base.arrays import Array
+from longrein_base.errors import LongreinError
 from longrein_policy.inputs import Normalizer
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import LongreinError
-from longrein_training import process, watchdog
+from longrein_training import process
 from longrein_training.engines.rllib.envs import Tally
+from longrein_training.health import watchdog
 from longrein_training.streams import Stream, stream
 
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError
-from longrein_training.envs.health import STEPPING, feature_name, may_skip, not_finite, raised
 from longrein_training.envs.loading import Env
 from longrein_training.envs.own_state import OwnState
-from longrein_training.envs.user_code import user_code
+from longrein_training.health.rule import STEPPING, feature_name, may_skip, not_finite, raised
+from longrein_training.user_code import user_code
 
 _STEPS, _SECONDS = 20, 1.0
 _OLD_API = "That is the old Gym API; see Gymnasium's migration guide."

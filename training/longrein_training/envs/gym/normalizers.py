@@ -14,12 +14,12 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError, LongreinError
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError, LongreinError
 from longrein_training import process
 from longrein_training.envs.loading import Env, module_name, wrappers_of
 from longrein_training.envs.own_state import OwnState
-from longrein_training.envs.user_code import user_code
+from longrein_training.user_code import user_code
 
 _STATISTIC = re.compile(r"(^|_)(means?|avg|average|mu|var|variance|std|sigma|m2|sumsq|rms)(_|$)")
 _STEPS = 5

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from longrein_base.arrays import Array
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array
 from longrein_training import process
 from longrein_training.envs.guarded import Guarded
 from longrein_training.envs.loading import Env, wrappers_of

@@ -7,7 +7,7 @@ from functools import partial
 
 import gymnasium
 
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_training import process
 from longrein_training.envs.global_draws import may_draw
 from longrein_training.envs.gym.check import check_env
@@ -22,7 +22,7 @@ from longrein_training.envs.mujoco import source as mujoco_source
 from longrein_training.envs.own_state import OwnState
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
-from longrein_training.envs.user_code import user_code
+from longrein_training.user_code import user_code
 
 # A round trip to a subprocess takes about 0.2 ms, so a step of all environments must take several times that.
 _WORTH_SHARING_SECONDS = 1e-3

@@ -13,18 +13,18 @@ from typing import Any
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError, LongreinError, ProcessLostError
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError, LongreinError, ProcessLostError
-from longrein_training import watchdog
 from longrein_training.envs.gym.replayable import Replayable
-from longrein_training.envs.health import STEPPING
 from longrein_training.envs.interface import Step
 from longrein_training.envs.loading import Env
 from longrein_training.envs.own_state import twin_of
-from longrein_training.envs.user_code import user_code
-from longrein_training.rollout.metrics import MetricLog, Totals, episode_success, total_of
+from longrein_training.health import watchdog
+from longrein_training.health.rule import STEPPING
+from longrein_training.metrics import MetricLog, Totals, episode_success, total_of
 from longrein_training.streams import seed_global_generators
+from longrein_training.user_code import user_code
 
 
 class GymEnvs:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_training.envs.mjx.interception import Physics
 from longrein_training.envs.mjx.slim_data import Fields, Usage
 from longrein_training.envs.mjx.task import MjxTask

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from longrein_policy.shared.errors import InputError, missing_extra
+from longrein_base.errors import InputError, missing_extra
 
 
 class _Robots:

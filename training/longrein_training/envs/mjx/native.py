@@ -13,11 +13,11 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from mujoco.batch import MODEL_FIELDS, Batch, SimulationError
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_training import process
-from longrein_training.envs.health import instability
 from longrein_training.envs.mjx.slim_data import OVERFLOW, STATE_FIELDS, Fields, UnsupportedError
 from longrein_training.envs.mujoco.simulations import INSTABILITIES
+from longrein_training.health.rule import instability
 
 Sizes = Mapping[str, int]  # Of the fields that lie side by side in a row.
 # MuJoCo derives these from masses and poses. When those change, MJX and Warp leave them as they were.

@@ -10,10 +10,10 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from longrein_policy.shared.errors import InputError, did_you_mean, missing_extra
+from longrein_base.errors import InputError, did_you_mean, missing_extra
 from longrein_training import process
 from longrein_training.envs.mjx.menagerie import robots_on_demand
-from longrein_training.envs.user_code import user_code
+from longrein_training.user_code import user_code
 
 PREFIX = "playground:"
 _IMPLS = ("jax", "warp")

@@ -11,12 +11,12 @@ import mujoco
 import numpy as np
 from gymnasium import spaces
 
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError
-from longrein_training.envs.health import UNSTABLE, instability
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_training.envs.mjx.ctrl import ctrl_function
 from longrein_training.envs.mjx.states import from_named, is_unstable, without_weak_types
 from longrein_training.envs.mjx.task import MjxTask
+from longrein_training.health.rule import UNSTABLE, instability
 
 
 def repeated(step: Callable[..., Any], times: int, state: Any, action: Any) -> Any:

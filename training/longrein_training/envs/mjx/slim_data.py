@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 from mujoco import mjx
 
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 
 Fields = dict[str, Any]  # Arrays by their names in `mjx.Data` or `mjx.Model`.
 

@@ -9,8 +9,8 @@ from longrein_training.envs.loading import Env, load_function
 from longrein_training.envs.mjx import playground
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
-from longrein_training.envs.user_code import user_code
 from longrein_training.settings.schema import Settings
+from longrein_training.user_code import user_code
 
 if TYPE_CHECKING:
     from longrein_training.envs.mjx.task import MjxTask

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import mujoco
 from mujoco import mjx
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_training.envs.mjx.slim_data import OVERFLOW, STATE_FIELDS, SlimData
 
 

@@ -11,13 +11,13 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_training.devices import full_precision
 from longrein_training.envs.mjx.interception import Engine, Physics, intercepted
 from longrein_training.envs.mjx.native import NativeEngine
 from longrein_training.envs.mjx.playground import Randomizer, batched
 from longrein_training.envs.mjx.slim_data import DERIVED_FIELDS, Fields, UnsupportedError, Usage
-from longrein_training.envs.user_code import user_code
+from longrein_training.user_code import user_code
 
 _EPISODE_STEPS = 1000  # Where the config has no `episode_length`.
 _MOST_JAX_DOFS = 4  # On a CPU, MJX is the faster only for a model this small that has no contacts.

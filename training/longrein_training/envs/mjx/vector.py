@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from longrein_base.arrays import Array
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array
 from longrein_training.devices import Devices
-from longrein_training.envs.health import OVERFLOW_METRIC, UNSTABLE, DivergedEpisode
 from longrein_training.envs.interface import Act, ActorState, Rollout, Unrolled
 from longrein_training.envs.mjx.playground import Randomizer, batched
 from longrein_training.envs.mjx.single import repeated
 from longrein_training.envs.mjx.states import fits, from_named, is_key, is_unstable, named, without_weak_types
 from longrein_training.envs.mjx.task import MjxTask
-from longrein_training.rollout.metrics import Total, Totals, add_totals, success_in
+from longrein_training.health.rule import OVERFLOW_METRIC, UNSTABLE, DivergedEpisode
+from longrein_training.metrics import Total, Totals, add_totals, success_in
 from longrein_training.streams import Stream, stream
 
 # By the code that compiled steps give. 0 is a healthy step.

@@ -8,7 +8,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 from longrein_training.envs.mujoco.lean_physics import with_listed_contacts
 from longrein_training.envs.mujoco.task import MujocoTask
 

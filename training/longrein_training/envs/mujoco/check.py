@@ -9,7 +9,7 @@ from types import CodeType
 import mujoco
 from gymnasium.spaces import Box
 
-from longrein_policy.shared.errors import InputError
+from longrein_base.errors import InputError
 from longrein_training.envs.mujoco.task import MujocoTask
 
 _HOOKS = {

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from mujoco.batch import Batch
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 
 
 class DelayLines:

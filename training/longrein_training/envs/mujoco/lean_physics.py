@@ -7,7 +7,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from longrein_training.envs.health import instability
+from longrein_training.health.rule import instability
 
 
 def with_listed_contacts(xml_file: str) -> Any:

@@ -6,8 +6,8 @@ from operator import attrgetter
 import numpy as np
 from mujoco.batch import MODEL_FIELDS
 
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_training.envs.mujoco.task import MujocoTask
 
 _OPTIONS = sorted(name for name in MODEL_FIELDS if name.startswith("opt."))

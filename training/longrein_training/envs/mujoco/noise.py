@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError, did_you_mean
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError, did_you_mean
 from longrein_training.envs.mujoco.task import MujocoTask
 
 

@@ -12,14 +12,14 @@ import numpy as np
 from gymnasium import spaces
 from mujoco.batch import Batch, SimulationError
 
-from longrein_policy.layers import Array
-from longrein_policy.shared.errors import InputError, did_you_mean
-from longrein_training.envs.health import UNSTABLE, instability
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError, did_you_mean
 from longrein_training.envs.mujoco.check import check_task
 from longrein_training.envs.mujoco.delay_lines import DelayLines
 from longrein_training.envs.mujoco.model_watch import ModelWatch
 from longrein_training.envs.mujoco.task import MujocoTask
-from longrein_training.rollout.metrics import REWARD_PREFIX
+from longrein_training.health.rule import UNSTABLE, instability
+from longrein_training.metrics import REWARD_PREFIX
 
 # A step computes these only for sensors. In a Batch they would hold zeros or another simulation's values.
 _NOT_COMPUTED = {"cacc", "cfrc_int", "qfrc_inverse", "subtree_angmom", "subtree_linvel"}

@@ -15,7 +15,7 @@ from longrein_training.envs.mujoco.vector import MujocoEnvs
 from longrein_training.envs.own_state import OwnState, twin_of
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
-from longrein_training.envs.user_code import user_code
+from longrein_training.user_code import user_code
 
 
 def accepts(made: object) -> bool:

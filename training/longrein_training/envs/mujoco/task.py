@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from longrein_policy.layers import Array
+from longrein_base.arrays import Array
 
 
 class MujocoTask(ABC):

@@ -1,0 +1,1 @@
+"""Errors, storage and array types, for every other package. Private: users import `longrein`."""

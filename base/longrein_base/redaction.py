@@ -1,0 +1,107 @@
+"""Keep secrets among settings out of all that is shared or shown. See docs/policy-file.md for the rule."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import unquote
+
+from longrein_base.errors import LongreinError
+
+REDACTED = "[redacted]"
+_SHORTEST = 4  # A shorter number is a count or an index, and a shorter text would match ordinary words of a message.
+_SECRET_NAME = re.compile(
+    r"secret|passw(or)?d|passphrase|credential|authorization|tokens?(?![a-z])"
+    r"|(api|access|auth|private|licen[cs]e)_?key|(^|_)(keys?|pwd?|pass|auth|bearer|cookies?|sig|signature)_?\d*$"
+)
+_ORDINARY_NAME = re.compile(
+    r"^(num|n|max|min)_|(^|_)(obs|observation|state|goal|action|reward|info|image|pixel|sensor|metric)s?_keys?$"
+)
+_URL_LOGIN = re.compile(r"://(?:[^\s/:@]{0,200}:(?!\d+/)(?P<password>[^\s\"']{1,2000})|(?P<token>[^\s/:@]{1,2000}))@")
+_ASSIGNMENT = re.compile(r"(?<![\w-])(?P<name>[\w-]{1,100})=(?=(?P<value>[^\s&;#\"']{1,4000}))")
+
+
+def redacted(value: Any, is_secret: bool = False) -> Any:
+    """Copy settings or arguments, nested or with dotted names, with each secret replaced by `REDACTED`."""
+    if isinstance(value, Mapping):
+        return {name: redacted(part, is_secret or _is_secret_name(name)) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        parts = [redacted(part, is_secret) for part in value]
+        return parts if isinstance(value, list) else tuple(parts)
+    if is_secret and _can_be_secret(value):
+        return REDACTED
+    if isinstance(value, str):
+        for start, end in reversed(_secret_spans(value)):
+            value = value[:start] + REDACTED + value[end:]
+    return value
+
+
+def redacted_text(text: str, settings: Mapping[str, Any]) -> str:
+    """Replace the settings' secrets wherever a text repeats them, as an environment's error may."""
+    secrets = {secret for secret in _secrets_in(settings) if len(secret) >= _SHORTEST}
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, REDACTED)
+    return text
+
+
+@contextmanager
+def redacting_errors(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Take the settings' secrets out of the message of any expected error from the block."""
+    try:
+        yield
+    except LongreinError as error:
+        error.args = tuple(redacted_text(part, settings) if isinstance(part, str) else part for part in error.args)
+        raise
+
+
+def restored(value: Any, private: Any) -> Any:
+    """Copy redacted arguments, with each secret put back that `private` holds in the same place."""
+    if isinstance(value, Mapping) and isinstance(private, Mapping):
+        return {name: restored(part, private.get(name)) for name, part in value.items()}
+    is_source = value in (redacted(private), redacted(private, is_secret=True))
+    return private if is_source else value
+
+
+def redacted_names(arguments: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the dotted name of each argument that has lost a secret."""
+    for name, value in arguments.items():
+        if isinstance(value, Mapping):
+            yield from (f"{name}.{inner}" for inner in redacted_names(value))
+        elif REDACTED in str(value):
+            yield name
+
+
+def _is_secret_name(name: object) -> bool:
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", str(name)).lower()
+    return any(_SECRET_NAME.search(part) and not _ORDINARY_NAME.search(part) for part in snake_case.split("."))
+
+
+def _can_be_secret(value: object) -> bool:
+    return bool(value) if isinstance(value, str) else type(value) is int and len(str(value)) >= _SHORTEST
+
+
+def _secret_spans(text: str) -> list[tuple[int, int]]:
+    """Find a URL's login, and the NAME=VALUE of a query or a connection string. The spans are apart and in order."""
+    logins = [match.span("password" if match["password"] else "token") for match in _URL_LOGIN.finditer(text)]
+    values = [match.span("value") for match in _ASSIGNMENT.finditer(text) if _is_secret_name(match["name"])]
+    spans: list[tuple[int, int]] = []
+    for start, end in sorted(logins + values):
+        if spans and start <= spans[-1][1]:
+            spans[-1] = spans[-1][0], max(end, spans[-1][1])
+        else:
+            spans.append((start, end))
+    return spans
+
+
+def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, part in value.items():
+            yield from _secrets_in(part, is_secret or _is_secret_name(name))
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _secrets_in(part, is_secret)
+    elif is_secret and _can_be_secret(value):
+        yield str(value)
+    elif isinstance(value, str):
+        for start, end in _secret_spans(value):
+            yield from (value[start:end], unquote(value[start:end]))

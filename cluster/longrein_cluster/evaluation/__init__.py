@@ -1,6 +1,0 @@
-"""Seeded episodes in parallel, here or on Ray, with scores, videos and a page."""
-
-from longrein_cluster.evaluation.job import evaluate
-from longrein_cluster.evaluation.scores import Evaluation
-
-__all__ = ["Evaluation", "evaluate"]

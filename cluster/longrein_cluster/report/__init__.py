@@ -1,5 +1,0 @@
-"""One self-contained page about a run. It reads the run folder only, and starts no Ray."""
-
-from longrein_cluster.report.page import write_report
-
-__all__ = ["write_report"]

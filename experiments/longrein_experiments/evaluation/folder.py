@@ -1,0 +1,127 @@
+"""The output folder, which loses no episode, and lets a command complete an evaluation that was interrupted."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
+from longrein_experiments.evaluation.edits import are_unchanged
+from longrein_experiments.evaluation.records import (
+    EARLIER,
+    EPISODES,
+    Record,
+    read_progress,
+    read_records,
+    write_records,
+)
+from longrein_experiments.evaluation.targets import EvalTarget
+from longrein_experiments.evaluation.worker import Batch, Played
+from longrein_experiments.pages import check_replaceable
+from longrein_training.metrics import MetricNames, means
+
+PAGE = "index.html"
+_BATCH_EPISODES = 20  # At most this many are lost with a worker.
+
+
+class Folder:
+    """The episodes that one command asks for. Opening it proves that the folder can be written."""
+
+    def __init__(
+        self, location: Location, targets: Sequence[EvalTarget], seeds: range, videos: int, full_quality: bool
+    ) -> None:
+        if location.is_file():
+            raise InputError(f"{location} is a file. Give --out a folder.")
+        check_replaceable(location / PAGE)
+        self._location, self._targets, self._seeds = location, targets, seeds
+        self._filmed, self._full_quality = seeds[:videos], full_quality
+        self._earlier = read_records(location / EARLIER)
+        latest, read = read_progress(location / EPISODES)
+        may_go_on = read is not None and are_unchanged(read)
+        self._done = self._usable(latest) if may_go_on else {}
+        self._files_read = read if read and self._done else {}
+        self._superseded = [record for record in latest if record.key not in self._done]
+        self.metric_names = MetricNames(name for record in self.records() for name in record.metrics)
+        write_records(location / EPISODES, latest, read)
+
+    def records(self) -> list[Record]:
+        """List the episodes that are done. Where the environment tells of success, those that do not have failed."""
+        judged = {record.env for record in self._done.values() if record.success is not None}
+        records = []
+        for target in self._targets:
+            condition = json.dumps(target.condition) if target.condition else None
+            for seed in self._seeds:
+                if record := self._done.get((target.setup, seed)):
+                    success = (record.success or 0.0) if record.env in judged else None
+                    records.append(replace(record, policy=target.name, condition=condition, success=success))
+        return records
+
+    def missing(self, workers: int) -> list[Batch]:
+        """What is left to play: each video alone and first, as it is slow, then the rest in even batches.
+
+        A target's batches follow one another, since a worker keeps only the last environment that it compiled.
+        """
+        batches = []
+        size = min(_BATCH_EPISODES, max(1, len(self._seeds) * len(self._targets) // (4 * workers)))
+        for target in self._targets:
+            left = [seed for seed in self._seeds if (target.setup, seed) not in self._done]
+            filmed = [seed for seed in left if self._is_filmed(target, seed)]
+            plain = left[len(filmed) :]
+            batches += [Batch(target, (seed,), video=True, full_quality=self._full_quality) for seed in filmed]
+            batches += [Batch(target, tuple(plain[start : start + size])) for start in range(0, len(plain), size)]
+        return batches
+
+    def add(self, target: EvalTarget, played: Played) -> None:
+        episode, video = played.episode, None
+        if played.video:
+            video = self._video_name(target, episode.seed, played.video)
+            (self._location / video).write_bytes(played.video)
+        self._files_read = played.files_read | self._files_read
+        totals = self.metric_names.admit({name: total for name, total in episode.metrics.items() if total.samples})
+        record = Record(
+            policy=target.name,
+            env=target.env,
+            seed=episode.seed,
+            total_reward=episode.total_reward,
+            length=episode.length,
+            ending=episode.ending,
+            video=video,
+            setup=target.setup,
+            success=episode.success,
+            metrics=means(totals),
+            metric_counts={name: total.samples for name, total in totals.items()},
+            cause=episode.cause,
+        )
+        self._done[record.key] = record
+
+    def save(self) -> None:
+        if self._superseded:
+            distinct = {repr(record): record for record in self._earlier + self._superseded}
+            write_records(self._location / EARLIER, list(distinct.values()))
+            self._superseded = []
+        records = self.records()
+        is_finished = len(records) == len(self._targets) * len(self._seeds)
+        write_records(self._location / EPISODES, records, None if is_finished else self._files_read)
+
+    def _usable(self, records: Sequence[Record]) -> dict[tuple[str, int], Record]:
+        """Pick the episodes that this command asks for, and that have the video that it asks for."""
+        targets, files = {target.setup: target for target in self._targets}, self._location.children()
+        videos = {file.name for file in files if file.name.endswith("-full.mp4") == self._full_quality}
+        return {
+            record.key: record
+            for record in records
+            if record.setup in targets
+            and record.seed in self._seeds
+            and (record.video in videos if self._is_filmed(targets[record.setup], record.seed) else not record.video)
+        }
+
+    def _is_filmed(self, target: EvalTarget, seed: int) -> bool:
+        return target.can_record and seed in self._filmed
+
+    def _video_name(self, target: EvalTarget, seed: int, content: bytes) -> str:
+        """Name a video by its content too, so that it never replaces that of an earlier result."""
+        env = re.sub(r"[^A-Za-z0-9]+", "-", target.env).strip("-")[-60:]
+        digest = hashlib.sha256(target.setup.encode() + content).hexdigest()[:8]
+        return f"{env}-{digest}-seed{seed}{'-full' if self._full_quality else ''}.mp4"

@@ -1,0 +1,145 @@
+"""Gathering a run's records into report.html."""
+
+import json
+from base64 import b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, repeat
+
+from longrein_base.redaction import redacted_text
+from longrein_base.storage import Location, concurrently
+from longrein_experiments.evaluation.conditions import condition_text
+from longrein_experiments.pages import MOST_CHARTS, check_replaceable, write_page
+from longrein_experiments.report.changes import Change, changes_of
+from longrein_experiments.report.charts import COLOURS, GREY, Series, chart
+from longrein_experiments.report.configurations import Configuration, ranked, settings_text
+from longrein_experiments.report.curves import SPEED, Curve, curves_of
+from longrein_experiments.report.sections import by_section
+from longrein_experiments.report.videos import choose_videos, early_to_late
+from longrein_experiments.runs.metrics import read_metrics
+from longrein_experiments.runs.objective import DEFAULT, EVAL_PREFIX
+from longrein_experiments.runs.ranking import scores_of
+from longrein_experiments.runs.records import Run, Trial
+from longrein_experiments.runs.sources import Pathlike
+from longrein_experiments.runs.status import status
+
+_WIDE, _LOW, _NARROW, _SMALL = (9.5, 3.4), (9.5, 2.4), (3.9, 2.8), (3.3, 2.1)  # Inches.
+
+
+@dataclass(frozen=True)
+class _Drawing:
+    rows: Sequence[tuple[Configuration, str]]  # Best first, with their colours.
+    curves: dict[str, dict[str, Curve]]  # By trial and column.
+    marks: dict[int, str]
+
+    def small(self, column: str) -> str | None:
+        return self._image(column, _SMALL, self.rows[: len(COLOURS)], shows_resumes=False)
+
+    def large(self, column: str) -> tuple[str, str | None] | None:
+        """For a wide screen and for a narrow one, where the former's text would shrink away."""
+        wide = self._image(column, _LOW if column == SPEED else _WIDE, self.rows, shows_resumes=True)
+        return (wide, self._image(column, _NARROW, self.rows, shows_resumes=True)) if wide else None
+
+    def _image(
+        self, column: str, size: tuple[float, float], rows: Sequence[tuple[Configuration, str]], shows_resumes: bool
+    ) -> str | None:
+        series = [
+            Series(
+                colour,
+                [self.curves[trial.name][column] for trial in row.trials if column in self.curves[trial.name]],
+                [steps for trial in row.trials for steps in trial.resumed_at if shows_resumes],
+            )
+            for row, colour in rows
+        ]
+        drawing = chart(series, size, self.marks, from_zero=column == SPEED, dotted=column.startswith(EVAL_PREFIX))
+        return _embedded("image/svg+xml", drawing) if drawing else None
+
+
+def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Location:
+    """Works during a run too. Videos come from `evaluation`, or else from evaluation folders inside the run."""
+    run = Run.open(Location.parse(source))
+    file, objective = run.location / "report.html", run.objective
+    check_replaceable(file)
+    videos, filmed = choose_videos(run.location, None if evaluation is None else Location.parse(evaluation))
+    trials, best = _trials(run)
+    rows = list(zip(ranked(trials, objective), chain(COLOURS, repeat(GREY)), strict=False))
+    curves = {trial.name: curves_of(read_metrics(run, trial)) for trial in trials}
+    diverged = {name: int(curve["diverged"][1][-1]) if "diverged" in curve else 0 for name, curve in curves.items()}
+
+    changes = changes_of(run, best)
+    drawing = _Drawing(rows, curves, _marks(changes, best))
+    leading = dict.fromkeys([objective.column, EVAL_PREFIX + DEFAULT, DEFAULT])
+    sections = by_section({column for trial in curves.values() for column in trial} - leading.keys())
+    progress = early_to_late(run.evaluations(best)) if best else []
+    scores = scores_of(trials, objective)
+    write_page(
+        file,
+        "report.html",
+        title=run.location.absolute().name,
+        run=run,
+        objective=objective,
+        trials=trials,
+        best=best,
+        rows=rows,
+        coloured=len(COLOURS),
+        low=min(scores, default=0),
+        high=max(scores, default=0),
+        learning={column: images for column in leading if (images := drawing.large(column))},
+        changes=changes,
+        speed=drawing.large(SPEED),
+        sections={
+            section: {column: image for column in columns[:MOST_CHARTS] if (image := drawing.small(column))}
+            for section, columns in sections.items()
+        },
+        progress=[(_embedded("video/mp4", content), steps, video) for content, steps, video in progress],
+        videos=[(_embedded("video/mp4", video), record) for video, record in videos],
+        condition_texts={r.condition: condition_text(json.loads(r.condition)) for _, r in videos if r.condition},
+        filmed=filmed,
+        diverged=diverged if any(diverged.values()) else None,
+        warnings=_warnings(run, trials, sum(diverged.values()), sections),
+        settings_text=settings_text,
+    )
+    return file
+
+
+def _marks(changes: Sequence[Change], best: Trial | None) -> dict[int, str]:
+    """The best trial's. Others may have taken a change at another step, and a line for each would hide the curves."""
+    marks: dict[int, list[str]] = {}
+    for change in changes:
+        if best and best.name in change.steps:
+            marks.setdefault(change.steps[best.name], []).append(change.mark)
+    return {steps: ", ".join(labels) for steps, labels in marks.items()}
+
+
+def _warnings(run: Run, trials: Sequence[Trial], diverged: int, sections: dict[str, list[str]]) -> list[str]:
+    warnings = []
+    if diverged:
+        warnings.append(f"Episodes that diverged: {diverged:,}. They are in no return; the table of trials says where.")
+    if left_out := sum(len(columns[MOST_CHARTS:]) for columns in sections.values()):
+        warnings.append(f"Metrics without a chart here: {left_out:,}. Each trial's metrics.parquet has them all.")
+    results = concurrently(lambda trial: run.evaluations(trial).results(), trials)
+    if errors := [result.error for of_trial in results for result in of_trial.values() if result.error]:
+        last_line = _shown(errors[-1], run).strip().splitlines()[-1]
+        warnings.append(f"Evaluations that failed: {len(errors):,}. A resume tries them again. {last_line}")
+    return warnings
+
+
+def _trials(run: Run) -> tuple[list[Trial], Trial | None]:
+    """As `status` shows them: a killed trial's own record still says that it runs."""
+    recorded, now = {trial.name: trial for trial in run.trials()}, status(run.location)
+    trials = [
+        replace(recorded[trial.name], state=trial.state, steps=trial.steps, return_mean=trial.return_mean)
+        for trial in now.trials
+        if trial.name in recorded
+    ]
+    for trial in trials:
+        trial.error = trial.error and _shown(trial.error, run)
+    return trials, next((trial for trial in trials if trial.name == now.best), None)
+
+
+def _shown(error: str, run: Run) -> str:
+    return redacted_text(error, {"now": run.flat_settings, "launches": run.launches})
+
+
+def _embedded(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{b64encode(content).decode()}"

@@ -1,0 +1,48 @@
+"""Finding the good checkpoints among a trial's attempts."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from longrein_base.storage import Location
+from longrein_training.checkpoint import Checkpoint, DamagedCheckpointError
+
+OnDamage = Callable[[Location, str], None]  # Takes the folder and the reason.
+
+
+def checkpoint_folders(attempts: Sequence[Location]) -> Iterator[Location]:
+    """Newest first."""
+    for attempt in reversed(attempts):
+        folders = [folder for folder in attempt.children() if re.fullmatch(r"checkpoint_\d+", folder.name)]
+        yield from sorted(folders, key=lambda folder: -int(folder.name.removeprefix("checkpoint_")))
+
+
+def good_checkpoints(
+    attempts: Sequence[Location], *, quick: bool = True, on_damage: OnDamage = lambda *_: None
+) -> Iterator[Checkpoint]:
+    """Newest first. Each is checked only when it is reached."""
+    return good_among(checkpoint_folders(attempts), quick=quick, on_damage=on_damage)
+
+
+def manifests_among(folders: Iterable[Location]) -> Iterator[Checkpoint]:
+    """Open the checkpoints that have a whole manifest, and check none of their other files."""
+    for folder in folders:
+        with suppress(DamagedCheckpointError):
+            yield Checkpoint.open(folder)
+
+
+def newest_manifest(attempts: Sequence[Location]) -> Checkpoint | None:
+    return next(manifests_among(checkpoint_folders(attempts)), None)
+
+
+def good_among(
+    folders: Iterable[Location], *, quick: bool = True, on_damage: OnDamage = lambda *_: None
+) -> Iterator[Checkpoint]:
+    for folder in folders:
+        try:
+            checkpoint = Checkpoint.open(folder)
+            checkpoint.check(quick=quick)
+        except DamagedCheckpointError as error:
+            on_damage(folder, str(error))
+        else:
+            yield checkpoint

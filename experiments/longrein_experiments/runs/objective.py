@@ -1,0 +1,62 @@
+"""The setting `objective`: the one definition of which policy, trial or configuration is the better."""
+
+import difflib
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from longrein_experiments.runs.records import Trial
+
+DEFAULT = "return_mean"
+EVAL_PREFIX = "eval/"
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A score is a value of its column. A merit has the sign that makes more better."""
+
+    text: str = DEFAULT  # A column, with a minus sign in front to minimise it.
+
+    @property
+    def column(self) -> str:
+        return self.text.removeprefix("-")
+
+    @property
+    def minimises(self) -> bool:
+        return self.text.startswith("-")
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self.column.startswith(EVAL_PREFIX)
+
+    def merit(self, score: float | None) -> float:
+        if score is None:
+            return -math.inf
+        return -score if self.minimises else score
+
+    def of(self, trial: "Trial") -> float | None:
+        """The trial's last score."""
+        if self.column == DEFAULT:
+            return trial.return_mean
+        return trial.score if trial.objective == self.text else None
+
+    def standing(self, trial: "Trial") -> float | None:
+        """Give the score that ranks a trial: that of the policy which it stands for."""
+        last = self.of(trial)
+        return trial.best_score if self.is_evaluated and None not in (last, trial.best_score) else last
+
+    def in_row(self, row: Mapping[str, float]) -> float | None:
+        score = row.get(self.column, math.nan)
+        return score if math.isfinite(score) else None
+
+    def last(self, rows: Sequence[Mapping[str, float]]) -> float | None:
+        return next((score for row in reversed(rows) if (score := self.in_row(row)) is not None), None)
+
+    def describe_missing(self, columns: Collection[str]) -> str:
+        last_part = self.column.rpartition("/")[2]
+        misplaced = sorted(name for name in columns if name.rpartition("/")[2] == last_part)
+        nearest = dict.fromkeys(misplaced + difflib.get_close_matches(self.column, columns, n=3, cutoff=0.4))
+        hint = f"The nearest: {', '.join(list(nearest)[:3])}" if nearest else f"There are {', '.join(sorted(columns))}"
+        return f"The setting 'objective' names the column {self.column!r}, which the run does not have. {hint}."

@@ -1,0 +1,93 @@
+"""A run's records from its checkpoints and settings.yaml, for when they are empty, torn or missing."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, reduce
+from operator import getitem
+
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
+from longrein_experiments.console import say
+from longrein_experiments.runs.best import rescore
+from longrein_experiments.runs.checkpoints import good_checkpoints
+from longrein_experiments.runs.records import RUN_FILE, SETTINGS_FILE, TRIAL_FILE, TRIAL_NAME, Run, Trial, read_trial
+from longrein_training.checkpoint import Checkpoint
+from longrein_training.configure.keys import SOURCES, dotted, flat_settings, is_fixed, nested
+from longrein_training.configure.resolve import resolve, validate
+from longrein_training.configure.sweep import axes, configurations
+from longrein_training.configure.text import read_experiment
+from longrein_training.migrations import Flat, added_settings
+
+# A checkpoint has these as one trial had them in one launch, not as the run asks for them.
+_NOT_FROM_CHECKPOINTS = (*SOURCES, "seeds", "steps", "resources.", "rllib.num_", "sweep.")
+
+
+def rebuild_run(location: Location) -> Run:
+    """The dates, changes and versions of earlier launches are lost."""
+    attempts = Run(location, {}, {}).attempts()
+    checkpoint = next(good_checkpoints([folder for folders in attempts.values() for folder in folders]), None)
+    try:
+        stored = dotted(read_experiment(location / SETTINGS_FILE))
+        flat = flat_settings(validate(stored | _legacy(checkpoint)))
+    except InputError:
+        raise InputError(
+            f"{location / RUN_FILE} is damaged or missing, and {SETTINGS_FILE} cannot stand in for it. "
+            "The run's checkpoints can still be exported, and longrein.Trainer.load goes on from one."
+        ) from None
+    basis = {key: flat[key] for key in ("env", "algo", "engine", "preset")}
+    preset = flat_settings(resolve(basis, may_import=False))
+    given = basis | {key: value for key, value in stored.items() if key not in preset or preset[key] != flat[key]}
+    count = max((int(folder.name.split(".")[-2]) for folders in attempts.values() for folder in folders), default=0)
+    launches = [{"started": "unknown", "changes": {}, "versions": {}} for _ in range(count)]
+    _warn(location.absolute() / RUN_FILE, SETTINGS_FILE)
+    return Run(location, given, flat, _changes(location, flat), launches, {RUN_FILE})
+
+
+def rebuild_trial(run: Run, name: str) -> Trial | None:
+    """None without a checkpoint: a resume then makes the trial anew. One that was stopped early goes on."""
+    parts = re.fullmatch(TRIAL_NAME, name)
+    checkpoint = next(good_checkpoints(run.attempts()[name]), None)
+    if not (parts and checkpoint):
+        return None
+    configuration, stored = int(parts[1] or 0), checkpoint.settings or {}
+    if stored:
+        params = {key: reduce(getitem, key.split("."), nested(stored)) for key in axes(run.settings)}
+    elif run.settings.sweep.search == "optuna":
+        raise InputError(f"The record of the trial {name} is damaged, and its checkpoint is too old to hold settings.")
+    else:
+        params = configurations(run.settings)[configuration]
+    own = {key: value for key, value in stored.items() if not key.startswith(_NOT_FROM_CHECKPOINTS)}
+    trial = Trial(name, configuration, int(parts[2]), params, flat_settings(run.swept_settings(params)) | own)
+    _warn(run.folder(trial).absolute() / TRIAL_FILE, "the trial's newest checkpoint")
+    run.rebuilt.add(name)
+    if trial.objective != run.objective.text:
+        rescore(run, trial)
+    return replace(
+        trial,
+        state="done" if checkpoint.steps >= run.settings_of(trial).steps else "interrupted",
+        steps=checkpoint.steps,
+        saved_steps=checkpoint.steps,
+        return_mean=checkpoint.manifest["return_mean"],
+    )
+
+
+def _legacy(checkpoint: Checkpoint | None) -> Flat:
+    """settings.yaml leaves these out."""
+    stored = (checkpoint.settings or added_settings(checkpoint.version)) if checkpoint else {}
+    return {key: value for key, value in stored.items() if key.startswith("legacy.")}
+
+
+def _changes(location: Location, flat: Flat) -> Flat:
+    """A trial's record keeps its first settings, so a resume has changed whatever differs from all of those."""
+    first: list[Flat] = []
+    for folder in (location / "trials").children():
+        with suppress(InputError):
+            first.append(read_trial(folder).settings)
+    changeable = (key for key in flat if not is_fixed(key) and f"sweep.params.{key}" not in flat)
+    return {key: flat[key] for key in changeable if first and all(settings.get(key) != flat[key] for settings in first)}
+
+
+@cache
+def _warn(record: Location, source: str) -> None:
+    say(f"Warning: {record} is damaged or missing, so it is rebuilt from {source}. A resume writes it anew.")

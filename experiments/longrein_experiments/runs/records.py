@@ -1,0 +1,190 @@
+"""A run's records, run.json and each trial.json, and where the rest of the folder lies."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from longrein_base.errors import InputError
+from longrein_base.storage import Location, concurrently
+from longrein_experiments.runs.checkpoints import good_checkpoints
+from longrein_experiments.runs.evaluations import Evaluations
+from longrein_experiments.runs.json_records import UNREADABLE, reading_record, write_record
+from longrein_experiments.runs.objective import DEFAULT, Objective
+from longrein_training.checkpoint import Checkpoint, source_file
+from longrein_training.migrations import FORMAT_VERSION, Flat, upgrade_settings, with_current_keys
+
+if TYPE_CHECKING:
+    from longrein_training.settings.schema import Settings
+
+RUN_FILE, TRIAL_FILE, SETTINGS_FILE = "run.json", "trial.json", "settings.yaml"
+TUNE_FOLDER = "checkpoints"  # Tune's experiment. It holds TRIAL.LAUNCH.ATTEMPT/checkpoint_N.
+TRIAL_NAME = r"(?:(\d+)_.*)?seed-(\d+)"  # With its configuration's number and its seed.
+PRESET_KEYS = {"env", "algo", "preset"}
+
+State = Literal["pending", "running", "interrupted", "stopped", "failed", "done"]
+
+
+@dataclass
+class Trial:
+    """One configuration with one seed. The numbers are the last reported ones, which a checkpoint may lag."""
+
+    name: str
+    configuration: int
+    seed: int
+    params: Flat  # What the sweep chose.
+    settings: Flat  # As resolved when the trial was made. `Run.changes` goes on top.
+    state: State = "pending"
+    steps: int = 0
+    return_mean: float | None = None
+    steps_per_second: float | None = None
+    saved_steps: int = 0  # Of the newest checkpoint that was made.
+    resumed_at: list[int] = field(default_factory=list)  # Steps.
+    rungs: dict[str, float] = field(default_factory=dict)  # Scores by steps, for early stopping.
+    error: str | None = None
+    objective: str = DEFAULT  # That of `score` and `rungs`.
+    score: float | None = None  # Read it with `Objective.of`.
+    best_score: float | None = None  # Of best.safetensors, if the objective is an evaluation.
+    stops_at: int | None = None  # The step at which it fell behind. It is `stopped` once that step has a checkpoint.
+    is_outdated: bool = False  # Whether the task has changed since its scores.
+
+
+@dataclass(frozen=True)
+class Run:
+    location: Location
+    given: Flat  # What the user asked for, with later changes.
+    flat_settings: Flat  # Resolved, with later changes.
+    changes: Flat = field(default_factory=dict)
+    # Each with `started`, `changes` and `versions`. `changed_at` has the steps at which each trial took the changes.
+    launches: list[dict[str, Any]] = field(default_factory=list)
+    rebuilt: set[str] = field(default_factory=set, compare=False)  # The records that were damaged, until written.
+
+    @cached_property
+    def settings(self) -> "Settings":
+        return _validate(self.flat_settings)
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.flat_settings.get("objective", DEFAULT))
+
+    def settings_of(self, trial: Trial, placed: Flat | None = None) -> "Settings":
+        """What the trial trains with. `placed` are settings that follow from the cluster, for one launch alone."""
+        # A change is stored as a whole nested argument, of which the sweep may have chosen one entry.
+        entries = {key: value for key, value in trial.params.items() if "env_kwargs." in key}
+        flat = trial.settings | self.changes | entries | (placed or {}) | {"seeds": [trial.seed]}
+        return _validate(_unswept(flat))
+
+    def swept_settings(self, params: Flat) -> "Settings":
+        """Those of a new trial. The preset is looked up again only where the sweep changes which one applies."""
+        from longrein_training.configure.resolve import resolve
+
+        if params.keys() & PRESET_KEYS:
+            legacy = {key: value for key, value in self.flat_settings.items() if key.startswith("legacy.")}
+            return resolve(_unswept(self.given) | legacy | params, lambda _: self.settings.preset == "gpu")
+        return _validate(_unswept(self.flat_settings) | params)
+
+    def with_changes(self, changes: Flat) -> "Run":
+        given, flat_settings = self.given | changes, self.flat_settings | changes
+        return Run(self.location, given, flat_settings, self.changes | changes, list(self.launches), self.rebuilt)
+
+    @staticmethod
+    def is_at(location: Location) -> bool:
+        if not (location / "trials").is_dir():  # Other tools have a run.json too.
+            return False
+        return (location / RUN_FILE).is_file() or (location / SETTINGS_FILE).is_file()
+
+    @staticmethod
+    def open(location: Location) -> "Run":
+        if not ((location / RUN_FILE).is_file() or Run.is_at(location)):
+            problem = f"is not a Longrein run: it has no {RUN_FILE}" if location.exists() else "does not exist"
+            raise InputError(f"{location} {problem}.")
+        try:
+            with reading_record(location / RUN_FILE, FORMAT_VERSION) as (record, version):
+                given, changes = with_current_keys(record["given"]), with_current_keys(record["changes"])
+                return Run(location, given, upgrade_settings(record["settings"], version), changes, record["launches"])
+        except UNREADABLE:
+            from longrein_experiments.runs.rebuild import rebuild_run
+
+            return rebuild_run(location)
+
+    def save(self) -> None:
+        record = {"given": self.given, "settings": self.flat_settings, "changes": self.changes}
+        write_record(self.location / RUN_FILE, FORMAT_VERSION, record | {"launches": self.launches})
+
+    def trials(self) -> list[Trial]:
+        names = {folder.name for folder in (self.location / "trials").children()} | self.attempts().keys()
+        return sorted(
+            filter(None, concurrently(self.trial, sorted(names))), key=lambda trial: (trial.configuration, trial.seed)
+        )
+
+    def trial(self, name: str) -> Trial | None:
+        """None for a stray file, or for a trial with neither record nor checkpoint, as while it is being made."""
+        if not re.fullmatch(TRIAL_NAME, name) and not (self.location / "trials" / name / TRIAL_FILE).is_file():
+            return None
+        try:
+            trial = read_trial(self.location / "trials" / name)
+        except UNREADABLE:
+            from longrein_experiments.runs.rebuild import rebuild_trial
+
+            return rebuild_trial(self, name)
+        if self.objective.is_evaluated and trial.score is not None and trial.best_score is None:  # As before format 3.
+            from longrein_experiments.runs.best import best_score
+
+            trial.best_score = best_score(self, trial)
+        return trial
+
+    def save_trial(self, trial: Trial) -> None:
+        write_record(self.folder(trial) / TRIAL_FILE, FORMAT_VERSION, vars(trial))
+
+    def folder(self, trial: Trial) -> Location:
+        return self.location / "trials" / trial.name
+
+    def metrics(self, trial: Trial) -> Location:
+        return self.folder(trial) / "metrics.parquet"
+
+    def best_policy(self, trial: Trial) -> Location:
+        return self.folder(trial) / "best.safetensors"
+
+    def evaluations(self, trial: Trial) -> Evaluations:
+        return Evaluations(self.folder(trial) / "eval")
+
+    @property
+    def source_copies(self) -> dict[str, Location]:
+        """Of the policies that settings name, by key, so that a resume needs only the folder."""
+        from longrein_training.configure.keys import sources  # As in `_validate`.
+
+        return {key: self.location / source_file(key) for key in sources(self.settings)}
+
+    def attempts(self) -> defaultdict[str, list[Location]]:
+        """Tune's folders by trial name, oldest first. Each start of a trial has its own, so none is overwritten."""
+        found = defaultdict(list)
+        named = [re.fullmatch(r"(.+)\.(\d+)\.(\d+)", folder.name) for folder in self.tune_folder.children()]
+        for match in sorted(filter(None, named), key=lambda match: (int(match[2]), int(match[3]))):
+            found[match[1]].append(self.tune_folder / match[0])
+        return found
+
+    @property
+    def tune_folder(self) -> Location:
+        return self.location / TUNE_FOLDER
+
+    def checkpoints(self, trial: Trial) -> list[Checkpoint]:
+        """The trial's good checkpoints, newest first."""
+        return list(good_checkpoints(self.attempts()[trial.name]))
+
+
+def read_trial(folder: Location) -> Trial:
+    with reading_record(folder / TRIAL_FILE, FORMAT_VERSION) as (record, version):
+        record["name"], record["params"] = folder.name, with_current_keys(record["params"])
+        record["settings"] = upgrade_settings(record["settings"], version)
+        return Trial(**record)
+
+
+def _unswept(flat: Flat) -> Flat:
+    return {key: value for key, value in flat.items() if not key.startswith("sweep.")}
+
+
+def _validate(flat: Flat) -> "Settings":
+    from longrein_training.configure.resolve import validate  # Finding a run's policy needs only NumPy.
+
+    return validate(flat)

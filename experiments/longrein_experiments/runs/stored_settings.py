@@ -1,0 +1,72 @@
+"""What a checkpoint needs in order to go on outside a launch: its settings, their policies and its environment."""
+
+from collections.abc import Mapping
+
+from longrein_base.errors import InputError
+from longrein_base.storage import Location
+from longrein_experiments.console import say
+from longrein_experiments.runs.sources import find_checkpoint, load_source, owner_of
+from longrein_policy.file import read_policy
+from longrein_policy.policy import Policy
+from longrein_training.checkpoint import Checkpoint
+from longrein_training.configure.keys import dotted, flat_settings, sources
+from longrein_training.configure.resolve import resolve, validate
+from longrein_training.envs.loading import CALLABLE, is_imported
+from longrein_training.migrations import Flat, upgrade_settings
+from longrein_training.settings.schema import Settings
+
+
+def load_sources(settings: Settings) -> dict[str, Policy]:
+    """The policies that the settings name, by key. It tells the user what was chosen or assumed."""
+    loaded = {key: load_source(source) for key, source in sources(settings).items()}
+    for note in (note for source in loaded.values() for note in source.notes):
+        say(note)
+    return {key: source.policy for key, source in loaded.items()}
+
+
+def read_policies(files: Mapping[str, Location]) -> dict[str, Policy]:
+    return {key: read_policy(file) for key, file in files.items()}
+
+
+def checkpoint_at(location: Location) -> Checkpoint:
+    if Checkpoint.is_at(location):
+        return Checkpoint.open(location)
+    found = find_checkpoint(location) if location.is_dir() else None
+    if not found:
+        problem = "is not a checkpoint, a trial or a run" if location.exists() else "does not exist"
+        raise InputError(f"{location} {problem}. To start from a policy alone, use the setting init_from.")
+    checkpoint, notes = found
+    say("\n".join(notes))
+    return checkpoint
+
+
+def stored_settings(checkpoint: Checkpoint, given: Flat) -> tuple[Settings, dict[str, Policy], bool]:
+    """Also gives the policies that they name, and whether the checkpoint lies in a run."""
+    owner = owner_of(checkpoint)
+    if checkpoint.settings:
+        settings = validate(checkpoint.settings)
+        return settings, {key: checkpoint.source(key) for key in sources(settings)}, owner is not None
+    if owner:
+        run, trial = owner
+        return run.settings_of(trial), read_policies(run.source_copies), True
+    if not given:
+        raise InputError(
+            f"{checkpoint.location} is of a version that holds no settings, and lies in no run. "
+            "Give those that it was trained with as the second argument."
+        )
+    policy, manifest = read_policy(checkpoint.policy), checkpoint.manifest
+    known = dotted({"env": policy.env, "env_kwargs": policy.env_kwargs, "algo": manifest["algo"]})
+    resolved = resolve(known | {"seeds": [manifest["seed"]]} | given, may_import=False)
+    settings = validate(upgrade_settings(flat_settings(resolved), checkpoint.version))
+    return settings, load_sources(settings), False
+
+
+def check_importable(name: str, argument: str, is_in_run: bool) -> None:
+    """A checkpoint from elsewhere must not choose which code runs."""
+    if name.startswith(CALLABLE):
+        raise InputError(f"The checkpoint was trained on {name.partition(':')[2]}. Give that again with {argument}.")
+    if not is_in_run and not is_imported(name):
+        raise InputError(
+            f"The checkpoint names {name!r}, and using that runs the module {name.partition(':')[0]!r}. "
+            f"If you trust the module, give that name with {argument}."
+        )

@@ -1,0 +1,123 @@
+"""Bringing one tracker up to date with a run folder.
+
+Only rows that a checkpoint holds are sent, and each only once its evaluation is in. So a kill takes back nothing that
+was sent, and each step is sent once, whole and in order.
+"""
+
+import math
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from longrein_base.errors import InputError
+from longrein_base.redaction import redacted
+from longrein_base.storage import Location, concurrently
+from longrein_experiments.runs.evaluations import with_results
+from longrein_experiments.runs.metrics import read_rows
+from longrein_experiments.runs.records import Run, State, Trial
+from longrein_experiments.tracking.ledger import Ledger, digest, identity
+from longrein_experiments.tracking.protocol import Label, TrackedTrial, Tracker
+from longrein_policy.file import read_policy, to_bytes
+from longrein_training.configure.checks import why_unread
+from longrein_training.configure.keys import flat_settings
+from longrein_training.history import Row
+from longrein_training.migrations import Flat
+
+_MOST_ERRORS = 3  # In a round. One trial's trouble must not hold up the rest, nor an outage be met by every trial.
+
+
+class Uploader:
+    """For one launch, during which the run's settings stay as they are."""
+
+    def __init__(self, location: Location, name: str, tracker: Tracker, tell: Callable[[str], None]) -> None:
+        self._run, self._tracker, self._tell = Run.open(location), tracker, tell
+        self._label, self._ledger = Label(*identity(location)), Ledger(location, name, tracker.destination)
+        self._open: dict[str, TrackedTrial] = {}
+        self._sent: dict[str, str] = {}  # A digest of each open trial.
+        self._settled: set[str] = set()
+        self._has_told = False
+
+    def sync(self, *, is_last: bool) -> None:
+        """One round over the trials. The last closes them all. Raises the first error, after trying others."""
+        names = [folder.name for folder in (self._run.location / "trials").children()]
+        errors: list[Exception] = []
+        for trial in concurrently(self._run.trial, [name for name in names if name not in self._settled]):
+            try:
+                if trial and len(errors) < _MOST_ERRORS:
+                    self._update(trial, is_last)
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _update(self, trial: Trial, is_last: bool) -> None:
+        state: State = "interrupted" if is_last and trial.state == "running" else trial.state
+        is_waiting = state in ("pending", "interrupted")
+        if is_waiting and not (is_last and (trial.saved_steps or trial.name in self._open)):
+            return
+        evaluations, settings = self._run.evaluations(trial), self._settings(trial)
+        policies = evaluations.policies() if settings["evaluate.every"] else []
+        unplayed = set(policies) - evaluations.recorded()
+        up_to = min(trial.saved_steps, min(unplayed, default=math.inf) - 1)
+        if state in ("done", "stopped") and unplayed:
+            state = "interrupted" if is_last else "running"
+        fingerprint, entry = digest(state, up_to, settings), self._ledger.entries[trial.name]
+        if fingerprint not in (entry.closed, self._sent.get(trial.name)):
+            tracked = self._open.get(trial.name) or self._begin(trial, settings)
+            self._send_rows(trial, tracked, up_to)
+            if state in ("done", "stopped"):
+                self._send_policies(trial, tracked)
+            if state != "running":
+                tracked.close(state)
+                del self._open[trial.name]
+                entry.closed = fingerprint
+                self._ledger.save()
+            self._sent[trial.name] = fingerprint
+        if state in ("done", "stopped"):
+            self._settled.add(trial.name)
+
+    def _begin(self, trial: Trial, settings: Flat) -> TrackedTrial:
+        is_group = bool(self._run.settings.sweep.params) or len(self._run.settings.seeds) > 1
+        label = Label(digest(self._label.id, trial.name), trial.name if is_group else self._label.name)
+        entry = self._ledger.entries[trial.name]
+        self._open[trial.name] = self._tracker.open(label, self._label if is_group else None, settings, entry)
+        entry.closed = ""
+        self._ledger.save()
+        if not self._has_told:
+            self._has_told = True
+            self._tell(self._tracker.where)
+        return self._open[trial.name]
+
+    def _settings(self, trial: Trial) -> Flat:
+        settings = self._run.settings_of(trial)
+        flat = flat_settings(settings).items()
+        read = {key: value for key, value in flat if not (why_unread(settings, key) or key.startswith("sweep."))}
+        del read["seeds"]
+        return redacted(read) | {"seed": trial.seed}
+
+    def _send_rows(self, trial: Trial, tracked: TrackedTrial, up_to: float) -> None:
+        last, evaluations = tracked.last_step(), self._run.evaluations(trial)
+        if up_to <= last:
+            return
+        results = evaluations.results(after=last)
+        stored = with_results(read_rows(self._run, trial), results)  # After a resume, a result can precede any row.
+        rows = [_finite(row) for row in stored if last < row["steps"] <= up_to]
+        with tempfile.TemporaryDirectory() as scratch:
+            videos = {}
+            for steps in results.keys() & {int(row["steps"]) for row in rows}:
+                files = [evaluations.video(steps, video) for video in results[steps].videos]
+                videos[steps] = [file.download(Path(scratch)) for file in files if file.is_file()]
+            tracked.send(rows, videos)
+
+    def _send_policies(self, trial: Trial, tracked: TrackedTrial) -> None:
+        files = [*(newest.policy for newest in self._run.checkpoints(trial)[:1]), self._run.best_policy(trial)]
+        with tempfile.TemporaryDirectory() as scratch:
+            for file in files:  # Each is written anew, since one from an earlier version may hold secrets.
+                with suppress(InputError):  # It is missing or damaged.
+                    Path(scratch, file.name).write_bytes(to_bytes(read_policy(file)))
+            tracked.send_policies(sorted(Path(scratch).iterdir()))
+
+
+def _finite(row: Row) -> Row:
+    return {name: value for name, value in row.items() if math.isfinite(value)}

@@ -1,0 +1,123 @@
+"""The page: mjviser's scene, and a panel of controls. The browser draws, so this process needs no OpenGL."""
+
+import io
+import logging
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import mujoco
+import numpy as np
+import viser
+from mjviser import ViserMujocoScene
+
+from longrein_experiments.viewing.following import describe
+from longrein_experiments.viewing.live import Live
+from longrein_training.rendering.camera import camera_for
+from longrein_training.rendering.simulation import Simulation
+
+_PUSHES = {"Ahead": (1, 0), "Back": (-1, 0), "Left": (0, 1), "Right": (0, -1)}
+_COMMAND_LIMITS = {"Forward m/s": 1.5, "Sideways m/s": 1.0, "Yaw rad/s": 1.5}
+_SCENERY = ("body_pos", "body_quat", "geom_pos", "geom_quat", "geom_size", "site_pos", "hfield_data")
+
+
+class _Server(viser.ViserServer):
+    def request_share_url(self, verbose: bool = True) -> None:
+        """Any client could otherwise open a public tunnel to this server."""
+
+
+class Page:
+    """viser calls back on threads of its own, so buttons only queue their work for `take_input`."""
+
+    def __init__(self, live: Live, host: str, port: int) -> None:
+        self.is_paused, self._live = False, live
+        self._queued: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        # It would log a traceback for each spare connection that a browser opens and never uses.
+        logging.getLogger("websockets.server").setLevel(logging.CRITICAL)
+        with redirect_stdout(io.StringIO()):  # Its banner.
+            self.server = _Server(host, port, label="Longrein", verbose=False)
+        gui: Any = self.server.gui  # viser declares that the values of its fields cannot be set.
+        gui.configure_theme(control_layout="collapsible", show_logo=False, show_share_button=False)
+        self._scene = ViserMujocoScene(self.server, live.model, num_envs=1)
+        self._scene.camera_tracking_enabled = live.robot is not None
+        self._mouse, self._scenery = self._scene.enable_perturbation(), self._scenery_now()
+
+        self._pause = self._on_click(gui.add_button("Pause"), self._toggle_pause)
+        self._on_click(gui.add_button("Reset"), live.reset)
+        # Text fields, not Markdown, so that a name stays text.
+        self._fields = {name: gui.add_text(name, text, disabled=True) for name, text in self._status(1).items()}
+        self._sliders: list[Any] = []
+        if live.command() is not None:
+            with gui.add_folder("Command"):
+                self._steer = gui.add_checkbox("Steer", False, hint="Take the command over from the task.")
+                self._sliders = [
+                    gui.add_slider(name, -limit, limit, 0.05, 0.0, disabled=True)
+                    for name, limit in _COMMAND_LIMITS.items()
+                ]
+                self._on_click(gui.add_button("Stand still"), self._stand_still)
+        with gui.add_folder("Push"):
+            self._strength = gui.add_slider("Strength m/s", 0.0, 5.0, 0.1, 1.0)
+            pushes = gui.add_button_group("Direction", list(_PUSHES))
+            pushes.on_click(lambda _: self._queued.put(partial(self._push, pushes.value)))
+            gui.add_markdown("Or hold Ctrl or Cmd, and drag a body with the right button.")
+        self._scene.create_scene_gui(camera_distance=camera_for(Simulation(live.model, live.data)).distance)
+
+    def take_input(self) -> None:
+        """Before each step, and now and then during a pause."""
+        self._mouse.step(self._live.data, paused=False)  # With `paused`, it would move bodies in our copy alone.
+        while not self._queued.empty():
+            self._queued.get()()
+        if self._sliders:
+            self._live.steer(np.array([slider.value for slider in self._sliders]) if self._steer.value else None)
+
+    def draw(self) -> None:
+        self._scene.update_from_mjdata(self._live.data)
+
+    def show_status(self, pace: float) -> None:
+        """`pace` is simulated seconds for each real one."""
+        for name, text in self._status(pace).items():
+            if self._fields[name].value != text:
+                self._fields[name].value = text
+        if (command := self._live.command()) is not None:
+            for slider, value in zip(self._sliders, command, strict=True):
+                slider.disabled = not self._steer.value
+                if slider.disabled:
+                    slider.value = round(float(np.clip(value, slider.min, slider.max)), 2)
+        if (scenery := self._scenery_now()) != self._scenery:  # A reset has moved a target, say.
+            self._scenery = scenery
+            self._scene.rebuild_visual_handles()
+
+    def _status(self, pace: float) -> dict[str, str]:
+        live = self._live
+        status = {
+            "Policy": describe(live.policy),
+            "Episode": f"seed {live.seed}, {live.seconds:.1f} s",
+            "Return": f"{live.total_reward:,.1f}",
+            "Last return": live.last_episode,
+            "Real time": "paused" if self.is_paused else f"{pace:.0%}",
+        }
+        if live.robot:
+            mujoco.mj_subtreeVel(live.model, live.data)
+            status["Speed"] = f"{np.hypot(*live.data.subtree_linvel[live.robot, :2]):.2f} m/s"
+        return status
+
+    def _on_click(self, button: Any, work: Callable[[], None]) -> Any:
+        button.on_click(lambda _: self._queued.put(work))
+        return button
+
+    def _toggle_pause(self) -> None:
+        self.is_paused = not self.is_paused
+        self._pause.label = "Play" if self.is_paused else "Pause"
+
+    def _stand_still(self) -> None:
+        self._steer.value = True
+        for slider in self._sliders:
+            slider.value = 0.0
+
+    def _push(self, direction: str) -> None:
+        self._live.push(*(self._strength.value * part for part in _PUSHES[direction]))
+
+    def _scenery_now(self) -> list[bytes]:
+        return [getattr(self._live.model, name).tobytes() for name in _SCENERY]

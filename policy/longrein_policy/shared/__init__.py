@@ -1,1 +1,0 @@
-"""What all five packages share: errors and storage. They lie here because this is the lowest layer."""

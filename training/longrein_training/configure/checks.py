@@ -1,0 +1,69 @@
+"""Settings that do not go together, and settings that nothing reads, by what the algorithms and engines declare."""
+
+from collections.abc import Iterable
+
+from longrein_base.errors import InputError
+from longrein_training.algorithms import ALGORITHMS, algorithms_that
+from longrein_training.engines.rllib import options as rllib
+from longrein_training.settings.schema import Settings
+
+
+def check_combination(settings: Settings) -> None:
+    algorithm, name = ALGORITHMS[settings.algo], settings.algo.upper()
+    network, devices = settings.network, settings.resources.devices
+    if settings.engine == "rllib":
+        rllib.check_rllib(settings)
+    elif settings.rllib:
+        raise InputError(f"'rllib.{next(iter(settings.rllib))}' needs engine=rllib.")
+    elif devices > 1 and not algorithm.several_devices:
+        others = algorithms_that(lambda other: other.several_devices)
+        raise InputError(f"{name} uses at most one GPU. Lower 'resources.gpus', or use {others}.")
+    elif settings.num_envs % devices:
+        raise InputError(f"'num_envs' is {settings.num_envs}, which {devices} GPUs cannot share evenly.")
+    if settings.lr_schedule == "adaptive" and settings.algorithm.kl_target is None:
+        others = algorithms_that(lambda other: "target_kl" in other.settings.model_fields)
+        raise InputError(f"lr_schedule=adaptive follows a KL divergence, which {name} does not measure. Use {others}.")
+    if settings.lr_schedule == "adaptive" and settings.algorithm.takes_one_step(settings.iteration_steps):
+        raise InputError(
+            "lr_schedule=adaptive needs two gradient steps in an iteration, as the KL divergence is measured before "
+            f"each. Raise '{settings.algo}.epochs', or lower '{settings.algo}.minibatch'."
+        )
+    if settings.evaluate.videos > settings.evaluate.episodes:
+        raise InputError(f"'evaluate.videos' can be at most {settings.evaluate.episodes}, the number of episodes.")
+    if network.memory != "none" and not algorithm.recurrent:
+        others = algorithms_that(lambda other: other.recurrent)
+        raise InputError(f"{name} learns from single transitions, so it cannot train 'network.memory'. Use {others}.")
+    if network.memory != "none" and [] in (network.hidden, network.critic_hidden):
+        raise InputError("'network.memory' takes its width from the last of 'network.hidden', which is empty.")
+
+
+def why_unread(settings: Settings, key: str) -> str | None:
+    """Why no trial reads the setting, or None if one does."""
+    section = key.partition(".")[0]
+    if section in ALGORITHMS and section not in _algorithms_used(settings):
+        return f"'algo' is {' or '.join(_algorithms_used(settings))}"
+    if section == "evaluate" and key != "evaluate.every" and not _evaluates(settings):
+        return "'evaluate.every' is not set"
+    if settings.engine == "rllib" and not rllib.reads(key):
+        return "'engine' is rllib"
+    return None
+
+
+def unread_warnings(settings: Settings, given: Iterable[str]) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for key in given:
+        if reason := why_unread(settings, key):
+            by_reason.setdefault(reason, []).append(repr(key))
+    return [f"Warning: nothing reads {', '.join(keys)}, as {reason}." for reason, keys in by_reason.items()]
+
+
+def _evaluates(settings: Settings) -> bool:
+    return settings.evaluate.every is not None or "evaluate.every" in settings.sweep.params
+
+
+def _algorithms_used(settings: Settings) -> list[str]:
+    swept = settings.sweep.params.get("algo")
+    if swept is None:
+        return [settings.algo]
+    choices = swept.get("choice") if isinstance(swept, dict) else swept
+    return [str(name).lower() for name in choices] if isinstance(choices, list) else list(ALGORITHMS)

@@ -1,0 +1,87 @@
+"""From what the user gave to checked settings: defaults, then the preset, then the user's own."""
+
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from longrein_base.errors import InputError, did_you_mean
+from longrein_training.algorithms import ALGORITHMS
+from longrein_training.configure.checks import check_combination
+from longrein_training.configure.keys import SECTIONS, AllSettings, dotted, nested
+from longrein_training.configure.lineage import inherited_names
+from longrein_training.configure.state_features import with_state_counted
+from longrein_training.migrations import Flat
+from longrein_training.settings.schema import Settings
+
+
+def resolve(
+    given: Flat,
+    has_gpu: Callable[[Settings], bool] = lambda settings: False,
+    *,
+    maker: object = None,
+    may_import: bool = True,
+) -> Settings:
+    """Lay the given settings over the preset. `has_gpu` is asked only where a GPU would change that.
+
+    A class gets the presets of its bases. It is `maker`, or else what `env` names, if its module may be imported.
+    """
+    settings = parse(given)
+    if settings.preset == "auto" and _gpu_preset(settings) and has_gpu(settings):
+        return resolve(given | {"preset": "gpu"})
+    return validate(_preset(settings, inherited_names(settings, maker) if may_import else []) | given)
+
+
+def validate(flat: Flat) -> Settings:
+    """With no preset, as for settings that were stored."""
+    settings = parse(flat)
+    check_combination(settings)
+    return with_state_counted(settings)
+
+
+def parse(flat: Flat) -> Settings:
+    """Checks each setting alone."""
+    try:
+        return AllSettings.model_validate(nested(flat))
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for problem in error.errors():  # A union has one for each of its types, and the first says the most.
+            key = ".".join(map(str, problem["loc"][: 2 if problem["loc"][0] in SECTIONS else 1]))
+            problems.setdefault(key, _explain(key, problem, flat))
+        raise InputError("\n".join(problems.values())) from None
+
+
+def _preset(settings: Settings, inherited: list[str]) -> Flat:
+    presets = {"auto": {}, **ALGORITHMS[settings.algo].presets.get(settings.engine, {}), "none": {}}
+    if on_gpu := _gpu_preset(settings):
+        presets["gpu"] = {"*": on_gpu}
+    if settings.preset not in presets:
+        raise InputError(
+            f"The setting 'preset' cannot be {settings.preset[:200]!r}: algo={settings.algo} on "
+            f"engine={settings.engine} has {', '.join(presets)}.{did_you_mean(settings.preset, presets)}"
+        )
+    flat: Flat = {}
+    for pattern, entry in presets[settings.preset].items():
+        if fnmatchcase(settings.env, pattern):
+            flat |= dotted(entry)
+        elif any(fnmatchcase(name, pattern) for name in inherited):
+            # A subclass may observe other things, so nothing is left out of its observation.
+            flat |= {key: value for key, value in dotted(entry).items() if key != "network.first_features"}
+    return flat
+
+
+def _gpu_preset(settings: Settings) -> Flat:
+    return ALGORITHMS[settings.algo].gpu_preset(settings.env) if settings.engine == "jax" else {}
+
+
+def _explain(key: str, problem: ErrorDetails, flat: Flat) -> str:
+    if problem["type"] == "missing":
+        return f"The setting {key!r} is needed, such as env=Hopper-v5."
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    reason = reason.partition(", unable to parse")[0]
+    if key in ("resources.cpus", "resources.gpus"):
+        reason += ", or auto"
+    choices = problem.get("ctx", {}).get("expected", "").split("'")[1::2]
+    hint = did_you_mean(str(problem["input"]), choices)
+    return f"The setting {key!r} cannot be {str(flat.get(key))[:200]!r}: {reason[0].lower()}{reason[1:]}.{hint}"

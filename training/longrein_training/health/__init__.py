@@ -1,0 +1,1 @@
+"""What happens when an environment diverges, blows up or hangs. See docs/health.md."""
