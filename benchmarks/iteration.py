@@ -41,9 +41,9 @@ def main() -> None:
         with longrein.Trainer(read_assignments(f"env={env} preset=none {SETTINGS['ppo']}".split())) as trainer:
             trainer.step()
             seconds, engine = defaultdict[str, float](float), trainer._trainer.engine
-            sim, ppo = engine.envs.envs.sim, engine.algorithm  # type: ignore[attr-defined]
+            sim = engine.sampler.envs.sim  # type: ignore[attr-defined]
             sim.step = timed(sim.step, seconds, "physics")
-            ppo.compiled_update = timed(ppo.compiled_update, seconds, "update")
+            engine.update = timed(engine.update, seconds, "update")  # type: ignore[attr-defined]
             first, step = trainer.steps, timed(trainer.step, seconds, "all")
             for _ in range(args.iterations):
                 step()

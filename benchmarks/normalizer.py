@@ -18,21 +18,21 @@ from longrein_training.rollout.play import play
 FIRST_SEED = 200
 
 
-def learn_with_acting_statistics(ppo: Any) -> None:
-    update = ppo.compiled_update
+def learn_with_acting_statistics(collector: Any) -> None:
+    collect = collector.collect
 
-    def with_old_statistics(carry: Any, rollout: Any, hidden_state: Any, images: Any, *rest: Any) -> Any:
-        images = images._replace(obs_stats=ppo.obs_normalizer.stats(ppo.state.obs_rms))
-        return update(carry, rollout, hidden_state, images, *rest)
+    def with_old_statistics(*arguments: Any) -> Any:
+        stats, rollout = collector.normalizer.stats, collect(*arguments)
+        return rollout._replace(obs=rollout.obs._replace(stats=stats))
 
-    ppo.compiled_update = with_old_statistics
+    collector.collect = with_old_statistics
 
 
 def score(env_id: str, steps: int, seed: int, when: str) -> float:
     settings = {"env": env_id, "steps": steps, "resources": {"cpus": 1, "learner_threads": 1}}
     with longrein.Trainer(settings, seed) as trainer:
         if when == "after":
-            learn_with_acting_statistics(trainer._trainer.engine.algorithm)  # type: ignore[attr-defined]
+            learn_with_acting_statistics(trainer._trainer.engine.collector)  # type: ignore[attr-defined]
         while not trainer.done:
             trainer.step()
         policy, env = trainer.policy(), gymnasium.make(env_id)

@@ -55,10 +55,10 @@ def measure(settings: dict[str, Any], budget: float) -> str:
         line = f"{first:15.1f} {steps / training:9,.0f}"
         if settings["physics"] != "native":
             return line
-        ppo = trainer._trainer.engine.algorithm  # type: ignore[attr-defined]
-        params, shape = ppo.state.carry.actor.params, (ppo.settings.rollout, ppo.envs.count)
-        noise = ppo.distribution.noise(np.random.default_rng(0), params, shape)
-        rollout = partial(ppo.collector.collect, params, ppo.state.obs_rms, ppo.state.actor_hidden_state, noise)
+        engine: Any = trainer._trainer.engine
+        params = engine.state.actor.params
+        noise = engine.algorithm.distribution.noise(np.random.default_rng(0), params, engine.collector.shape)
+        rollout = partial(engine.collector.collect, params, noise)
         physics, rollouts, alone = recorded_steps(rollout), list[float](), list[float]()
         while sum(rollouts) < budget:
             rollouts.append(median_seconds(rollout, 1e-9))

@@ -17,6 +17,7 @@ from longrein_training.configure.checks import unread_warnings
 from longrein_training.configure.keys import dotted, flat_settings
 from longrein_training.configure.resolve import resolve, validate
 from longrein_training.configure.text import read_experiment
+from longrein_training.configure.trial import describe_init_from
 from longrein_training.envs.guarded import replay
 from longrein_training.envs.interface import EnvMaker, EnvRequest
 from longrein_training.envs.loading import CALLABLE, Env, name_of
@@ -25,7 +26,6 @@ from longrein_training.health.rule import DivergedEpisode
 from longrein_training.migrations import Flat
 from longrein_training.settings.schema import MAX_AUTO_CPUS, Settings
 from longrein_training.settings.watching import RUN_ONLY
-from longrein_training.trial_spec import describe_init_from
 
 _NO_RLLIB_ACTORS = {"rllib.num_env_runners": 0, "rllib.num_learners": 0, "resources.gpus": "auto"}
 

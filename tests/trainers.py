@@ -9,6 +9,9 @@ from longrein_training.configure.resolve import resolve, validate
 from longrein_training.configure.text import read_assignments
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source
+from longrein_training.obs.spec import choose_views
+from longrein_training.obs.view import Observations
+from longrein_training.rollout.sampler import Sampler
 from longrein_training.trainer import Trainer
 
 
@@ -18,6 +21,16 @@ def settings(text):
 
 def source_of(env, kwargs, count, cpus):
     return env_source(EnvRequest(validate({"env": env, "env_kwargs": kwargs, "num_envs": count}), cpus))
+
+
+def sampler_of(envs, spec, count):
+    given = validate({"env": "any", "num_envs": count})
+    return Sampler(envs, choose_views(given, spec.inputs, spec.noisy, None).layout, given)
+
+
+def stored_obs(running, rows):
+    """Rows as the trial's networks would be given them now."""
+    return Observations(np.array(rows, np.float32), running.engine.collector.normalizer.stats)
 
 
 def trainer(text, cpus=1, init_policy=None, teacher=None):

@@ -32,7 +32,7 @@ def module_actions(running, raw):
     import torch
 
     module, engine = running.engine.local_runner.module, running.engine
-    obs_rms = engine.obs_rms
+    obs_rms = engine.obs_normalizer.rms
     norm_obs = ((raw.astype(np.float32) - obs_rms.mean) / np.sqrt(obs_rms.variance + 1e-8)).clip(-10, 10)
     mean = (
         module.forward_inference({"obs": torch.tensor(norm_obs, dtype=torch.float32)})["action_dist_inputs"][:, :2]
@@ -60,7 +60,7 @@ def test_ppo_on_two_runners_has_true_statistics_outlives_a_runner_and_resumes_on
             lambda _: ray.get_runtime_context().current_actor, local_env_runner=False
         )[0]
         ray.kill(lost, no_restart=False)
-        obs_rms = advance(running).engine.obs_rms
+        obs_rms = advance(running).engine.obs_normalizer.rms
         assert obs_rms.samples.tolist() == [running.steps] * 2
         np.testing.assert_allclose(obs_rms.mean, [1800.1, 1000], atol=3)
         np.testing.assert_allclose(np.sqrt(obs_rms.variance), [0, 50], atol=2)

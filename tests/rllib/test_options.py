@@ -9,11 +9,11 @@ from longrein_cluster.runtime.nodes import Node
 from longrein_cluster.tuning.bundles import allocate_rllib
 from longrein_cluster.tuning.placement import allocate
 from longrein_training.configure.sweep import axes
+from longrein_training.configure.trial import make_trial_spec
 from longrein_training.engines.rllib.options import MAPPED, OPTIONS
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source
 from longrein_training.settings.schema import ResourceSettings
-from longrein_training.trial_spec import make_trial_spec
 from trainers import settings
 
 RLLIB = "env=Pendulum-v1 engine=rllib"

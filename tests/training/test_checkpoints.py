@@ -21,7 +21,7 @@ from longrein_training import checkpoint as checkpoints
 from longrein_training.checkpoint import Checkpoint, DamagedCheckpointError, Snapshot
 from longrein_training.history import is_row_due
 from policies import random_policy
-from trainers import advance, assert_same_state, restored, saved, trainer
+from trainers import advance, assert_same_state, restored, saved, stored_obs, trainer
 
 TESTS = Path(__file__).parents[1]
 FINISH_ELSEWHERE = """
@@ -92,12 +92,11 @@ def test_a_changed_rate_is_applied(halfway):
 def test_the_policy_file_alone_gives_the_trainers_actions_and_environment(halfway):
     running, checkpoint = halfway
     running.restore(checkpoint)
-    policy, ppo = read_policy(checkpoint.policy), running.engine.algorithm
+    policy, engine = read_policy(checkpoint.policy), running.engine
     assert (policy.env, policy.env_kwargs, policy.control_period) == ("Pendulum-v1", {"g": 5}, 0.05)
     assert [getattr(layer, "function", None) or layer.bias.size for layer in policy.layers] == [48, "elu", 24, "elu", 1]
     raw = np.random.default_rng(0).normal(0, 3, (32, 3))
-    norm_obs = ppo.obs_normalizer.normalize(raw, ppo.obs_normalizer.stats(ppo.state.obs_rms))
-    expected = 2 * ppo.actor.apply({"params": ppo.state.carry.actor.params}, norm_obs)[0].clip(-1, 1)
+    expected = 2 * engine.algorithm.actor(engine.state.actor.params, stored_obs(running, raw)).clip(-1, 1)
     np.testing.assert_allclose(policy.act(raw), expected, atol=1e-5)
     np.testing.assert_allclose([policy.act(row) for row in raw], expected, atol=1e-5)
 

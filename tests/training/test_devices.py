@@ -29,15 +29,14 @@ from trainers import *
 for folder, text in zip(map(Path, sys.argv[1::2]), sys.argv[2::2]):
     running = restored(trainer(text), opened(folder / "first-on-one"))
     assert "on 4 cpu devices" in running.engine.notes(0)[0]
-    ppo = running.engine.algorithm
-    update = ppo.compiled_update
-    def watched(carry, rollout, *arguments):
-        assert "all-reduce" in update.lower(carry, rollout, *arguments).compile().as_text()
+    update = running.engine.update
+    def watched(carry, batch, *arguments):
+        assert "all-reduce" in update.lower(carry, batch, *arguments).compile().as_text()
         assert all(len(leaf.devices()) == 4 for leaf in jax.tree.leaves(carry))
-        if running.engine.envs.on_device:
-            assert [part.data.shape[1] for part in rollout.obs.addressable_shards] == [2] * 4
-        return update(carry, rollout, *arguments)
-    ppo.compiled_update = watched
+        if running.trial.env.on_device:
+            assert [part.data.shape[1] for part in batch.rollout.obs.rows.addressable_shards] == [2] * 4
+        return update(carry, batch, *arguments)
+    running.engine.update = watched
     saved(advance(running, 128), folder / "second-on-four")
 """
 
@@ -79,8 +78,8 @@ def test_a_policy_from_four_devices_verifies_and_is_filmed_on_one(folders):
 def test_the_parameters_and_the_optimisers_state_stay_on_the_device(algo, tmp_path):
     """Each update is handed the very arrays that the one before gave, or that a restore has put there."""
     running = trainer(f"env=toy_envs:Toy num_envs=2 network.hidden=4 {algo}")
-    algorithm, given, returned = running.engine.algorithm, [], []
-    update = algorithm.compiled_update
+    given, returned = [], []
+    update = running.engine.update
 
     def watched(carry, *arguments):
         given.append(jax.tree.leaves(carry))
@@ -88,7 +87,7 @@ def test_the_parameters_and_the_optimisers_state_stay_on_the_device(algo, tmp_pa
         returned.append(jax.tree.leaves(results))
         return results
 
-    algorithm.compiled_update = watched
+    running.engine.update = watched
     running.step()
     checkpoint = saved(running, tmp_path / "checkpoint")
     running.step()

@@ -9,55 +9,54 @@ from longrein_policy.inputs import Input
 from longrein_training.envs import guarded
 from longrein_training.envs.gym.vector import GymEnvs
 from longrein_training.envs.loading import is_local, load
-from longrein_training.rollout.monitor import Monitor
 from toy_envs import Faulty
-from trainers import source_of
+from trainers import sampler_of, source_of
 
 
-def monitor(env, count=2, cpus=1, **kwargs):
+def sampler(env, count=2, cpus=1, **kwargs):
     source = source_of(env, kwargs, count, cpus)
     Faulty.count = 0
-    return Monitor(source.open(0), source.spec)
+    return sampler_of(source.open(0), source.spec, count)
 
 
 def run(envs, steps, seed=0):
-    actions = np.random.default_rng(seed).uniform(-1, 1, (steps, envs.count, 1)).astype(np.float32)
+    actions = np.random.default_rng(seed).uniform(-1, 1, (steps, len(envs.episodes.is_starting), 1)).astype(np.float32)
     return [envs.step(action) for action in actions]
 
 
 def test_no_transition_spans_two_episodes():
-    envs, seen = monitor("toy_envs:Counter-v0"), []
+    envs, seen = sampler("toy_envs:Counter-v0"), []
     for _ in range(7):
-        before = envs.obs[0, 0]
+        before = envs.observe()[0][0, 0]
         step = run(envs, 1)[0]
         seen.append((before, step.next_obs[0, 0], step.done[0], step.terminated[0]))
     assert seen == [(0, 1, False, False), (1, 2, False, False), (2, 3, True, False)] * 2 + [(0, 1, False, False)]
-    assert envs.recent.statistics() == {"return_mean": 3, "length_mean": 3, "episodes": 4}
+    assert envs.episodes.recent.statistics() == {"return_mean": 3, "length_mean": 3, "episodes": 4}
 
 
 def test_replay_restores_episodes_even_in_other_processes():
     source = source_of("Pendulum-v1", {}, 3, 1)
     first, second = (
-        Monitor(source.open(5), source.spec),
-        Monitor(GymEnvs(partial(load, "Pendulum-v1", {}), source.spec.inputs, 3, 5, 2), source.spec),
+        sampler_of(source.open(5), source.spec, 3),
+        sampler_of(GymEnvs(partial(load, "Pendulum-v1", {}), source.spec.inputs, 3, 5, 2), source.spec, 3),
     )
     run(first, 230)
     assert second.restore(first.save()) == 0
     for expected, found in zip(run(first, 200, seed=1), run(second, 200, seed=1), strict=True):
         for pair in zip(expected, found, strict=True):
             np.testing.assert_array_equal(*pair)
-    assert first.recent.statistics() == second.recent.statistics()
+    assert first.episodes.recent.statistics() == second.episodes.recent.statistics()
     second.envs.close()
 
 
 def test_an_episode_that_cannot_be_replayed_starts_anew_and_is_counted(monkeypatch):
     for env, limit in (("toy_envs:Unrepeatable", 100), ("toy_envs:Counter", 4)):
         monkeypatch.setattr(guarded, "MAX_KEPT_ACTIONS", limit)
-        first, second = monitor(env, length=50), monitor(env, length=50)
+        first, second = sampler(env, length=50), sampler(env, length=50)
         run(first, 5)
         assert second.restore(first.save()) == 2
-        assert second.episode_start.all()
-        assert (second.obs == 0).all()
+        assert second.episodes.is_starting.all()
+        assert (second.observe()[0] == 0).all()
 
 
 def test_only_slow_environments_are_spread_over_processes():

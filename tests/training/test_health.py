@@ -15,18 +15,17 @@ from longrein_training.envs.loading import load
 from longrein_training.envs.sources import make_env
 from longrein_training.health.divergences import Divergences
 from longrein_training.health.rule import DivergedEpisode, instability
-from longrein_training.rollout.monitor import Monitor
 from longrein_training.rollout.play import play
-from trainers import advance, assert_same_state, restored, saved, source_of, trainer
+from trainers import advance, assert_same_state, restored, sampler_of, saved, source_of, trainer
 from troubled_envs import Match, Servo
 
 PPO = "num_envs=4 ppo.rollout=8 ppo.minibatch=32 ppo.epochs=1 network.hidden=4"
 WARMING_SAC = "algo=sac num_envs=4 sac.rollout=4 sac.warmup=1000 sac.buffer=1000 network.hidden=4"
 
 
-def monitor(env, skip_errors=False, **kwargs):
+def sampler(env, skip_errors=False, **kwargs):
     with closing(trainer(f"env=troubled_envs:{env} {PPO} health.skip_errors={skip_errors}" + words(kwargs))) as made:
-        return made.engine.envs
+        return made.engine.sampler
 
 
 def words(kwargs):
@@ -34,7 +33,7 @@ def words(kwargs):
 
 
 def run(envs, steps):
-    return [envs.step(np.full((envs.count, 1), 0.5, np.float32)) for _ in range(steps)]
+    return [envs.step(np.full((len(envs.episodes.is_starting), 1), 0.5, np.float32)) for _ in range(steps)]
 
 
 @pytest.mark.parametrize(
@@ -49,16 +48,16 @@ def run(envs, steps):
 )
 def test_a_step_that_diverges_ends_its_episode_and_is_in_no_statistic(env, kwargs, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    envs = monitor(env, skip_errors="raises" in kwargs.values(), **kwargs)
+    envs = sampler(env, skip_errors="raises" in kwargs.values(), **kwargs)
     steps = run(envs, 6)
     assert [len(step.diverged) for step in steps] == [0, 0, 4] * 2
     before, last = steps[1:3]
     assert (last.next_obs == before.obs).all()
     assert (last.reward.any(), last.terminated.any(), last.done.all()) == (False, False, True)
-    assert (envs.divergences.count, envs.recent.finished) == (8, 0)
+    assert (envs.episodes.divergences.count, envs.episodes.recent.finished) == (8, 0)
     assert [total.samples for total in envs.take_metrics().values()] == [16]
-    assert cause in str(envs.divergences.first)
-    assert envs.divergences.first.actions.tolist() == [[0.5]] * 3
+    assert cause in str(envs.episodes.divergences.first)
+    assert envs.episodes.divergences.first.actions.tolist() == [[0.5]] * 3
     assert not list(tmp_path.iterdir())  # MuJoCo has written no log.
 
 
@@ -66,17 +65,17 @@ def test_a_step_that_diverges_ends_its_episode_and_is_in_no_statistic(env, kwarg
     ("env", "trouble"), [("Match", "reset_nan"), ("Match", "reset_raises"), ("Servo", "reset_nan")]
 )
 def test_an_episode_that_starts_badly_diverges_at_once(env, trouble):
-    envs = monitor(env, skip_errors=True, trouble=trouble, rate=0.5)
+    envs = sampler(env, skip_errors=True, trouble=trouble, rate=0.5)
     steps = run(envs, 30)
-    assert envs.divergences.count and envs.recent.finished
-    assert envs.divergences.first.length <= 1
+    assert envs.episodes.divergences.count and envs.episodes.recent.finished
+    assert envs.episodes.divergences.first.length <= 1
     assert all(np.isfinite([step.obs, step.next_obs]).all() for step in steps)
 
 
 def test_a_task_that_is_unstable_is_caught_on_any_thread_in_training_and_in_evaluation(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = source_of("troubled_envs:Servo", {"rate": 0.5}, 64, 2)
-    envs = Monitor(source.open(0), source.spec)
+    envs = sampler_of(source.open(0), source.spec, 64)
     is_light = envs.envs.sim.expand("body_mass")[:, 1] < 1
     first = next(step for step in run(envs, 8) if step.diverged)
     assert list(first.diverged) == np.flatnonzero(is_light).tolist()
@@ -87,11 +86,14 @@ def test_a_task_that_is_unstable_is_caught_on_any_thread_in_training_and_in_eval
 
 
 def test_subprocesses_report_the_same_episodes():
-    make, spec = partial(load, "troubled_envs:Match", {"trouble": "raises", "rate": 0.5}), monitor("Match").spec
+    make, spec = (
+        partial(load, "troubled_envs:Match", {"trouble": "raises", "rate": 0.5}),
+        source_of("troubled_envs:Match", {}, 4, 1).spec,
+    )
     found = []
     for processes in (1, 2):
         with closing(GymEnvs(make, spec.inputs, 4, 0, processes, skip_errors=True)) as envs:
-            steps = run(Monitor(envs, spec), 13)
+            steps = run(sampler_of(envs, spec, 4), 13)
         found.append([(slot, episode.seed) for step in steps for slot, episode in step.diverged.items()])
     assert found[0] == found[1]
     assert {slot for slot, _ in found[0]} > {0, 1}
@@ -99,7 +101,7 @@ def test_subprocesses_report_the_same_episodes():
 
 def test_sacs_buffer_holds_no_step_that_diverged():
     running = advance(trainer(f"env=troubled_envs:Match env_kwargs.trouble=nan {WARMING_SAC}"), 48)
-    replay = running.engine.algorithm.state.replay
+    replay = running.engine.algorithm.replay.buffer
     assert (len(replay), running.progress()["diverged"]) == (32, 16)
     assert (replay.rows[:32, -2] < 0).all()  # A step that diverged has the reward 0.
 
@@ -145,7 +147,7 @@ def test_a_tasks_exception_ends_every_episode_but_is_fatal_only_when_it_recurs()
 
 def test_the_zeros_that_stand_in_for_a_bad_start_stay_out_of_the_normaliser():
     running = advance(trainer(f"env=troubled_envs:Match env_kwargs.trouble=reset_nan env_kwargs.rate=0.5 {PPO}"), 96)
-    assert running.engine.algorithm.state.obs_rms.samples == 96 - running.progress()["diverged"] < 96
+    assert running.engine.collector.normalizer.rms.samples == 96 - running.progress()["diverged"] < 96
 
 
 def test_the_last_whole_iteration_is_saved_from_an_environment_that_stays_broken(tmp_path, monkeypatch):
@@ -165,7 +167,7 @@ def test_an_exit_in_the_first_checks_close_is_an_error(monkeypatch):
 
 def test_an_exception_names_the_setting_that_skips_it():
     with pytest.raises(LongreinError, match=re.escape("health.skip_errors=true")):
-        run(monitor("Servo", trouble="raises"), 3)
+        run(sampler("Servo", trouble="raises"), 3)
 
 
 def test_one_bad_model_among_many_is_rare_and_a_late_outbreak_is_common():
@@ -197,7 +199,7 @@ def test_the_rllib_engine_keeps_the_same_rule(algo, tmp_path):
     with closing(advance(trainer(text))) as running:
         row = running.progress()
         assert row["diverged"] > 0 and row["length_mean"] == 10
-        assert running.engine.obs_rms.samples == row["steps"] - row["diverged"]
+        assert running.engine.obs_normalizer.rms.samples == row["steps"] - row["diverged"]
         saved(running, tmp_path / "last")
     with longrein.Trainer.load(tmp_path / "last") as loaded:
         assert [np.isnan(obs[0]) for _, obs in loaded.replay_diverged()] == [False, False, False, True]

@@ -21,17 +21,12 @@ SOURCES = {
 @pytest.mark.parametrize("source", SOURCES)
 def test_the_policy_file_fed_single_frames_acts_as_the_actor_did(source):
     running = trainer(f"{SOURCES[source]} {SMALL}")
-    trial, algorithm = running.trial, running.engine.algorithm
-    params, hidden_state = algorithm.state.carry.actor.params, algorithm.state.actor_hidden_state
-    rollouts = []
-    for _ in range(2):  # The second begins within an episode.
-        noise = np.ones((3, 2, 1), np.float32)
-        rollout, hidden_state = algorithm.collector.collect(params, algorithm.state.obs_rms, hidden_state, noise)
-        rollouts.append(rollout)
-    obs, next_obs, outputs = (
-        np.concatenate([getattr(one, name) for one in rollouts])[:, 0] for name in ("obs", "next_obs", "dist_params")
-    )
-    policy, columns = from_bytes(to_bytes(running.policy()), "policy"), trial.policy_columns
+    engine, noise = running.engine, np.ones((3, 2, 1), np.float32)
+    policy, columns = from_bytes(to_bytes(running.policy()), "policy"), running.trial.obs.policy.columns
+    engine.collector.normalizer.update = lambda *_: None
+    rollouts = [engine.collector.collect(engine.state.actor.params, noise) for _ in range(2)]  # Across an end.
+    parts = [(one.obs.rows, one.next_obs.rows, one.dist_params) for one in rollouts]
+    obs, next_obs, outputs = (np.concatenate(part)[:, 0] for part in zip(*parts, strict=True))
     newest = columns[-policy.frame_width :]
 
     frames = np.vstack([obs[:4, newest], next_obs[3, newest]])
@@ -48,8 +43,8 @@ def test_the_policy_file_fed_single_frames_acts_as_the_actor_did(source):
 
 
 def test_a_critic_gets_the_history_unless_it_is_privileged():
-    assert len(trainer(f"{SOURCES['gym']} {SMALL}").trial.critic_columns) == 3 * 3
-    assert len(trainer(f"{SOURCES['mjx']} {SMALL}").trial.critic_columns) == 2 + 3
+    assert trainer(f"{SOURCES['gym']} {SMALL}").trial.obs.critic.width == 3 * 3
+    assert trainer(f"{SOURCES['mjx']} {SMALL}").trial.obs.critic.width == 2 + 3
 
 
 @pytest.mark.parametrize("source", ["gym", "mjx"])

@@ -11,15 +11,15 @@ from longrein_policy.file import from_bytes, to_bytes
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Conv
-from longrein_training.algorithms.sac.buffer import Transitions
 from longrein_training.configure.keys import flat_settings
+from longrein_training.configure.memory import check_memory
 from longrein_training.configure.resolve import validate
+from longrein_training.configure.trial import make_trial_spec
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source
 from longrein_training.migrations import upgrade_settings
-from longrein_training.nn.images import for_update, shifted
+from longrein_training.obs.view import shifted
 from longrein_training.rollout.play import play
-from longrein_training.trial_spec import make_trial_spec
 from policies import random_policy
 from toy_images import LAYOUTS, Spot, TwoCameras
 from trainers import advance, assert_same_state, restored, saved, settings, trainer
@@ -50,24 +50,17 @@ def test_a_policy_is_learnt_from_pixels_alone(algo, layout):
 
 def test_the_learner_and_the_policy_file_see_what_the_actor_saw():
     running = advance(trainer(f"env=toy_images:TwoCameras network.history=2 {PPO}"), 1)
-    ppo, images, trial = running.engine.algorithm, running.engine.envs.images, running.trial
-    _, hidden_state, obs_rms, _ = ppo.state
-    noise = np.zeros((7, 4, 1), np.float32)
-    rollout, _ = ppo.collector.collect(ppo.state.carry.actor.params, obs_rms, hidden_state, noise)
+    engine, policy, state = running.engine, running.policy(), None
+    engine.collector.normalizer.update = lambda *_: None
+    rollout = engine.collector.collect(engine.state.actor.params, np.zeros((7, 4, 1), np.float32))
 
-    policy, state, newest = running.policy(), None, trial.env.columns(trial.actor_inputs)
     assert [group.image for group in policy.inputs] == ["uint8", None, "float32"]
-    first = rollout.episode_start[:, 0].argmax()
-    for obs, output in zip(rollout.obs[first : first + 3, 0], rollout.dist_params[first:, 0], strict=False):
-        action, state = policy.step_features(trial.layout.with_pixels(obs[newest], newest, images.pixels), state)
+    first, newest = rollout.episode_start[:, 0].argmax(), running.trial.obs.view_for(policy, "policy")
+    for row, output in zip(rollout.obs.rows[first : first + 3, 0], rollout.dist_params[first:, 0], strict=False):
+        action, state = policy.step_features(newest.raw(row, rollout.obs.frames), state)
         np.testing.assert_allclose(action, output, rtol=1e-3, atol=1e-6)
 
-    placed, for_jax = for_update(rollout, images, ppo.obs_normalizer.stats(obs_rms))
-    norm_obs = ppo.obs_normalizer.normalize(placed.obs, for_jax.obs_stats)[..., trial.actor_columns]
-    features = jax.jit(
-        lambda images: images.features(ppo.obs_normalizer, jax.numpy.array(norm_obs), trial.actor_columns)
-    )
-    outputs, _ = ppo.actor.apply({"params": ppo.state.carry.actor.params}, features(for_jax))
+    outputs = jax.jit(engine.algorithm.actor)(engine.state.actor.params, rollout.obs)
     np.testing.assert_allclose(outputs, rollout.dist_params, rtol=1e-3, atol=1e-6)
 
 
@@ -75,7 +68,8 @@ def test_the_learner_and_the_policy_file_see_what_the_actor_saw():
 def test_a_resume_is_exact_after_the_frames_have_come_round(algo, tmp_path):
     run = f"env=toy_images:TwoCameras network.history=3 steps=240 {algo}".replace("ppo.rollout=32", "")
     unbroken = advance(trainer(run), 160)
-    assert unbroken.engine.envs.images.added > unbroken.trial.frame_capacity
+    store = unbroken.engine.sampler.frame_store
+    assert store.added > store.capacity
     resumed = advance(restored(trainer(run), saved(unbroken, tmp_path / "middle")))
     assert_same_state(saved(resumed, tmp_path / "resumed"), saved(advance(unbroken), tmp_path / "unbroken"))
 
@@ -92,11 +86,11 @@ def test_a_checkpoint_holds_each_frame_once_as_bytes(tmp_path):
 
 def test_sac_never_replays_a_transition_whose_frame_is_gone():
     running = advance(trainer(f"env=toy_images:TwoCameras env_kwargs.length=1 {SAC} sac.buffer=100"), 320)
-    sac, store = running.engine.algorithm, running.engine.envs.images
-    assert store.has_lost(sac.state.replay.rows[:, 0]).any()
-    batches = sac.sample(np.random.default_rng(0), 20)
-    for obs in Transitions.from_rows(batches.rows.reshape(320, -1), running.trial.layout.width)[:2]:
-        pictures = batches.images.frames[0][obs[:, 0].astype(int)].reshape(-1, 16, 20, 3)
+    replay, width = running.engine.algorithm.replay, running.trial.obs.layout.width
+    assert running.engine.sampler.frame_store.has_lost(replay.buffer.rows[:, :width]).any()
+    batches = list(replay.sample(20, running.engine.collector, np.random.default_rng(0)))
+    for obs in (obs for one in batches for index in range(one.used) for obs in one.at(index)[:2]):
+        pictures, obs = obs.frames.look_up(0, obs.rows[:, 0]).reshape(-1, 16, 20, 3), obs.rows
         np.testing.assert_array_equal(np.where(pictures[:, 7, 4, 0] == 255, -1, 1), obs[:, -1])
 
 
@@ -112,9 +106,9 @@ def test_a_shift_moves_every_channel_and_repeats_the_edge(layout):
 
 
 def test_a_privileged_critic_need_not_see_the_image():
-    ppo = trainer(f"env=toy_images:TwoCameras network.critic_obs=privileged_side {PPO}").engine.algorithm
-    assert ppo.state.carry.critic.params["layers_0"]["kernel"].shape == (1, 16)
-    assert ppo.state.carry.actor.params["layers_0"]["kernel"].shape == (4, 4, 3, 8)
+    state = trainer(f"env=toy_images:TwoCameras network.critic_obs=privileged_side {PPO}").engine.state
+    assert state.critic.params["layers_0"]["kernel"].shape == (1, 16)
+    assert state.actor.params["layers_0"]["kernel"].shape == (4, 4, 3, 8)
 
 
 @pytest.mark.parametrize("first", ["network.history=2", "network.conv=[]"])
@@ -137,16 +131,16 @@ def test_an_inherited_actor_keeps_its_statistics_for_each_pixel(group):
 def test_what_a_released_run_or_an_mjx_task_took_as_a_vector_stays_one():
     wanted = settings("env=toy_images:Spot env_kwargs.layout=grey")
     env, released = env_source(EnvRequest(wanted)).spec, validate(upgrade_settings(flat_settings(wanted), 1))
-    assert make_trial_spec(wanted, env).layout.width == 1
-    assert make_trial_spec(released, env).layout.width == 320
-    assert make_trial_spec(wanted, replace(env, on_device=True)).layout.width == 320
+    assert make_trial_spec(wanted, env).obs.layout.width == 1
+    assert make_trial_spec(released, env).obs.layout.width == 320
+    assert make_trial_spec(wanted, replace(env, on_device=True)).obs.layout.width == 320
 
 
 def test_a_buffer_of_images_that_memory_cannot_hold_is_refused():
     trial = trainer(f"env=toy_images:Spot {SAC} sac.buffer=1e6").trial
-    trial.check_memory(1.3e9)  # As float32, or with `next_obs` apart, it would not fit.
+    check_memory(trial, 1.3e9)  # As float32, or with `next_obs` apart, it would not fit.
     with pytest.raises(InputError, match=r"Lower 'sac\.buffer'"):
-        trial.check_memory(0.9e9)
+        check_memory(trial, 0.9e9)
 
 
 @pytest.mark.parametrize("conv", ["16", "[16,8,4]", "[[16,8]]", "[[16,0,4]]"])
@@ -157,5 +151,6 @@ def test_a_malformed_encoder_is_refused(conv):
 
 def test_the_user_is_told_when_an_image_is_flattened():
     assert (
-        "the image observation is flattened" in trainer("env=toy_images:Spot network.first_features=9").trial.notes()[0]
+        "the image observation is flattened"
+        in trainer("env=toy_images:Spot network.first_features=9").trial.obs.notes[0]
     )

@@ -7,6 +7,7 @@ import pytest
 
 from longrein_policy.inputs import Normalizer
 from longrein_policy.layers import Conv
+from longrein_training.configure.trial import notes_on
 from longrein_training.rollout.play import play
 from trainers import advance, trainer
 from unusual_envs import Shown, stacked
@@ -34,7 +35,7 @@ def test_a_stack_of_float_vectors_is_no_image_and_is_learnt():
 def test_floats_are_an_image_only_if_an_encoder_is_given(dtype, conv, is_image):
     running = trainer(f"env=unusual_envs:Camera env_kwargs.shape=[20,16] env_kwargs.dtype={dtype} {conv} {QUICK}")
     assert isinstance(running.policy().layers[0], Conv) == is_image
-    assert any("set network.conv=" in note for note in running.trial.notes()) != is_image
+    assert any("set network.conv=" in note for note in notes_on(running.trial)) != is_image
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,12 @@ import pytest
 
 from longrein_base.errors import DivergedError, InputError
 from longrein_policy.file import from_bytes, to_bytes
-from longrein_training.algorithms.sac.algorithm import Features
+from longrein_training.configure.memory import check_memory
+from longrein_training.configure.trial import make_trial_spec
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source
-from longrein_training.trial_spec import make_trial_spec
 from toy_envs import ACTION_SPACES, Awkward, Nested
-from trainers import advance, settings, trainer
+from trainers import advance, settings, stored_obs, trainer
 
 SMALL_PPO = "num_envs=8 ppo.rollout=16 ppo.minibatch=64 ppo.epochs=4 network.hidden=16 lr=1e-2"
 SMALL_SAC = "algo=sac sac.batch=32 sac.warmup=128 network.hidden=32 lr=1e-2"
@@ -24,9 +24,9 @@ SMALL_SAC = "algo=sac sac.batch=32 sac.warmup=128 network.hidden=32 lr=1e-2"
 def test_ppos_critic_learns_the_known_values(truncates, values):
     """Two steps of reward 1 at gamma 0.5. Under a time limit the observation is constant, as if it never ended."""
     env = f"env=toy_envs:{'Toy' if truncates else 'Counter'} env_kwargs.length=2 env_kwargs.truncates={truncates}"
-    ppo = advance(trainer(f"{env} {SMALL_PPO} gamma=0.5 ppo.normalize_rewards=false steps=5000")).engine.algorithm
-    norm_obs = ppo.obs_normalizer.for_policy(ppo.state.obs_rms)(np.array([[0], [0 if truncates else 1]], np.float32))
-    value, _ = ppo.critic.apply({"params": ppo.state.carry.critic.params}, norm_obs)
+    running = advance(trainer(f"{env} {SMALL_PPO} gamma=0.5 ppo.normalize_rewards=false steps=5000"))
+    obs = stored_obs(running, [[0], [0 if truncates else 1]])
+    value = running.engine.algorithm.critic(running.engine.state.critic.params, obs)
     np.testing.assert_allclose(value[:, 0], values, atol=0.03)
 
 
@@ -34,15 +34,18 @@ def test_ppos_critic_learns_the_known_values(truncates, values):
 @pytest.mark.parametrize(("truncates", "values"), [(False, [1.5, 1]), (True, [2, 2])])
 @pytest.mark.slow
 def test_sacs_critics_learn_the_known_values_from_several_steps(critic, truncates, values):
-    """As above, with next to no entropy bonus."""
+    """The same values, with next to no entropy bonus."""
     env = f"env=toy_envs:{'Toy' if truncates else 'Counter'} env_kwargs.length=2 env_kwargs.truncates={truncates}"
     given = f"sac.critic={critic} sac.n_step=3 sac.initial_temperature=1e-6 sac.target_entropy=-99 sac.tau=0.1"
-    sac = advance(trainer(f"{env} {SMALL_SAC} {given} gamma=0.5 lr_schedule=linear steps=2000")).engine.algorithm
-    norm_obs = sac.obs_normalizer.for_policy(sac.state.obs_rms)(np.array([[0], [0 if truncates else 1]], np.float32))
-    obs = Features(norm_obs, norm_obs)
-    action, _ = sac.act(sac.state.carry.actor.params, obs, np.zeros((2, 1)))
-    q_values = sac.critic_kind.q_values(sac.critic_outputs(sac.state.carry.critics.params, obs, action))
-    scale = sac.state.reward_scale.divisor if critic == "distributional" else 1
+    running = advance(trainer(f"{env} {SMALL_SAC} {given} gamma=0.5 lr_schedule=linear steps=2000"))
+    sac, state, obs = (
+        running.engine.algorithm,
+        running.engine.state,
+        stored_obs(running, [[0], [0 if truncates else 1]]),
+    )
+    action, _ = sac.act(state.actor.params, obs, np.zeros((2, 1)))
+    q_values = sac.critic_kind.q_values(sac.critic_outputs(state.critics.params, obs, action))
+    scale = sac.replay.reward_scale.divisor
     np.testing.assert_allclose(scale * np.hstack(q_values).T, [values, values], atol=0.05)
 
 
@@ -94,22 +97,22 @@ def test_the_update_sees_what_the_rollout_saw_across_episodes_and_rollouts():
     """At rate 0 the probability ratio stays 1 only if the memory is carried and cleared alike in both."""
     frozen = "lr=0 normalize_observations=false network.memory=lstm ppo.rollout=7 steps=200"
     running = trainer(f"env=Pendulum-v1 env_kwargs.max_episode_steps=5 {SMALL_PPO} {frozen}")
-    running.engine.algorithm.state.carry.actor.params["layers_3"]["kernel"] *= 300
+    running.engine.state.actor.params["layers_3"]["kernel"] *= 300
     assert abs(advance(running).history.rows[-1]["kl"]) < 1e-7
 
 
 def test_an_uneven_minibatch_leaves_the_weights_finite():
     for minibatch, size in ((64, 65), (32, 32)):
         running = trainer(f"env=Pendulum-v1 num_envs=5 ppo.rollout=13 ppo.minibatch={minibatch}")
-        assert running.engine.algorithm.minibatches.shuffle(np.random.default_rng(0)).shape[1] == size
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(advance(running, 65).engine.algorithm.state))
+        assert running.engine.algorithm.minibatches.shuffle(None, np.random.default_rng(0)).order.shape[1] == size
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(advance(running, 65).engine.state))
 
 
 @pytest.mark.parametrize("network", ["actor", "critic"])
 def test_nan_weights_are_never_saved(network):
     running = trainer(f"env=toy_envs:Counter {SMALL_PPO}")
-    state = running.engine.algorithm.state
-    getattr(state.carry, network).params["layers_0"]["bias"] = np.full(16, np.nan)
+    state = running.engine.state
+    getattr(state, network).params["layers_0"]["bias"] = np.full(16, np.nan)
     with pytest.raises(DivergedError, match="lower lr"):
         running.snapshot()
     if network == "actor":
@@ -119,7 +122,7 @@ def test_nan_weights_are_never_saved(network):
 
 def test_fractional_updates_add_up():
     running = advance(trainer(f"env=toy_envs:Toy {SMALL_SAC} sac.updates_per_step=0.3 sac.actor_every=3 steps=640"))
-    carry = running.engine.algorithm.state.carry
+    carry = running.engine.state
     assert (carry.critics.step, carry.actor.step) == (int(0.3 * (640 - 128)), 51)
 
 
@@ -130,12 +133,12 @@ def test_fractional_updates_add_up():
 def test_only_the_critic_sees_privileged_groups_whatever_the_source(env, public):
     running = trainer(f"env={env} num_envs=2")
     everything = [group.name for group in running.trial.env.inputs]
-    assert [group.name for group in running.trial.actor_inputs] == [public]
-    assert [group.name for group in running.trial.critic_inputs] == everything
+    assert [group.name for group in running.trial.obs.actor.groups] == [public]
+    assert [group.name for group in running.trial.obs.critic.groups] == everything
     running.describe()
     assert "the actor does not see privileged" in running.told[-1]
     chosen = make_trial_spec(settings(f"env={env} network.actor_obs={','.join(everything)}"), running.trial.env)
-    assert chosen.actor_inputs == chosen.critic_inputs
+    assert chosen.obs.actor.groups == chosen.obs.critic.groups
 
 
 @pytest.mark.parametrize(
@@ -152,4 +155,4 @@ def test_only_the_critic_sees_privileged_groups_whatever_the_source(env, public)
 def test_an_impossible_trial_is_refused(text, message):
     wanted = settings(text)
     with pytest.raises(InputError, match=re.escape(message)):
-        make_trial_spec(wanted, env_source(EnvRequest(wanted)).spec).check_memory(64e9)
+        make_trial_spec(wanted, check_memory(env_source(EnvRequest(wanted)).spec), 64e9)

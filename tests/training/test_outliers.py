@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from longrein_training.health.blow_ups import BlowUps
-from longrein_training.nn.normalizers import RunningMeanStd
+from longrein_training.obs.statistics import RunningMeanStd
 from trainers import advance, assert_same_state, restored, saved, trainer
 from troubled_envs import Spike
 from unusual_envs import Lottery
@@ -79,7 +79,7 @@ def test_a_prize_in_an_endless_episode_is_cleared_in_time():
 def test_sacs_buffer_gets_every_prize_in_full_and_nothing_of_a_blow_up(more):
     text = f"env=unusual_envs:Fateful {SAC} sac.warmup=999 {more}"
     running = advance(trainer(text), 4 * 40)
-    replay = running.engine.algorithm.state.replay
+    replay = running.engine.algorithm.replay.buffer
     rewards = replay.rows[: len(replay), -2]
     running.close()
     assert rewards.max() >= 5000 and rewards.min() > 0
@@ -123,7 +123,7 @@ def test_training_shrugs_off_one_value_of_a_million(trouble, monkeypatch):
     running = advance(trainer(f"env=troubled_envs:Spike env_kwargs.trouble={trouble} {text}"))
     twin = advance(trainer(f"env=troubled_envs:Match {text}"))
     assert running.progress()["return_mean"] == pytest.approx(twin.progress()["return_mean"], rel=0.1)
-    assert running.engine.algorithm.state.reward_scaler.return_rms.variance < 10
+    assert running.engine.algorithm.reward_scaler.return_rms.variance < 10
 
 
 @pytest.mark.slow

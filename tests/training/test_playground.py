@@ -29,8 +29,13 @@ def rollout(text, steps):
     def idle(act_params, obs, actor_state, episode_start, noise):
         return Acted(obs, noise, noise, noise, actor_state)
 
-    envs = trainer(text).engine.envs
-    return envs, envs.unroll(idle, None, np.zeros((envs.count, 0)), np.zeros((steps, envs.count, 1), np.float32))[0]
+    envs = trainer(text).engine.sampler
+    return envs, envs.unroll(
+        idle,
+        None,
+        np.zeros((len(envs.episodes.is_starting), 0)),
+        np.zeros((steps, len(envs.episodes.is_starting), 1), np.float32),
+    )[0]
 
 
 @pytest.mark.parametrize("falls_at", [99, 3])
@@ -40,7 +45,7 @@ def test_an_ended_episode_gives_its_true_final_observation_and_starts_afresh(fal
     assert rolled.next_obs[:, 0, 0].tolist() == [1, 2, 3, 1, 2, 3, 1]
     assert rolled.done[:, 0].tolist() == [False, False, True] * 2 + [False]
     assert (rolled.terminated == (rolled.done & (falls_at == 3))).all()
-    assert envs.recent.statistics() == {"return_mean": 3, "length_mean": 3, "episodes": 4, "success_rate": 1}
+    assert envs.episodes.recent.statistics() == {"return_mean": 3, "length_mean": 3, "episodes": 4, "success_rate": 1}
     assert len({float(rolled.obs[time, env, 1]) for time in (0, 3) for env in (0, 1)}) == 4  # Its random start.
 
 
@@ -58,8 +63,12 @@ def test_a_step_that_diverges_ends_its_episode_and_leaves_no_trace(kwargs, cause
     assert rolled.diverged[:, 0].tolist() == rolled.done[:, 0].tolist() == [False, True, False]
     assert (rolled.reward[:, 0].tolist(), rolled.next_obs[:, 0, 0].tolist()) == ([1, 0, 1], [1, 1, 1])
     assert not rolled.terminated.any()
-    assert (envs.divergences.count, envs.recent.finished, envs.take_metrics()["age"]) == (2, 0, (4, 4))
-    assert cause in envs.divergences.first.cause
+    assert (envs.episodes.divergences.count, envs.episodes.recent.finished, envs.take_metrics()["age"]) == (
+        2,
+        0,
+        (4, 4),
+    )
+    assert cause in envs.episodes.divergences.first.cause
 
 
 @pytest.mark.slow
@@ -78,14 +87,12 @@ def test_the_compiled_rollout_acts_as_the_update_and_the_policy_file_do():
     """At rate 0 the probability ratio stays 1 only if both carry and clear the hidden state alike."""
     frozen = "lr=0 normalize_observations=false network.memory=gru network.hidden=8 ppo.rollout=5 ppo.epochs=1 steps=30"
     running = trainer(f"{COUNTER} env_kwargs.episode_length=3 {frozen}")
-    ppo = running.engine.algorithm
-    ppo.state.carry.actor.params["layers_3"]["kernel"] *= 50
+    running.engine.state.actor.params["layers_3"]["kernel"] *= 50
     assert abs(advance(running).history.rows[-1]["kl"]) < 1e-7
-    state, noise = ppo.state, np.zeros((3, 2, 1), np.float32)
-    rolled, _ = ppo.collector.collect(state.carry.actor.params, state.obs_rms, state.actor_hidden_state, noise)
+    rolled = running.engine.collector.collect(running.engine.state.actor.params, np.zeros((3, 2, 1), np.float32))
     policy, state = running.policy(), None
     assert rolled.episode_start[0].all()
-    for obs, dist_params in zip(np.asarray(rolled.obs), rolled.dist_params, strict=True):
+    for obs, dist_params in zip(np.asarray(rolled.obs.rows), rolled.dist_params, strict=True):
         action, state = policy.step(obs, state)
         np.testing.assert_allclose(action, jnp.clip(dist_params, -1, 1), atol=1e-5)
 
@@ -106,7 +113,7 @@ def test_a_resume_mid_episode_ends_with_the_bits_of_an_unbroken_run(tmp_path, te
     assert_same_state(saved(advance(resumed), tmp_path / "resumed"), saved(advance(unbroken), tmp_path / "unbroken"))
     if "Reach" in text:
         assert [one.name for one in resumed.policy().inputs] == ["state"]
-        damping = resumed.engine.envs.obs[:, resumed.trial.env.columns(resumed.trial.env.inputs[:1])]
+        damping = resumed.engine.sampler.observe()[0][:, : resumed.trial.env.inputs[0].width]
         assert len(set(damping[:, -1])) == 4
 
 

@@ -5,16 +5,18 @@ import numpy as np
 import pytest
 
 from longrein import LongreinError
-from longrein_training.algorithms.sac.algorithm import Batch, Features
 from longrein_training.algorithms.sac.buffer import Transitions
 from longrein_training.algorithms.sac.critics import DistributionalCritic, ScalarCritic
 from longrein_training.algorithms.sac.held_noise import HeldNoise
 from longrein_training.algorithms.sac.losses import actor_loss
+from longrein_training.algorithms.sac.replay import Batch
+from longrein_training.nn.optimizer import Adam
+from longrein_training.obs.view import Observations
 from trainers import advance, assert_same_state, saved, trainer
 
 ZEROS = np.zeros((2, 1), np.float32)
-OBS = Features(ZEROS, ZEROS)
-BATCH = Batch(OBS, OBS, ZEROS, ZEROS + 1, np.array([[0], [1]], np.float32))
+OBS = Observations(ZEROS, np.float32([[0], [1]]))
+BATCH = Batch(OBS, OBS, ZEROS, ZEROS + 1, np.array([[0], [1]], np.float32), ZEROS, ZEROS)
 
 
 @pytest.fixture(scope="module")
@@ -72,11 +74,11 @@ def test_a_distributional_critic_gives_its_mean_and_learns_by_cross_entropy():
 
 def test_the_critics_learn_toward_the_target_critics_which_follow_them_by_tau(sac):
     """An actor of zeros with no noise takes the action 0, whose log probability is that of a normal's mean."""
-    carry = sac.state.carry
-    actor = carry.actor._replace(params=jax.tree.map(np.zeros_like, carry.actor.params))
-    critics = carry.critics._replace(params=constant_critics(0, 20))
-    carry = carry._replace(actor=actor, critics=critics, target_params=constant_critics(7, 5))
-    critics, target_params, metrics = sac.update_critics(carry, BATCH, ZEROS, 0.1)
+    state = sac.initial_state
+    actor = state.actor._replace(params=jax.tree.map(np.zeros_like, state.actor.params))
+    critics = state.critics._replace(params=constant_critics(0, 20))
+    state = state._replace(actor=actor, critics=critics, target_params=constant_critics(7, 5))
+    (_, critics, target_params, _), metrics = sac.gradient_step(state, {}, BATCH, Adam(0.1))
 
     target = np.array([1 + 0.9 * (5 + 0.5 * 0.5 * np.log(2 * np.pi)), 1])
     assert metrics["critic_loss"] == pytest.approx(0.5 * np.mean(target**2 + (20 - target) ** 2))
@@ -88,22 +90,22 @@ def test_the_critics_learn_toward_the_target_critics_which_follow_them_by_tau(sa
 @pytest.mark.parametrize(("log_std", "change"), [(-1.8, -0.1), (-2.0, 0.1)])
 def test_the_temperature_moves_the_entropy_toward_minus_the_actions_size(sac, log_std, change):
     """With no noise, the entropy's estimate is 0.92 + log_std."""
-    carry = sac.state.carry
+    state = sac.initial_state
     params = {"layers_0": {"kernel": np.zeros((1, 2), np.float32), "bias": np.float32([0, log_std])}}
-    _, temperature, _ = sac.update_actor(carry._replace(actor=carry.actor._replace(params=params)), BATCH, ZEROS, 0.1)
+    _, temperature, _ = sac.update_actor(state._replace(actor=state.actor._replace(params=params)), BATCH, Adam(0.1))
     assert temperature.params["log"] == pytest.approx(np.log(0.5) + change, abs=1e-5)
 
 
 def test_the_log_probability_integrates_to_one(sac):
     noise = np.linspace(-5, 5, 2001, dtype=np.float32)[:, None]
-    action, log_prob = sac.act(sac.state.carry.actor.params, Features(np.ones_like(noise), None), noise)
+    action, log_prob = sac.act(sac.initial_state.actor.params, OBS._replace(rows=np.ones_like(noise)), noise)
     assert np.trapezoid(np.exp(log_prob[:, 0]), action[:, 0]) == pytest.approx(1, abs=1e-3)
 
 
 @pytest.mark.parametrize(("given", "std"), [("", 3**-0.5), ("sac.initial_std=0.1", 0.1)])
 def test_the_warm_up_takes_uniform_actions_unless_a_first_noise_is_given(given, std):
     running = advance(trainer(f"env=Pendulum-v1 algo=sac steps=800 sac.warmup=1000 {given}"))
-    stored = Transitions.from_rows(running.engine.algorithm.state.replay.rows[:800], 3)
+    stored = Transitions.from_rows(running.engine.algorithm.replay.buffer.rows[:800], 3)
     assert np.diff(stored.action.reshape(-1, 4), axis=0).std() / 2**0.5 == pytest.approx(std, rel=0.15)
 
 
@@ -120,7 +122,7 @@ def test_the_actor_explores_with_the_held_noise():
     given = "env=Pendulum-v1 algo=sac steps=800 sac.warmup=1000 sac.initial_std=0.3"
     changes = []
     for longest in (1, 16):
-        rows = advance(trainer(f"{given} sac.hold_noise={longest}")).engine.algorithm.state.replay.rows[:800]
+        rows = advance(trainer(f"{given} sac.hold_noise={longest}")).engine.algorithm.replay.buffer.rows[:800]
         changes.append(np.median(np.abs(np.diff(Transitions.from_rows(rows, 3).action.reshape(-1, 4), axis=0))))
     assert changes[1] < changes[0] / 2
 
@@ -129,7 +131,7 @@ def test_the_actor_explores_with_the_held_noise():
 def test_after_an_iteration_is_cut_off_a_save_is_whole_or_refused(where, tmp_path, monkeypatch):
     running = advance(trainer("env=troubled_envs:Match algo=sac sac.warmup=16 sac.buffer=64 network.hidden=4"), 64)
     whole = saved(running, tmp_path / "whole")
-    owner = running.engine.algorithm if where == "sample" else running.engine.envs.envs
+    owner = running.engine.algorithm.replay.buffer if where == "sample" else running.engine.sampler.envs
     original = getattr(owner, name := "sample" if where == "sample" else "step")
 
     def interrupted(*arguments):

@@ -31,10 +31,10 @@ def test_terms_are_weighted_summed_and_logged_and_the_task_knows_its_place_in_tr
 
 def test_only_the_actor_gets_the_noise():
     running = trainer(f"env={CART} num_envs=200")
-    obs, trial = running.engine.envs.obs, running.trial
-    actor_place, critic_place = obs[:, trial.actor_columns[1]], obs[:, trial.critic_columns[1]]
+    obs, trial = running.engine.sampler.observe()[0], running.trial
+    actor_place, critic_place = obs[:, trial.obs.actor.columns[1]], obs[:, trial.obs.critic.columns[1]]
     assert not critic_place.any()
-    assert not obs[:, trial.actor_columns[0]].any()
+    assert not obs[:, trial.obs.actor.columns[0]].any()
     assert -0.25 <= actor_place.min() < -0.2 < 0.2 < actor_place.max() <= 0.25
 
 
@@ -75,7 +75,7 @@ def middle(tmp_path_factory):
 
 def test_changed_arguments_take_effect_in_mid_episode(middle):
     changed = restored(trainer(f"{RUN} env_kwargs.weights.effort=-1 env_kwargs.spare_mass=5"), middle)
-    masses = changed.engine.envs.envs.sim.expand("body_mass")
+    masses = changed.engine.sampler.envs.sim.expand("body_mass")
     np.testing.assert_array_equal(masses[:, 1], middle.arrays()["envs/model/body_mass"][:, 1])
     assert masses[:, 2].tolist() == [5] * 4
     assert changed.step()["reward/effort"] == -4

@@ -83,6 +83,11 @@ MIGRATIONS = [
     ),
     Migration(
         added_settings={"legacy.crops_images": True, "legacy.obs_epsilon": 1e-8, "legacy.unscaled_scalar_critic": True},
+        renamed_arrays={
+            r"^learner/(waiting|reward_scale)/": r"learner/replay/\1/",
+            r"^learner/hidden_state$": "learner/actor_hidden_state",
+            r"^learner/carry/(params|first_moment|second_moment|step)\b": r"learner/carry/actor/\1",
+        },
         added_arrays=_blow_ups,
     ),
 ]

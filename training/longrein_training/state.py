@@ -1,6 +1,6 @@
 """Training state as named host arrays, which is all that a checkpoint stores."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
@@ -27,9 +27,11 @@ def _children(tree: Any) -> Mapping[str, Any] | None:
 
 
 def flatten(tree: Any, path: str = "") -> dict[str, Array]:
-    """Nested named tuples and dicts, as arrays named by their paths. A part that is None has no arrays."""
+    """Turn nested named tuples and dicts into arrays named by their paths. A part that is None has no arrays."""
     if tree is None:
         return {}
+    if isinstance(tree, np.ndarray):  # The usual case, for which asking the protocol would cost the most.
+        return {path: tree}
     children = tree.save() if isinstance(tree, SavesItself) else _children(tree)
     if children is None:
         return {path: np.asarray(tree)}
@@ -40,7 +42,7 @@ def flatten(tree: Any, path: str = "") -> dict[str, Array]:
 
 
 def unflatten(like: Tree, saved: Mapping[str, Array], path: str) -> Tree:
-    """A tree of the form of `like`, with the values that are saved below `path`."""
+    """Give a tree of the form of `like`, with the values that are saved below `path`."""
     if like is None:
         return like
     if isinstance(like, SavesItself):
@@ -52,6 +54,15 @@ def unflatten(like: Tree, saved: Mapping[str, Array], path: str) -> Tree:
     if array is None or array.shape != getattr(like, "shape", ()):
         raise InputError(f"The checkpoint's {path} does not fit. Has the environment changed since it was saved?")
     return array.item() if type(like) in (int, float) else array.copy()
+
+
+def save_attributes(owner: object, names: Iterable[str]) -> dict[str, Array]:
+    return flatten({name: getattr(owner, name) for name in names})
+
+
+def restore_attributes(owner: object, names: Iterable[str], saved: Mapping[str, Array]) -> None:
+    for name in names:
+        setattr(owner, name, unflatten(getattr(owner, name), saved, name))
 
 
 class Subtree(Mapping[str, Array]):

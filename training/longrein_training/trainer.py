@@ -16,6 +16,8 @@ from longrein_policy.policy import Policy
 from longrein_training import process
 from longrein_training.checkpoint import Checkpoint, Snapshot, source_file
 from longrein_training.configure.keys import flat_settings
+from longrein_training.configure.memory import check_memory
+from longrein_training.configure.trial import make_trial_spec, notes_on
 from longrein_training.engines import open_engine
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source
@@ -36,7 +38,6 @@ from longrein_training.metrics import (
 )
 from longrein_training.state import Subtree
 from longrein_training.streams import seed_global_generators
-from longrein_training.trial_spec import make_trial_spec
 
 _LONG_EPISODE = 5000  # Steps.
 
@@ -54,7 +55,7 @@ class Trainer:
         seed_global_generators(self.seed)
         source = env_source(request)
         self.trial = make_trial_spec(self.settings, source.spec, sources)
-        self.trial.check_memory()
+        check_memory(self.trial)
         seed_global_generators(self.seed)  # Again, as the first check runs for as many steps as fit its time.
         self.engine = open_engine(self.trial, source, request)
         self.history, self._lr = History(), LearningRate(self.settings)
@@ -85,7 +86,7 @@ class Trainer:
 
     def describe(self, gpus: float = 0) -> None:
         """Tell the user what runs where, and warn if the trial holds `gpus` that it cannot use."""
-        for note in [*self.engine.notes(gpus), *self.trial.notes()]:
+        for note in [*self.engine.notes(gpus), *notes_on(self.trial)]:
             self._tell(note)
 
     def progress(self) -> Row:

@@ -40,10 +40,12 @@ from longrein_policy.file import save_policy
 from longrein_training.checkpoint import POLICY
 from longrein_training.configure.checks import unread_warnings, why_unread
 from longrein_training.configure.keys import dotted, flat_settings, nested
+from longrein_training.configure.memory import check_memory
 from longrein_training.configure.resolve import parse, resolve
 from longrein_training.configure.text import read_experiment
+from longrein_training.configure.trial import describe_init_from
 from longrein_training.migrations import Flat, first_key
-from longrein_training.trial_spec import TrialSpec, describe_init_from
+from longrein_training.trial_spec import TrialSpec
 
 _LIBRARIES = ("longrein", "ray", "jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "mujoco")
 
@@ -77,7 +79,7 @@ def train(
     specs = check_trials(run, sources)
     if starts_own_ray(address):  # Otherwise the launch does this, once it knows the cluster's nodes.
         for spec in specs:
-            spec.check_memory()
+            check_memory(spec)
     copies = [file.name for file in run.source_copies.values()]
     ours = (LOCK_FILE, *copies)  # From a launch that was killed before it had a record.
     others = [entry for entry in location.contents() if entry.name not in ours]

@@ -23,6 +23,7 @@ from longrein_cluster.tuning.supervisor import Supervisor
 from longrein_experiments.console import chatter_to, say
 from longrein_experiments.runs.lock import Hold
 from longrein_experiments.runs.records import RUN_FILE, Run, Trial
+from longrein_training.configure.memory import check_memory
 from longrein_training.envs.loading import is_local
 from longrein_training.trial_spec import TrialSpec
 
@@ -51,7 +52,7 @@ def launch(
         count = len(waiting) + to_suggest
         allocation = _allocation(run, count)
         for spec in specs:
-            spec.check_memory(allocation.memory)
+            check_memory(spec, allocation.memory)
         check_shared(run.location, RUN_FILE)
         if count:
             say(f"{count} trial{'s' * (count > 1)} to run, each on {describe(allocation.cpus, allocation.gpus)}.")

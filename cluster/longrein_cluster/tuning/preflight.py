@@ -15,6 +15,7 @@ from longrein_training.configure.changes import check_changeable, differences
 from longrein_training.configure.keys import FIELDS, FIXED, flat_settings
 from longrein_training.configure.resolve import resolve, validate
 from longrein_training.configure.sweep import axes, configurations
+from longrein_training.configure.trial import make_trial_spec
 from longrein_training.envs.importable import check_importable_env
 from longrein_training.envs.interface import EnvRequest, EnvSpec
 from longrein_training.envs.sources import env_source, make_env
@@ -22,7 +23,7 @@ from longrein_training.health.watchdog import shown_if_slow
 from longrein_training.migrations import Flat
 from longrein_training.settings.fields import seconds
 from longrein_training.settings.schema import Settings
-from longrein_training.trial_spec import TrialSpec, make_trial_spec
+from longrein_training.trial_spec import TrialSpec
 
 
 def check_trials(run: Run, sources: Mapping[str, Policy]) -> list[TrialSpec]:

@@ -10,5 +10,5 @@ ALGORITHMS: dict[str, AlgorithmSpec] = {name: import_module(f"{__name__}.{name}"
 
 
 def algorithms_that(can: Callable[[AlgorithmSpec], bool]) -> str:
-    """For an error's advice."""
+    """Name the algorithms that can do something, for an error's advice."""
     return " or ".join(f"algo={name}" for name, algorithm in ALGORITHMS.items() if can(algorithm))

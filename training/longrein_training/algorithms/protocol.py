@@ -1,40 +1,52 @@
 """What an algorithm declares, and what it must implement. See "How to add an algorithm" in docs/architecture.md."""
 
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import yaml
 
 from longrein_policy.heads import Squash
-from longrein_policy.policy import Policy
 from longrein_training.settings.schema import AlgorithmSettings
 
 if TYPE_CHECKING:
-    from longrein_training.rollout.monitor import Monitor
+    import jax
+
+    from longrein_training.nn.models import Actor
+    from longrein_training.rollout.collector import Collector
     from longrein_training.trial_spec import TrialSpec
 
+State = TypeVar("State")
+Batch = TypeVar("Batch")
 
-class Algorithm(Protocol):
-    """It knows nothing of Ray, files or the command line."""
 
-    # A named tuple of all that changes. The engine saves and restores it, with the field names as checkpoint keys,
-    # and keeps the field `carry` on the device.
-    state: Any
+class Algorithm(ABC, Generic[State, Batch]):
+    """A learning algorithm. It knows nothing of Ray, files, devices or the command line.
 
-    def __init__(self, trial: "TrialSpec", envs: "Monitor", rng: np.random.Generator) -> None: ...
+    In each iteration the engine calls `update` on whatever `collect` gives. It compiles `update`, and keeps the state.
+    """
 
-    def iterate(self, rng: np.random.Generator, lr: float) -> Mapping[str, SupportsFloat]:
-        """Collect one rollout and learn. Gives metrics. Drawing only from `rng` makes a resume exact."""
+    actor: "Actor[Any]"
+    initial_state: State  # A named tuple whose field `actor` is a TrainState. Its names are checkpoint keys.
+    # The other attributes that change. The engine saves and restores them, and resets them if the task changes.
+    checkpointed: ClassVar[tuple[str, ...]] = ()
+    metric_names: ClassVar[tuple[str, ...]] = ()  # Those that are NaN in an iteration without an update.
 
-    def start_stage(self) -> None:
-        """Forget whatever holds rewards or transitions, since the task has changed."""
+    @abstractmethod
+    def __init__(self, trial: "TrialSpec", rng: np.random.Generator) -> None: ...
 
-    def policy(self) -> Policy: ...
+    @abstractmethod
+    def collect(self, state: State, envs: "Collector", rng: np.random.Generator) -> Iterable[Batch]:
+        """Take one rollout, and give the batches to learn from. Drawing only from `rng` makes a resume exact."""
+
+    @abstractmethod
+    def update(self, state: State, batch: Batch, lr: "jax.Array") -> tuple[State, dict[str, "jax.Array"]]:
+        """Give the next state and the metrics, as a pure function."""
 
 
 @dataclass(frozen=True)
@@ -44,17 +56,18 @@ class AlgorithmSpec:
     discrete_actions: bool = False
     unbounded_actions: bool = False
     recurrent: bool = False  # Whether it trains networks with a hidden state.
-    images: bool = False  # Whether it looks up the frames that observations hold the numbers of.
     several_devices: bool = False
     squash: Squash | None = None  # How its actor's output must be brought within the action bounds, if it minds.
+    # If the actor and the rest of the state learn independently, the actor's metrics. A CPU then runs both at once.
+    actor_metrics: tuple[str, ...] = ()
     check: Callable[["TrialSpec"], None] | None = None  # Refuses whatever else it cannot train.
     gpu_preset: Callable[[str], dict[str, Any]] = lambda env: {}  # Settings by dotted key, for an `env` that has any.
 
-    def load(self) -> type[Algorithm]:
+    def load(self) -> type[Algorithm[Any, Any]]:
         return resolve_name(self.implementation)
 
     @cached_property
     def presets(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """Nested settings by engine, by preset and by a pattern for `env`."""
+        """Read the nested settings by engine, by preset and by a pattern for `env`."""
         folder = files(self.implementation.rpartition(".")[0])
         return yaml.safe_load(folder.joinpath("presets.yaml").read_text(encoding="utf-8"))

@@ -1,6 +1,7 @@
 """An engine runs a trial's environments and its algorithm: our own on JAX, or RLlib's."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Protocol, SupportsFloat
 
@@ -12,11 +13,25 @@ if TYPE_CHECKING:
     from longrein_training.metrics import Totals
     from longrein_training.trial_spec import TrialSpec
 
-ENGINES = {"jax": f"{__name__}.jax:JaxEngine", "rllib": f"{__name__}.rllib.engine:RllibEngine"}
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """What an engine can do. Reading it imports neither JAX nor RLlib."""
+
+    implementation: str  # MODULE:CLASS of the Engine.
+    modules: tuple[str, ...] = ()  # Those that it needs from the extra of its own name.
+    images: bool = True  # Whether its networks have convolutions.
+    critic_obs: bool = True  # Whether its critic can read other groups than the actor.
+
+
+ENGINES = {
+    "jax": EngineSpec(f"{__name__}.jax:JaxEngine"),
+    "rllib": EngineSpec(f"{__name__}.rllib.engine:RllibEngine", ("torch", "tree"), images=False, critic_obs=False),
+}
 
 
 class Engine(Protocol):
-    """The learning-rate schedule, the history and the checkpoint's files are the Trainer's."""
+    """An engine runs a trial's iterations. Its caller keeps the learning rate, the history and the files."""
 
     @property
     def steps(self) -> int: ...
@@ -26,33 +41,33 @@ class Engine(Protocol):
 
     @property
     def is_whole(self) -> bool:
-        """False while an iteration changes the learner, and so for good if an error or Ctrl-C ended it there."""
+        """Tell whether it can save or go on. It cannot after an error or Ctrl-C while an iteration was learning."""
 
     def notes(self, gpus: float) -> list[str]:
-        """For the user: what runs where, and a warning if the trial holds `gpus` that it cannot use."""
+        """Tell the user what runs where, and warn if the trial holds `gpus` that it cannot use."""
 
     def iterate(self, lr: float) -> Mapping[str, SupportsFloat]:
-        """Collect and learn once. Gives the algorithm's metrics."""
+        """Collect and learn once, and give the algorithm's metrics."""
 
     def take_env_metrics(self) -> "Totals":
-        """What the environments have reported since the last call."""
+        """Give what the environments have reported since the last call."""
 
     def statistics(self) -> dict[str, float]:
-        """Of the recent episodes."""
+        """Give the mean return, length and success of the recent episodes."""
 
     def policy(self) -> "Policy": ...
 
     def save(self) -> dict[str, "Array"]:
-        """Names that start with `learner/` must hold finite values, apart from `learner/replay/`."""
+        """Give the whole state. Names that start with `learner/` must be finite, but for `learner/replay/`."""
 
     def restore(self, saved: Mapping[str, "Array"]) -> list[str]:
-        """Gives a warning for whatever could not be restored."""
+        """Go on from a saved state, and give a warning for whatever could not be restored."""
 
     def start_stage(self) -> None:
-        """After `restore`, if the task has changed: begin new episodes, and forget the earlier task's rewards."""
+        """Begin new episodes and forget the earlier task's rewards, after a `restore` under a changed task."""
 
     def close(self) -> None: ...
 
 
 def open_engine(trial: "TrialSpec", source: "EnvSource", request: "EnvRequest") -> Engine:
-    return resolve_name(ENGINES[trial.settings.engine])(trial, source, request)
+    return resolve_name(ENGINES[trial.settings.engine].implementation)(trial, source, request)

@@ -1,23 +1,28 @@
 """The JAX engine: an algorithm from the registry, on one node's environments and devices."""
 
+import math
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from importlib.metadata import version
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import jax
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from longrein_base.arrays import Array
 from longrein_policy.policy import Policy
 from longrein_training.algorithms import ALGORITHMS
 from longrein_training.devices import Devices
+from longrein_training.engines.compilation import compile_update
+from longrein_training.engines.export import export_actor
 from longrein_training.envs.interface import EnvRequest, EnvSource
 from longrein_training.health.divergences import Divergences
 from longrein_training.metrics import Totals
-from longrein_training.rollout.frames import FrameStore
-from longrein_training.rollout.monitor import Monitor
-from longrein_training.state import Subtree, flatten, unflatten
+from longrein_training.rollout.collector import Collector
+from longrein_training.rollout.sampler import Sampler
+from longrein_training.state import Subtree, flatten, restore_attributes, save_attributes, unflatten
 from longrein_training.streams import Stream, stream
 from longrein_training.trial_spec import TrialSpec
 from longrein_training.user_code import user_code
@@ -25,32 +30,37 @@ from longrein_training.user_code import user_code
 
 class JaxEngine:
     def __init__(self, trial: TrialSpec, source: EnvSource, request: EnvRequest) -> None:
-        self._trial, self._seed = trial, trial.settings.seeds[0]
-        self._devices, self._blas = Devices(trial.settings), ThreadpoolController().select(user_api="blas")
-        images = FrameStore(trial) if trial.layout.images else None
-        has_buffer = trial.settings.algorithm.buffer_size > 0
-        self.envs = Monitor(source.open(self._seed), source.spec, trial.layout.past_width, images, has_buffer)
+        settings, spec = trial.settings, ALGORITHMS[trial.settings.algo]
+        self._trial, self._seed = trial, settings.seeds[0]
+        self._devices, self._blas = Devices(settings), ThreadpoolController().select(user_api="blas")
+        self.sampler = Sampler(source.open(self._seed), trial.obs.layout, settings)
         with self._one_blas_thread():
-            algorithm = ALGORITHMS[trial.settings.algo].load()
-            self.algorithm = algorithm(trial, self.envs, stream(self._seed, Stream.WEIGHTS))
-        self._place(self.algorithm.state)
-        self._unfinished: dict[str, Array] | None = None  # The environments' state before an iteration that raised.
-        self._started_at: int | None = None  # The steps before such an iteration.
+            self.algorithm = spec.load()(trial, stream(self._seed, Stream.WEIGHTS))
+        self.collector = Collector(trial, self.sampler, self.algorithm.actor)
+        self.state = self._devices.put(self.algorithm.initial_state)  # Each update leaves it on the device.
+        self._other_thread = ThreadPoolExecutor(1)
+        self.update = compile_update(
+            self.algorithm.update, self.state, settings, spec.actor_metrics, self._other_thread
+        )
+        self._stage_start = {name: array.copy() for name, array in self._save_stage().items()}
+        self._started_at: int | None = None  # The steps before an iteration that is under way, or that raised.
+        self._rewind_to: dict[str, Array] | None = None  # The environments' state before that iteration.
 
     @property
     def steps(self) -> int:
-        return int(self._unfinished["steps"]) if self._unfinished else self.envs.steps
+        return self.collector.steps if self._started_at is None else self._started_at
 
     @property
     def divergences(self) -> Divergences:
-        return self.envs.divergences
+        return self.sampler.episodes.divergences
 
     @property
     def is_whole(self) -> bool:
         """Environments on the host can be rewound until their rollout is complete, when learning begins."""
         if self._started_at is None:
             return True
-        return not self.envs.on_device and self.envs.steps < self._started_at + self._trial.settings.iteration_steps
+        is_collecting = self.collector.steps < self._started_at + self._trial.settings.iteration_steps
+        return is_collecting and self._rewind_to is not None
 
     def notes(self, gpus: float) -> list[str]:
         device, count = jax.default_backend(), self._devices.count
@@ -65,61 +75,76 @@ class JaxEngine:
 
     def iterate(self, lr: float) -> Mapping[str, SupportsFloat]:
         self._rewind()
-        if not self.envs.on_device:
-            self._unfinished = {name: array.copy() for name, array in self.envs.save(quick=True).items()}
+        if not self._trial.env.on_device:
+            self._rewind_to = {name: array.copy() for name, array in self.sampler.save(quick=True).items()}
         self._started_at = self.steps
+        metrics: Mapping[str, SupportsFloat] = dict.fromkeys(self.algorithm.metric_names, math.nan)
         with self._one_blas_thread():
-            metrics = self.algorithm.iterate(stream(self._seed, Stream.LEARNER, self.steps), lr)
-        self._unfinished = self._started_at = None
+            rng = stream(self._seed, Stream.LEARNER, self.steps)
+            for batch in self.algorithm.collect(self.state, self.collector, rng):
+                self.state, metrics = self.update(self.state, batch, np.float32(lr))
+        self._started_at = self._rewind_to = None
         return metrics
 
     def take_env_metrics(self) -> Totals:
-        return self.envs.take_metrics()
+        return self.sampler.take_metrics()
 
     def statistics(self) -> dict[str, float]:
-        return self.envs.recent.statistics()
+        return self.sampler.episodes.recent.statistics()
 
     def policy(self) -> Policy:
-        return self.algorithm.policy()
+        return export_actor(self._trial, self.algorithm.actor, self.state.actor.params, self.collector.normalizer)
 
     def save(self) -> dict[str, Array]:
-        """It does not call the environments after an error, as they may stay broken."""
-        envs, images = self._unfinished or self.envs.save(), self.envs.images
-        frames = images.save(int(envs["frames_added"])) if images else {}
-        return envs | flatten({"learner": self.algorithm.state, "frames": frames})
+        """After an error it does not call the environments, as they may stay broken."""
+        envs, store, collector = self._rewind_to or self.sampler.save(), self.sampler.frame_store, self.collector
+        hidden_state = collector.hidden_state if collector.hidden_state.size else None
+        learner = {"carry": self.state, "obs_rms": collector.normalizer.rms, "actor_hidden_state": hidden_state}
+        frames = store.save(int(envs["frames_added"])) if store.is_used else None
+        return envs | flatten({"learner": learner, "frames": frames}) | self._save_stage()
 
     def restore(self, saved: Mapping[str, Array]) -> list[str]:
-        if self.envs.images:
-            self.envs.images.restore(Subtree(saved, "frames"))
-        restarted = self.envs.restore(saved)
-        self._unfinished = self._started_at = None
-        self._place(unflatten(self.algorithm.state, saved, "learner"))
+        collector = self.collector
+        self.sampler.frame_store.restore(Subtree(saved, "frames"))
+        restarted = self.sampler.restore(saved)
+        self._started_at = self._rewind_to = None
+        self.state = self._devices.put(unflatten(self.state, saved, "learner/carry"))
+        collector.normalizer.rms = unflatten(collector.normalizer.rms, saved, "learner/obs_rms")
+        if collector.hidden_state.size:
+            collector.hidden_state = unflatten(collector.hidden_state, saved, "learner/actor_hidden_state")
+        self._restore_stage(saved)
         if not restarted:
             return []
         return [
-            f"{restarted} of {self.envs.count} environments could not be restored and began new episodes, "
-            "so this run differs from an unbroken one. They have changed or are not deterministic, "
+            f"{restarted} of {self._trial.settings.num_envs} environments could not be restored and began new "
+            "episodes, so this run differs from an unbroken one. They have changed or are not deterministic, "
             "or their episodes are too long to replay."
         ]
 
     def start_stage(self) -> None:
-        self.envs.start_stage()
-        self.algorithm.start_stage()
+        self.sampler.restart()
+        self._restore_stage(self._stage_start)
 
     def close(self) -> None:
+        self._other_thread.shutdown()
         with user_code("Closing the environment"):
-            self.envs.envs.close()
+            self.sampler.envs.close()
+
+    def _save_stage(self) -> dict[str, Array]:
+        """Give the state that belongs to one task, such as a replay buffer."""
+        learner = save_attributes(self.algorithm, self.algorithm.checkpointed)
+        return flatten({"learner": learner, "blow_ups": self.collector.blow_ups})
+
+    def _restore_stage(self, saved: Mapping[str, Array]) -> None:
+        restore_attributes(self.algorithm, self.algorithm.checkpointed, Subtree(saved, "learner"))
+        self.collector.blow_ups.restore(Subtree(saved, "blow_ups"))
 
     def _rewind(self) -> None:
-        """Back to the last whole iteration. It is put off until needed, so that a post-mortem sees the failed step."""
-        if self._unfinished:
-            self.envs.restore(self._unfinished)
-            self.envs.take_metrics()
-            self._unfinished = None
-
-    def _place(self, state: Any) -> None:
-        """The parameters and the optimiser's state go to the device once, and each update leaves them there."""
-        self.algorithm.state = state._replace(carry=self._devices.put(state.carry))
+        """Go back to the last whole iteration. It waits until needed, so a post-mortem sees the failed step."""
+        if self._rewind_to:
+            self.sampler.restore(self._rewind_to)
+            self.sampler.take_metrics()
+            self._started_at = self._rewind_to = None
 
     def _one_blas_thread(self) -> AbstractContextManager[object]:
         """Acting's products are too small to share out, and idle BLAS threads would spin on the simulator's cores."""

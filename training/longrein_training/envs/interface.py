@@ -2,10 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol
-
-import numpy as np
 
 from longrein_base.arrays import AnyArray, Array
 from longrein_policy.heads import Head
@@ -36,30 +33,6 @@ class EnvSpec:
     noisy: tuple[Input, ...] = ()  # Groups that an observation has again after `inputs`, with noise for the actor.
     task: Mapping[str, str] = field(default_factory=dict, compare=False)  # Its identity: see identity/.
 
-    @property
-    def width(self) -> int:
-        """Of an observation as training keeps it."""
-        return sum(map(_kept_width, self.inputs + self.noisy))
-
-    @property
-    def images(self) -> dict[int, Input]:
-        """By their column, which holds a frame's number."""
-        groups = self.inputs + self.noisy
-        ends = accumulate(map(_kept_width, groups))
-        return {end - 1: group for group, end in zip(groups, ends, strict=True) if group.image}
-
-    def columns(self, chosen: Sequence[Input], with_noise: bool = False) -> Array:
-        """Where the chosen groups lie in an observation."""
-        starts, start = {}, 0
-        for group in self.inputs + (self.noisy if with_noise else ()):
-            starts[group.name], start = start, start + _kept_width(group)
-        return np.concatenate([starts[group.name] + np.arange(_kept_width(group)) for group in chosen])
-
-
-def _kept_width(group: Input) -> int:
-    """A source gives an image's pixels. From the Monitor on, a number stands for them: see rollout/frames.py."""
-    return 1 if group.image else group.width
-
 
 class Step(NamedTuple):
     next_obs: Array  # [env, width] float32: what the action led to, also where the episode ended.
@@ -71,7 +44,7 @@ class Step(NamedTuple):
     diverged: Mapping[int, DivergedEpisode]  # By environment. Such a step is `done`; see health.py.
 
 
-class Rollout(NamedTuple, Generic[AnyArray]):
+class RawRollout(NamedTuple, Generic[AnyArray]):
     """From environments on the device, the four arrays that have a width stay there."""
 
     obs: AnyArray  # [time, env, width]
@@ -98,7 +71,7 @@ Act = Callable[[Any, "jax.Array", ActorState, "jax.Array", "jax.Array"], Acted]
 
 
 class Unrolled(NamedTuple):
-    rollout: Rollout[Array]
+    rollout: RawRollout[Array]
     actor_state: ActorState  # After the last step.
     obs: Array  # To act on next.
     success: Array  # [time, env], as in a Step.

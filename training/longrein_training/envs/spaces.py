@@ -1,6 +1,6 @@
 """A Gymnasium environment's spaces and time step, as the policy's inputs, head and control period."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,13 +8,13 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from longrein_base.errors import InputError, did_you_mean
+from longrein_base.errors import InputError
 from longrein_policy.heads import BoxHead, ChoiceHead, Head, Squash
 from longrein_policy.images import image_layout
 from longrein_policy.inputs import Input
-from longrein_training.configure.keys import sources
 from longrein_training.envs.control_period import control_period
 from longrein_training.envs.interface import EnvSpec
+from longrein_training.obs.groups import members
 from longrein_training.settings.schema import Settings
 
 _IMAGE_SIDE = 16
@@ -26,24 +26,13 @@ KeyPath = tuple[str | int, ...]
 def spec_of(env: gymnasium.Env[Any, Any], route: str, settings: Settings) -> EnvSpec:
     """Observation groups that neither network sees are left out, so they may be of any kind."""
     network, space, read = settings.network, env.observation_space, None
-    has_teacher = bool(sources(settings).keys() - {"init_from"})  # It reads groups of its own.
+    has_teacher = bool(getattr(settings.algorithm, "teacher", None))  # It reads groups of its own.
     if network.actor_obs and network.critic_obs and not (has_teacher or settings.legacy.stores_unread_obs):
         read = members(names_in(space), network.actor_obs, "network.actor_obs")
         read += members(names_in(space), network.critic_obs, "network.critic_obs")
     leaves = dict(_leaves(space))
     inputs = tuple(replace(group, image=_pixel_type(leaves[group.path])) for group in inputs_of(space, read))
     return EnvSpec(inputs, head_of(env.action_space, "rescale"), control_period(env), route)
-
-
-def members(names: Sequence[str], groups: Sequence[str], key: str) -> list[str]:
-    """The arrays that the setting `key` chooses. A group is an array, or a dict or tuple that holds several."""
-    chosen = []
-    for group in groups:
-        if not (found := [name for name in names if f"{name}.".startswith(f"{group}.")]):
-            hint = did_you_mean(group, names) or f" It has {', '.join(names)}."
-            raise InputError(f"The setting {key!r} names {group!r}, which the observation lacks.{hint}")
-        chosen += found
-    return list(dict.fromkeys(chosen))
 
 
 def names_in(space: spaces.Space[Any]) -> list[str]:

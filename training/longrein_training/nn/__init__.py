@@ -1,1 +1,1 @@
-"""Networks, action distributions, normalisers and the optimiser."""
+"""Actors and critics, their Flax modules, action distributions and the optimiser."""

@@ -33,7 +33,7 @@ class Gaussian:
         return mean + noise
 
     def log_prob(self, params: Params, mean: jax.Array, raw_action: jax.Array) -> jax.Array:
-        """Without the constant, which cancels in a ratio."""
+        """Give the log density without its constant, which cancels in a ratio."""
         log_std = params["log_std"]
         return -(0.5 * jnp.square((raw_action - mean) * jnp.exp(-log_std)) + log_std).sum(-1)
 
@@ -69,7 +69,10 @@ class Categorical:
         return jnp.concatenate([jax.nn.log_softmax(logits[..., block]) for block in self.head.blocks], -1)
 
 
-def distribution_for(head: Head) -> Gaussian | Categorical:
+Distribution = Gaussian | Categorical
+
+
+def distribution_for(head: Head) -> Distribution:
     return Categorical(head) if isinstance(head, ChoiceHead) else Gaussian(head.width)
 
 

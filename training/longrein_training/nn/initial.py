@@ -7,15 +7,17 @@ import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_policy.layers import GRU, LSTM, Activation, Dense, Layer, LayerNorm
+from longrein_training.obs.encoders import convolutions
+from longrein_training.obs.view import View
 from longrein_training.settings.schema import NetworkSettings
 from longrein_training.trial_spec import TrialSpec
 
 
 def actor_layers(rng: np.random.Generator, trial: TrialSpec, *, orthogonal: bool) -> tuple[Layer, ...]:
-    """Those of `init_from`, if it is set."""
+    """Draw a new actor's layers, or take those of `init_from`."""
     if trial.init_policy:
         return trial.init_policy.layers
-    network, (encoder, width) = trial.settings.network, _encoder(rng, trial, trial.actor_columns)
+    network, (encoder, width) = trial.settings.network, _encoder(rng, trial, trial.obs.actor)
     widths = [width, *network.hidden]
     trunk = _trunk(rng, network, widths, orthogonal, layer_norm=False)
     return (*encoder, *trunk, _dense(rng, widths[-1], trial.head.width, 0.01, orthogonal))
@@ -24,18 +26,18 @@ def actor_layers(rng: np.random.Generator, trial: TrialSpec, *, orthogonal: bool
 def critic_layers(
     rng: np.random.Generator, trial: TrialSpec, action_size: int = 0, outputs: int = 1, *, orthogonal: bool
 ) -> tuple[Layer, ...]:
-    """A value function, or with `action_size` a Q-function, which takes the action after the observation."""
-    network, (encoder, width) = trial.settings.network, _encoder(rng, trial, trial.critic_columns)
+    """Draw a value function, or with `action_size` a Q-function, which takes the action after the observation."""
+    network, (encoder, width) = trial.settings.network, _encoder(rng, trial, trial.obs.critic)
     widths = [width + action_size, *network.critic_widths]
     trunk = _trunk(rng, network, widths, orthogonal, network.layer_norm)
     return (*encoder, *trunk, _dense(rng, widths[-1], outputs, 1, orthogonal))
 
 
-def _encoder(rng: np.random.Generator, trial: TrialSpec, columns: Array) -> tuple[list[Layer], int]:
-    """The convolutions of the images among these columns, and the width that they give."""
+def _encoder(rng: np.random.Generator, trial: TrialSpec, view: View) -> tuple[list[Layer], int]:
+    """Draw the convolutions of a view's images, and give the number of features after them."""
     layers: list[Layer] = []
-    convolutions, width = trial.encoder(columns)
-    for layer in convolutions:
+    empty, width = convolutions(view, trial.settings)
+    for layer in empty:
         outputs = len(layer.bias)
         weight = _matrix(rng, layer.weight.size // outputs, outputs, np.sqrt(2), orthogonal=True)
         layers.append(replace(layer, weight=weight.reshape(layer.weight.shape)))
@@ -71,7 +73,7 @@ def _recurrent(rng: np.random.Generator, kind: str, width: int, orthogonal: bool
 
 
 def _matrix(rng: np.random.Generator, rows: int, columns: int, gain: float, orthogonal: bool) -> Array:
-    """Orthogonal with the gain, or else uniform within 1 / sqrt(rows)."""
+    """Draw an orthogonal matrix with that gain, or else one that is uniform within 1 / sqrt(rows)."""
     if not orthogonal:
         return rng.uniform(-1, 1, (rows, columns)) / np.sqrt(rows)
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))

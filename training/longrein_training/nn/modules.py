@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from longrein_base.arrays import Array
 from longrein_policy import layers as file
 
 Params = dict[str, Any]  # A tree of arrays, as Flax keeps them: {"layers_0": {"kernel": ..., "bias": ...}, ...}
@@ -74,9 +73,9 @@ class Conv(nn.Module):
 
 
 class Recurrent(nn.Module):
-    """Takes `x` [time, ..., inputs], and gives the hidden state after each step. Its first `width` are the output."""
+    """A recurrent layer takes `x` [time, ..., inputs], and gives the hidden state after each step."""
 
-    width: int
+    width: int  # Of its output, which is the start of its hidden state.
 
     @property
     def state_size(self) -> int:
@@ -150,10 +149,6 @@ class Network(nn.Module):
     def state_size(self) -> int:
         return sum(layer.state_size for layer in self.layers if isinstance(layer, Recurrent))
 
-    @nn.nowrap
-    def init_hidden_state(self, envs: int) -> Array:
-        return np.zeros((envs, self.state_size), np.float32)
-
     def __call__(
         self,
         x: jax.Array,
@@ -161,7 +156,7 @@ class Network(nn.Module):
         episode_start: jax.Array | None = None,
         action: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """The outputs, and the hidden state after each step.
+        """Give the outputs, and the hidden state after each step.
 
         With recurrent layers, `x` is [time, ..., inputs]. `hidden_state` [..., size] precedes the first step, and
         `episode_start` [time, ...] clears it. Both are zero if they are left out. A Q-function's `action` joins the

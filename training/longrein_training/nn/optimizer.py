@@ -11,8 +11,14 @@ from jax.flatten_util import ravel_pytree
 from longrein_training.nn.modules import Params
 
 
+class Adam(NamedTuple):
+    lr: jax.Array
+    max_grad_norm: float | None = None
+    epsilon: float = 1e-8
+
+
 class TrainState(NamedTuple):
-    """The fields are our own, not optax's, since their names are checkpoint keys."""
+    """Parameters and their moments. The fields are our own, not optax's, since their names are checkpoint keys."""
 
     params: Params
     first_moment: Params
@@ -24,14 +30,12 @@ class TrainState(NamedTuple):
         zeros = jax.tree.map(np.zeros_like, params)
         return TrainState(params, zeros, zeros, jax.device_put(np.int32(0)))
 
-    def apply_gradients(
-        self, grads: Params, lr: jax.Array, max_grad_norm: float | None = None, epsilon: float = 1e-8
-    ) -> "TrainState":
-        if max_grad_norm is not None:
-            grads, _ = optax.clip_by_global_norm(max_grad_norm).update(grads, optax.EmptyState())
+    def apply_gradients(self, grads: Params, adam: Adam) -> "TrainState":
+        if adam.max_grad_norm is not None:
+            grads, _ = optax.clip_by_global_norm(adam.max_grad_norm).update(grads, optax.EmptyState())
         adam_state = optax.ScaleByAdamState(self.step, self.first_moment, self.second_moment)
-        updates, adam_state = optax.scale_by_adam(eps=epsilon).update(grads, adam_state)
-        params = jax.tree.map(lambda param, update: param - lr * update, self.params, updates)
+        updates, adam_state = optax.scale_by_adam(eps=adam.epsilon).update(grads, adam_state)
+        params = jax.tree.map(lambda param, update: param - adam.lr * update, self.params, updates)
         return TrainState(params, adam_state.mu, adam_state.nu, adam_state.count)
 
     def map(self, convert: Callable[[Any], Any]) -> "TrainState":
@@ -56,8 +60,8 @@ class FlatTrainState:
     def params(self) -> Params:
         return self._unravel(self._vectors.params)
 
-    def apply_gradients(self, grads: Params, *args: Any, **kwargs: Any) -> "FlatTrainState":
-        return FlatTrainState(self._vectors.apply_gradients(_ravel(grads), *args, **kwargs), self._unravel)
+    def apply_gradients(self, grads: Params, adam: Adam) -> "FlatTrainState":
+        return FlatTrainState(self._vectors.apply_gradients(_ravel(grads), adam), self._unravel)
 
     def train_state(self) -> TrainState:
         return self._vectors.map(self._unravel)

@@ -59,7 +59,7 @@ def from_policy_layers(layers: Sequence[file.Layer]) -> tuple[Network, Params]:
 
 
 def to_policy_layers(network: Network, params: Params) -> tuple[file.Layer, ...]:
-    """The layers hold copies of the parameters, on the host."""
+    """Give a network as the policy file's layers, which hold copies of the parameters on the host."""
     layers = []
     for index, module in enumerate(network.layers):
         kind = _KINDS[type(module)]

@@ -1,1 +1,1 @@
-"""Running a policy in environments: rollouts, minibatches, episode statistics and the environments' metrics."""
+"""Running a policy in environments: rollouts, their minibatches, and episode statistics."""

@@ -1,53 +1,74 @@
-"""Epochs of shuffled minibatches over a rollout, as one compiled loop on any number of devices."""
+"""Epochs of gradient steps on shuffled minibatches of a rollout, on any number of devices."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_training.devices import Devices
-from longrein_training.nn.optimizer import FlatTrainState, TrainState
-from longrein_training.settings.schema import Settings
+from longrein_training.nn.models import Memory
+from longrein_training.nn.modules import Params
+from longrein_training.nn.optimizer import Adam, FlatTrainState, TrainState
+from longrein_training.obs.view import Observations
+from longrein_training.rollout.collector import Rollout
+from longrein_training.trial_spec import TrialSpec
 
-Batch = TypeVar("Batch")
-Metrics = TypeVar("Metrics")
-HiddenState = jax.Array | None  # [env, size] before the first step.
+Samples = TypeVar("Samples")  # A tree of arrays [time, env, ...], `Observations` and `Memory`.
+Metrics = dict[str, jax.Array]
+
+
+class Batch(NamedTuple):
+    """A rollout, and the order in which to learn from it."""
+
+    rollout: Rollout
+    order: Array  # [gradient step, minibatch size]
 
 
 class Minibatches:
     """A minibatch is a set of samples or, for recurrent networks, of environments with all their steps."""
 
-    def __init__(self, settings: Settings, size: int, epochs: int, recurrent: bool) -> None:
+    def __init__(self, trial: TrialSpec, size: int, epochs: int) -> None:
+        settings = trial.settings
+        recurrent = settings.network.memory != "none" or bool(trial.init_policy and trial.init_policy.is_recurrent)
         self._devices, self._epochs, self._recurrent = Devices(settings), epochs, recurrent
         self._units = settings.num_envs if recurrent else settings.iteration_steps
         self._per_epoch = min(max(settings.iteration_steps // size, 1), self._units)
 
-    def shuffle(self, rng: np.random.Generator) -> Array:
-        """Indices [gradient step, minibatch size]. A remainder sits out that epoch."""
+    def shuffle(self, rollout: Rollout, rng: np.random.Generator) -> Batch:
+        """Draw the minibatches of all epochs. A remainder sits out its epoch."""
         size = self._units // self._per_epoch
         epochs = [rng.permutation(self._units)[: size * self._per_epoch] for _ in range(self._epochs)]
-        return np.array(epochs, np.int32).reshape(-1, size)
+        return Batch(rollout, np.array(epochs, np.int32).reshape(-1, size))
 
-    def scan(
+    def minimize(
         self,
-        gradient_step: Callable[[TrainState, Batch, HiddenState], tuple[TrainState, Metrics]],
+        loss: Callable[[Params, Samples], tuple[jax.Array, Metrics]],
         state: TrainState,
-        batch: Batch,
-        hidden_state: jax.Array,
-        indices: jax.Array,
+        samples: Samples,
+        order: Array,
+        optimizer: Adam,
     ) -> tuple[TrainState, Metrics]:
-        """Within compiled code: a gradient step for each row of `indices`. The metrics of all steps are stacked."""
-        batch = self._devices.replicate(batch)  # Minibatches then are the same on any number of devices.
+        """Take a gradient step for each row of `order`, and give the means of the loss's metrics."""
+        samples = self._devices.replicate(samples)  # Minibatches then are the same on any number of devices.
 
-        def step(state: Any, chosen: jax.Array) -> tuple[Any, Metrics]:
+        def gradient_step(flat: FlatTrainState, chosen: jax.Array) -> tuple[FlatTrainState, Metrics]:
+            grads, metrics = jax.grad(loss, has_aux=True)(flat.params, self._minibatch(samples, chosen))
+            return self._devices.replicate(flat.apply_gradients(grads, optimizer)), metrics
+
+        flat, metrics = jax.lax.scan(gradient_step, FlatTrainState.of(state), jnp.asarray(order))
+        return flat.train_state(), jax.tree.map(jnp.mean, metrics)
+
+    def _minibatch(self, samples: Samples, chosen: jax.Array) -> Samples:
+        def take(part: Any) -> Any:
+            if isinstance(part, Observations):
+                return part._replace(rows=take(part.rows))
+            if isinstance(part, Memory):
+                return Memory(part.hidden_state[chosen], take(part.episode_start)) if self._recurrent else None
             if self._recurrent:
-                minibatch = self._devices.shard(jax.tree.map(lambda x: x[:, chosen], batch), axis=1)
-            else:
-                minibatch = self._devices.shard(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[chosen], batch))
-            state, metrics = gradient_step(state, minibatch, hidden_state[chosen] if self._recurrent else None)
-            return self._devices.replicate(state), metrics
+                return self._devices.shard(part[:, chosen], axis=1)
+            return self._devices.shard(part.reshape(-1, *part.shape[2:])[chosen])
 
-        flat_state, metrics = jax.lax.scan(step, FlatTrainState.of(state), indices)
-        return flat_state.train_state(), metrics
+        return jax.tree.map(take, samples, is_leaf=lambda part: isinstance(part, Observations | Memory))

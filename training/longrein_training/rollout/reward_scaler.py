@@ -1,35 +1,44 @@
 """Scaling rewards by the spread of their discounted returns, so that their unit does not matter."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from longrein_base.arrays import Array
-from longrein_training.nn.normalizers import RunningMeanStd
+from longrein_training.obs.statistics import RunningMeanStd
+from longrein_training.state import restore_attributes, save_attributes
+
+if TYPE_CHECKING:
+    from longrein_training.rollout.collector import Rollout
+
+_CHECKPOINTED = ("return_rms", "discounted_return")
 
 
-class RewardScaler(NamedTuple):
-    return_rms: RunningMeanStd
-    discounted_return: Array  # [env] of the episodes under way.
+class RewardScaler:
+    def __init__(self, envs: int, gamma: float) -> None:
+        self._gamma, self.return_rms = gamma, RunningMeanStd.create(1)
+        self.discounted_return = np.zeros(envs)  # Of the episodes under way.
 
-    @staticmethod
-    def create(envs: int) -> "RewardScaler":
-        return RewardScaler(RunningMeanStd.create(1), np.zeros(envs))
+    def scale(self, rollout: "Rollout") -> "Rollout":
+        """Scale the rewards. A record may be a blow-up, or never come again, so it scales only its own rollout."""
+        reward, is_record = rollout.reward, rollout.verdict.is_record
+        returns = discounted_returns(self.discounted_return, reward, rollout.episode_start, self._gamma)
+        return_rms = self.return_rms.update(returns[..., None])
+        if is_record.any():
+            returns = discounted_returns(
+                self.discounted_return, reward * ~is_record, rollout.episode_start, self._gamma
+            )
+        else:
+            self.return_rms = return_rms
+        self.discounted_return = returns[-1]
+        return rollout._replace(reward=scale_rewards(reward, return_rms))
 
-    def scale(
-        self, rewards: Array, episode_start: Array, is_record: Array, gamma: float
-    ) -> tuple[Array, "RewardScaler"]:
-        """Give the scaled rewards [time, env], and the scaler for the next rollout.
+    def save(self) -> dict[str, Array]:
+        return save_attributes(self, _CHECKPOINTED)
 
-        A record may be a blow-up, or never come again, so it sets the scale of its own rollout alone.
-        """
-        returns = discounted_returns(self.discounted_return, rewards, episode_start, gamma)
-        updated = self.return_rms.update(returns[..., None])
-        scaled = scale_rewards(rewards, updated)
-        if not is_record.any():
-            return scaled, RewardScaler(updated, returns[-1])
-        returns = discounted_returns(self.discounted_return, rewards * ~is_record, episode_start, gamma)
-        return scaled, RewardScaler(self.return_rms, returns[-1])
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        restore_attributes(self, _CHECKPOINTED, saved)
 
 
 def discounted_returns(so_far: Array, rewards: Array, episode_start: Array, gamma: float) -> Array:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def _check(trial: "TrialSpec") -> None:
     if TEACHER not in trial.sources:
         raise InputError(f"algo=distill needs {TEACHER}=SOURCE: a run, a policy file or another tool's checkpoint.")
-    trial.columns_for(TEACHER)
+    trial.obs.view_for(trial.sources[TEACHER], TEACHER)
     trial.check_actions_of(TEACHER)
 
 
@@ -23,6 +23,5 @@ SPEC = AlgorithmSpec(
     discrete_actions=True,
     unbounded_actions=True,
     recurrent=True,
-    images=True,
     check=_check,
 )

@@ -10,7 +10,7 @@ SPEC = AlgorithmSpec(
     discrete_actions=True,
     unbounded_actions=True,
     recurrent=True,
-    images=True,
     several_devices=True,
+    actor_metrics=("actor_loss", "entropy", "kl"),
     gpu_preset=gpu_preset,
 )

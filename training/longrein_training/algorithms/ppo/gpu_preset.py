@@ -12,7 +12,7 @@ _INITIAL_STD = round(math.log(2), 2)  # Brax's is the softplus of an output that
 
 
 def gpu_preset(env: str) -> dict[str, Any]:
-    """Empty if `env` is not one of Playground's tasks."""
+    """Give the settings by dotted key, or none if `env` is not one of Playground's tasks."""
     if not (config := tuned_ppo_config(env)):
         return {}
     brax = _DEFAULTS | config.to_dict()

@@ -10,14 +10,14 @@ from longrein_training.algorithms.sac.settings import SACSettings
 if TYPE_CHECKING:
     from longrein_training.trial_spec import TrialSpec
 
-_MAX_FRAMES = 4_000_000  # Their numbers must not come round again while a transition holds them.
+_MAX_FRAMES = 4_000_000  # Their ids must not come round again while a transition holds them.
 
 
 def _check(trial: "TrialSpec") -> None:
     if trial.init_policy and not isinstance(trial.init_policy.layers[-1], Dense):
         raise InputError("SAC can go on only from an actor that ends in a dense layer. Use algo=ppo.")
-    if trial.env.images and trial.settings.algorithm.buffer_size > _MAX_FRAMES:
+    if trial.obs.layout.images and trial.settings.algorithm.buffer_size > _MAX_FRAMES:
         raise InputError(f"With images, 'sac.buffer' can be at most {_MAX_FRAMES:,}.")
 
 
-SPEC = AlgorithmSpec(f"{__name__}.algorithm:SAC", SACSettings, images=True, squash="tanh", check=_check)
+SPEC = AlgorithmSpec(f"{__name__}.algorithm:SAC", SACSettings, squash="tanh", check=_check)

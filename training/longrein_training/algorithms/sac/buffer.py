@@ -62,7 +62,7 @@ class ReplayBuffer:
         return min(self.added, len(self.rows))
 
     def add(self, transitions: Transitions[Array], keep: Array) -> None:
-        """Those that `keep` marks. If there are more than the buffer holds, the last of them."""
+        """Add the transitions that `keep` marks. If there are more than the buffer holds, the last of them."""
         capacity, count = len(self.rows), int(keep.sum())
         order = keep.cumsum() - 1
         is_written = keep.ravel() & (order >= count - capacity)
@@ -72,9 +72,6 @@ class ReplayBuffer:
     def add_rows(self, rows: Array) -> None:
         if len(rows):
             self.add(Transitions.from_rows(rows, 0), np.ones(len(rows), bool))
-
-    def clear(self) -> None:
-        self.added = 0
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
         return self.rows.take(rng.integers(len(self), size=shape), 0)
@@ -93,6 +90,6 @@ class ReplayBuffer:
                 self._write(start + np.arange(len(block)), (block,))
 
     def _write(self, places: Array, columns: tuple[Array, ...]) -> None:
-        """A row whose place is past the end is dropped, so that the arrays always have the same shape."""
+        """Write rows, but for those whose place is past the end, so that the arrays always have the same shape."""
         is_inside = places < len(self.rows)
         self.rows[places[is_inside]] = np.concatenate(columns, -1).reshape(len(places), -1)[is_inside]

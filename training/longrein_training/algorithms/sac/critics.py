@@ -15,7 +15,7 @@ _ATOMS = np.linspace(-MAX_VALUE, MAX_VALUE, 101, dtype=np.float32)
 
 
 class ScalarCritic:
-    """Its output is the Q-value."""
+    """A critic whose output is the Q-value."""
 
     size = 1
 
@@ -31,7 +31,7 @@ class ScalarCritic:
 
 
 class DistributionalCritic:
-    """Its outputs are the logits of the return's distribution over fixed atoms (Bellemare et al., 2017)."""
+    """A critic that gives the logits of the return's distribution over fixed atoms (Bellemare et al., 2017)."""
 
     size = len(_ATOMS)
 
@@ -40,13 +40,13 @@ class DistributionalCritic:
         return q1, q2
 
     def target(self, reward: Array, discount: Array, next_outputs: Twins, entropy_bonus: Array) -> Array:
-        """The distribution of the critic with the lower mean, after the Bellman update of each atom."""
+        """Give the distribution of the critic with the lower mean, after the Bellman update of each atom."""
         q1, q2 = self.q_values(next_outputs)
         probabilities = jax.nn.softmax(jnp.where(q1 <= q2, *next_outputs))
         return _project(reward + discount * (_ATOMS + entropy_bonus), probabilities)
 
     def loss(self, outputs: Twins, target: Array) -> Array:
-        """The cross-entropy."""
+        """Give the cross-entropy."""
         log_p1, log_p2 = map(jax.nn.log_softmax, outputs)
         return -(target * (log_p1 + log_p2)).sum(-1).mean()
 
@@ -58,7 +58,7 @@ CRITICS: dict[str, ScalarCritic | DistributionalCritic] = {
 
 
 def _project(values: Array, probabilities: Array) -> Array:
-    """Each value's probability is shared between the two atoms around it."""
+    """Share each value's probability between the two atoms around it."""
     last = len(_ATOMS) - 1
     position = (values.clip(-MAX_VALUE, MAX_VALUE) + MAX_VALUE) * (last / (2 * MAX_VALUE))
     lower = jnp.minimum(position.astype(jnp.int32), last - 1)

@@ -14,7 +14,7 @@ _MOST_OF_A_DEVICE = 1 / 8  # Of its memory, which other trials may share.
 
 
 class DeviceReplayBuffer(ReplayBuffer):
-    """It gives the same samples, and the same checkpoint. Only their indices are copied to the device."""
+    """A buffer that gives the same samples and checkpoint as one on the host. Only indices are copied to the device."""
 
     def __init__(self, capacity: int, row_width: int) -> None:
         self.rows: Any = jnp.zeros((capacity, row_width), jnp.float32)
@@ -25,7 +25,7 @@ class DeviceReplayBuffer(ReplayBuffer):
 
 
 def replay_buffer(capacity: int, row_width: int, envs_on_device: bool, has_images: bool = False) -> ReplayBuffer:
-    """It stays on the host with images, whose frames are looked up there, and if it would crowd the device."""
+    """Make a buffer on the device, unless it would crowd it, or names frames, which are looked up on the host."""
     device_bytes = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)  # A CPU gives no statistics.
     fits = 4 * capacity * row_width <= _MOST_OF_A_DEVICE * device_bytes
     on_device = fits and not has_images and (envs_on_device or jax.default_backend() != "cpu")

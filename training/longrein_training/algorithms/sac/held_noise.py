@@ -16,7 +16,7 @@ class HeldNoise(NamedTuple):
         return HeldNoise(np.zeros((envs, action_size)), np.zeros(envs, np.int64))
 
     def hold(self, rng: np.random.Generator, draws: Array, longest: int) -> tuple[Array, "HeldNoise"]:
-        """`draws` is [time, env, action size]. One that is taken lasts k steps, with a chance proportional to 1/k²."""
+        """Hold some of the `draws` [time, env, action size], each for k steps with a chance proportional to 1/k²."""
         lengths = np.arange(1, longest + 1)
         chances = 1 / lengths**2
         drawn_lengths = rng.choice(lengths, draws.shape[:2], p=chances / chances.sum())

@@ -21,7 +21,7 @@ class Steps(NamedTuple):
 
     @staticmethod
     def placeholders(time: int, envs: int, width: int, action_size: int) -> "Steps":
-        """They stand before a trial's first step, and give no transition."""
+        """Make steps that stand before a trial's first step, and give no transition."""
         obs, action = (np.zeros((time, envs, size), np.float32) for size in (width, action_size))
         flag = np.ones((time, envs), bool)
         return Steps(obs, obs, action, np.zeros((time, envs), np.float32), flag, flag, flag)
@@ -34,7 +34,7 @@ def one_step_transitions(steps: Steps) -> Transitions[Array]:
 def n_step_transitions(
     waiting: Steps | None, new: Steps, gamma: float
 ) -> tuple[Transitions[Array], Array, Steps | None]:
-    """A transition from each step that n - 1 others now follow, which of them to keep, and the steps that wait on.
+    """Give a transition from each step that n - 1 others now follow, which to keep, and the steps that wait on.
 
     `waiting` are the n - 1 steps before `new`. A transition stops early at its episode's end, or before a step that
     diverged.

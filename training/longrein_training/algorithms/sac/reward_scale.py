@@ -7,14 +7,14 @@ import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_training.algorithms.sac.critics import MAX_VALUE
-from longrein_training.nn.normalizers import RunningMeanStd
+from longrein_training.obs.statistics import RunningMeanStd
 from longrein_training.rollout.reward_scaler import discounted_returns
 
 _SMALLEST, _LARGEST = 0.02, 20
 
 
 class ScalarRewardScale(NamedTuple):
-    """Brings the rewards' root mean square into the range in which a network and the temperature learn well."""
+    """A scale that brings the rewards' root mean square to where a network and the temperature learn well."""
 
     reward_rms: RunningMeanStd
 
@@ -37,7 +37,7 @@ class ScalarRewardScale(NamedTuple):
 
 
 class AtomRewardScale(NamedTuple):
-    """Keeps every return within a distributional critic's atoms."""
+    """A scale that keeps every return within a distributional critic's atoms."""
 
     return_rms: RunningMeanStd
     discounted_return: Array  # [env], since the last true end.
@@ -48,7 +48,7 @@ class AtomRewardScale(NamedTuple):
         return AtomRewardScale(RunningMeanStd.create(1), np.zeros(envs), 0.0)
 
     def update(self, rewards: Array, terminated: Array, gamma: float) -> "AtomRewardScale":
-        """Both are [time, env]. A return runs on through a time limit, as the critic's values do."""
+        """Take in steps [time, env]. A return runs on through a time limit, as the critic's values do."""
         after_true_end = np.vstack([np.zeros_like(terminated[0]), terminated[:-1]])
         returns = discounted_returns(self.discounted_return, rewards, after_true_end, gamma)
         largest = max(self.largest_return, float(np.abs(returns).max()))

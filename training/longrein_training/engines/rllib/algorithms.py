@@ -17,7 +17,7 @@ from longrein_training.algorithms.sac.settings import SACSettings
 from longrein_training.engines.rllib import learner
 from longrein_training.engines.rllib.fragments import Fragment
 from longrein_training.engines.rllib.learner import on_learners
-from longrein_training.nn.normalizers import RunningMeanStd
+from longrein_training.obs.statistics import RunningMeanStd
 from longrein_training.rollout.reward_scaler import discounted_returns, scale_rewards
 from longrein_training.trial_spec import TrialSpec
 
@@ -159,7 +159,7 @@ class SAC:
         self.state = SACState(pending_updates - updates, replay, quarantine)
         for first in range(0, updates, MAX_UPDATES_PER_CALL):
             rows = replay.sample(rng, (min(updates - first, MAX_UPDATES_PER_CALL), self._settings.batch))
-            batches = Transitions.from_rows(rows, self._trial.env.width)
+            batches = Transitions.from_rows(rows, self._trial.obs.layout.width)
             batches = batches._replace(obs=normalize(batches.obs), next_obs=normalize(batches.next_obs))
             results = on_learners(learners, learner.update_sac, batches=batches, steps=steps.stop)[0]
         metrics = _metrics(
@@ -173,7 +173,7 @@ class SAC:
     def _transitions(self, episode: Any) -> Transitions[Array]:
         """Give a fragment's steps as [time, 1, ...]."""
         if not episode:
-            return Transitions.from_rows(np.zeros((0, 1, self._trial.transition_width)), self._trial.env.width)
+            return Transitions.from_rows(np.zeros((0, 1, self._trial.transition_width)), self._trial.obs.layout.width)
         obs, terminated = episode.get_observations(), np.zeros((len(episode), 1))
         terminated[-1] = episode.is_terminated
         columns = obs[:-1], obs[1:], episode.get_actions(), episode.get_rewards()[:, None], terminated

@@ -1,5 +1,6 @@
 """Our settings as RLlib's config."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,7 +33,9 @@ def make_config(trial: TrialSpec, algorithm: RllibAlgorithm, maker: EnvMaker | N
     model |= {"fcnet_hiddens": settings.network.hidden, "fcnet_activation": activation}
     values |= {name: value_of(settings, key) for name, key in MAPPED[settings.algo].items()}
     values |= {
-        "env": partial(FlatEnv, make, trial.env, actions, settings.health.skip_errors),
+        "env": partial(
+            FlatEnv, make, replace(trial.env, inputs=trial.obs.actor.groups), actions, settings.health.skip_errors
+        ),
         "observation_space": observations,
         "action_space": actions,
         "normalize_actions": False,  # The policy's own head maps them onto the environment's.

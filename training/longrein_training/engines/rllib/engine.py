@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from longrein_training.health import watchdog
 from longrein_training.health.blow_ups import BlowUps
 from longrein_training.health.divergences import Divergences
 from longrein_training.metrics import Totals, add_totals
-from longrein_training.nn.normalizers import ObsNormalizer
+from longrein_training.obs.normalizer import ObsNormalizer
 from longrein_training.rollout.episodes import RecentEpisodes
 from longrein_training.state import Subtree, flatten, unflatten
 from longrein_training.streams import Stream, stream
@@ -36,8 +35,6 @@ _RUNNER_PATIENCE_SECONDS = 300
 
 class RllibEngine:
     def __init__(self, trial: TrialSpec, source: EnvSource, request: EnvRequest) -> None:
-        # RLlib's actor and critic read one observation, so a group that the actor must not see is left out for both.
-        trial = replace(trial, env=replace(trial.env, inputs=trial.actor_inputs), critic_inputs=trial.actor_inputs)
         self.trial, self.settings, self._seed = trial, trial.settings, trial.settings.seeds[0]
         self.algorithm = ALGORITHMS[self.settings.algo](trial)
         self.config = make_config(trial, self.algorithm, request.maker)
@@ -51,8 +48,8 @@ class RllibEngine:
         threads = min(self.settings.resources.learner_threads, request.cpus)
         on_learners(self.learners, learner.use_threads, count=threads)
         self.algorithm.start(self.learners)
-        self.obs_normalizer = ObsNormalizer(trial)
-        self.steps, self.obs_rms = 0, self.obs_normalizer.init_rms
+        self.obs_normalizer = ObsNormalizer(trial.obs, self.settings, init_policy=None)
+        self.steps = 0
         self._recent = RecentEpisodes.create(self.settings.num_envs)
         self._env_metrics: Totals = {}
         self.divergences = Divergences(self.settings.num_envs)
@@ -91,10 +88,10 @@ class RllibEngine:
                 self.divergences.record(slot, ending)
         fragments = [healthy_part(episode, self._blow_ups) for episode in sampled.episodes if len(episode)]
         if obs := [episode.get_observations(slice(0, len(episode))) for episode, _, _ in fragments if episode]:
-            self.obs_rms = self.obs_normalizer.update(self.obs_rms, np.concatenate(obs))
+            self.obs_normalizer.update(np.concatenate(obs))
         own_rates, seed = list(self.settings.rllib), int(rng.integers(2**31))
         on_learners(self.learners, learner.prepare, lr=lr, own_rates=own_rates, seed=seed)
-        normalizer = self.obs_normalizer.for_policy(self.obs_rms)
+        normalizer = self.obs_normalizer.for_policy(self.trial.obs.actor)
         metrics = self.algorithm.update(self.learners, fragments, normalizer, steps, rng)
         self.is_whole = True
         return metrics
@@ -109,12 +106,10 @@ class RllibEngine:
     def policy(self) -> Policy:
         module = self.local_runner.module
         module.set_state(on_learners(self.learners, learner.weights)[0])
-        normalizer = self.obs_normalizer.for_policy(self.obs_rms)
-        is_constant = self.obs_normalizer.is_constant(self.obs_rms)
-        return module_policy(self.trial, module, self.algorithm.actor_encoder(module), normalizer, is_constant)
+        return module_policy(self.trial, module, self.algorithm.actor_encoder(module), self.obs_normalizer)
 
     def save(self) -> dict[str, Array]:
-        state = {"rllib": on_learners(self.learners, learner.save)[0], "obs_rms": self.obs_rms}
+        state = {"rllib": on_learners(self.learners, learner.save)[0], "obs_rms": self.obs_normalizer.rms}
         state |= self.algorithm.state._asdict()
         envs = {str(slot): state for slot, state in self._env_states.items()}
         health = {"diverged": self.divergences, "blow_ups": self._blow_ups}
@@ -126,17 +121,15 @@ class RllibEngine:
         self.divergences.restore(Subtree(saved, "diverged"))
         self._blow_ups.restore(Subtree(saved, "blow_ups"))
         self._env_states = {slot: dict(Subtree(saved, f"envs/{slot}")) for slot in range(self.settings.num_envs)}
-        self.obs_rms = unflatten(self.obs_rms, saved, "learner/obs_rms")
+        self.obs_normalizer.rms = unflatten(self.obs_normalizer.rms, saved, "learner/obs_rms")
         if error := on_learners(self.learners, learner.restore, saved=dict(Subtree(saved, "learner/rllib")))[0]:
             raise error
         self.algorithm.state = unflatten(self.algorithm.state, saved, "learner")
         return []
 
     def start_stage(self) -> None:
-        self._recent, self._blow_ups = (
-            self._recent.emptied(),
-            BlowUps(self.settings.num_envs, can_wait=self.settings.algo == "sac"),
-        )
+        self._recent = self._recent.emptied()
+        self._blow_ups = BlowUps(self.settings.num_envs, can_wait=self.settings.algo == "sac")
         self.algorithm.start_stage()
 
     def close(self) -> None:
@@ -146,7 +139,7 @@ class RllibEngine:
     def _collect(self) -> Sampled:
         """A rollout of every environment. While a runner is lost, the others make up its share."""
         weights = on_learners(self.learners, learner.weights)[0]
-        normalizer = self.obs_normalizer.for_policy(self.obs_rms)
+        normalizer = self.obs_normalizer.for_policy(self.trial.obs.actor)
         sampled = Sampled([], [])
         deadline = time.monotonic() + _RUNNER_PATIENCE_SECONDS
         while sampled.steps < self.settings.iteration_steps:

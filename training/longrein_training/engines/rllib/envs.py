@@ -24,7 +24,7 @@ DIVERGED, SLOT = "diverged", "slot"  # In a step's `info`: that it holds nothing
 
 
 def module_spaces(trial: TrialSpec) -> tuple[spaces.Box, spaces.Space[Any]]:
-    observations, head = spaces.Box(-np.inf, np.inf, (trial.env.width,)), trial.head
+    observations, head = spaces.Box(-np.inf, np.inf, (trial.obs.layout.width,)), trial.head
     if isinstance(head, ChoiceHead):
         categories = list(head.categories)
         return observations, spaces.MultiDiscrete(categories) if categories[1:] else spaces.Discrete(categories[0])
@@ -56,7 +56,10 @@ class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         if isinstance(self.env, TaskEnv):
             self.env.mark_as_training()
         self._make, self._own = make, OwnState(self.env)
-        self.observation_space, self.action_space = spaces.Box(-np.inf, np.inf, (spec.width,)), actions
+        self.observation_space, self.action_space = (
+            spaces.Box(-np.inf, np.inf, (sum(group.width for group in spec.inputs),)),
+            actions,
+        )
         self._guarded, self._head = Guarded(self.env, spec.inputs, skip_errors), spec.head
         self._tally, self._metrics, self.slot = Tally(), MetricLog(), 0
 

@@ -6,14 +6,14 @@ import torch
 from ray.rllib.core.columns import Columns
 
 from longrein_base.arrays import Array
-from longrein_policy.inputs import Normalizer
 from longrein_policy.layers import Activation, Dense, Layer
 from longrein_policy.policy import Policy
-from longrein_training.obs.ignored_inputs import ignoring
+from longrein_training.engines.policy import make_policy
+from longrein_training.obs.normalizer import ObsNormalizer
 from longrein_training.trial_spec import TrialSpec
 
 
-def module_policy(trial: TrialSpec, module: Any, encoder: Any, normalizer: Normalizer, is_constant: Array) -> Policy:
+def module_policy(trial: TrialSpec, module: Any, encoder: Any, normalizer: ObsNormalizer) -> Policy:
     *hidden, last = (part for part in (*encoder.modules(), *module.pi.modules()) if isinstance(part, torch.nn.Linear))
     layers: list[Layer] = []
     for linear in hidden:
@@ -21,10 +21,10 @@ def module_policy(trial: TrialSpec, module: Any, encoder: Any, normalizer: Norma
 
     def forward(norm_obs: Array) -> Array:
         """The raw output: RLlib's own deterministic action for SAC skips the tanh."""
-        output = module.forward_inference({Columns.OBS: torch.as_tensor(norm_obs * ~is_constant)})
+        output = module.forward_inference({Columns.OBS: torch.as_tensor(norm_obs)})
         return output[Columns.ACTION_DIST_INPUTS].detach().numpy()
 
-    return trial.policy(normalizer, ignoring([*layers, _dense(last, trial.head.width)], is_constant), forward)
+    return make_policy(trial, normalizer, [*layers, _dense(last, trial.head.width)], forward)
 
 
 def _dense(linear: Any, outputs: int) -> Dense:

@@ -11,7 +11,7 @@ import numpy as np
 from longrein_base.arrays import Array
 from longrein_policy.inputs import Input
 from longrein_training.devices import Devices
-from longrein_training.envs.interface import Act, ActorState, Rollout, Unrolled
+from longrein_training.envs.interface import Act, ActorState, RawRollout, Unrolled
 from longrein_training.envs.mjx.playground import Randomizer, batched
 from longrein_training.envs.mjx.single import repeated
 from longrein_training.envs.mjx.states import fits, from_named, is_key, is_unstable, named, without_weak_types
@@ -172,7 +172,7 @@ class MjxEnvs:
             terminated = (states.done > 0) & ~diverged
             done = terminated | diverged | (lengths + 1 >= self._task.max_steps)
             outcome = next_obs, reward, terminated, done, diverged
-            row = Rollout(acted.obs, episode_start, acted.dist_params, acted.raw_action, *outcome)
+            row = RawRollout(acted.obs, episode_start, acted.dist_params, acted.raw_action, *outcome)
             metrics = {name: jnp.where(diverged, jnp.nan, x) for name, x in self._scalar_metrics(states).items()}
             if renews:
                 spares = self._renewed(spares, done & has_ended, later_keys, time)

@@ -1,0 +1,98 @@
+"""Actors and critics: a network together with its view of the observation."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from longrein_policy.layers import Dense, Layer
+from longrein_training.nn.distributions import Distribution, SquashedGaussian
+from longrein_training.nn.initial import actor_layers, critic_layers
+from longrein_training.nn.modules import Network, Params
+from longrein_training.nn.policy_layers import from_policy_layers
+from longrein_training.obs.view import Observations, View
+from longrein_training.trial_spec import TrialSpec
+
+Kind = TypeVar("Kind", bound=Distribution | SquashedGaussian)
+
+
+class Memory(NamedTuple):
+    """What a recurrent network needs to follow a rollout. The size is 0 for any other."""
+
+    hidden_state: Any  # [env, size], before the first step.
+    episode_start: Any  # [time, env]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    network: Network
+    view: View
+
+    def __call__(
+        self, params: Params, obs: Observations, memory: Memory | None = None, action: jax.Array | None = None
+    ) -> jax.Array:
+        """Give the network's outputs. A Q-function also takes the `action`."""
+        outputs, _ = self.network.apply({"params": params}, self.view.encode(obs), *memory or (), action=action)
+        return outputs
+
+    def initial_hidden_state(self, envs: int) -> Any:
+        return np.zeros((envs, self.network.state_size), np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Actor(Model, Generic[Kind]):
+    """Its outputs are the parameters of the `distribution`."""
+
+    distribution: Kind
+
+
+@dataclass(frozen=True, eq=False)
+class Critic(Model):
+    def values(
+        self, params: Params, obs: Observations, next_obs: Observations, memory: Memory
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Give the values [time, env] of a rollout's observations and of the next ones, and the last hidden state."""
+
+        def run(hidden_state: jax.Array, steps: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+            features, next_features = self.view.encode(obs.at(steps)), self.view.encode(next_obs.at(steps))
+            value, states = self.network.apply({"params": params}, features, hidden_state, memory.episode_start[steps])
+            # One further step from each hidden state, since after a time limit the next row belongs to a new episode.
+            next_value, _ = self.network.apply({"params": params}, next_features[None], states)
+            return states[-1], (value[..., 0], next_value[0, ..., 0])
+
+        if not self.view.has_images:
+            hidden_state, (value, next_value) = run(memory.hidden_state, slice(None))
+            return value, next_value, hidden_state
+        one_at_a_time = np.arange(len(obs.rows))[:, None]  # All steps' pixels at once would be large.
+        hidden_state, (value, next_value) = jax.lax.scan(run, memory.hidden_state, one_at_a_time)
+        return value[:, 0], next_value[:, 0], hidden_state
+
+
+def new_actor(trial: TrialSpec, rng: np.random.Generator, distribution: Kind) -> tuple[Actor[Kind], Params]:
+    """Make an actor with orthogonal weights, or with those of `init_from`."""
+    network, params = from_policy_layers(actor_layers(rng, trial, orthogonal=True))
+    return Actor(network, trial.obs.actor, distribution), params
+
+
+def new_squashed_actor(
+    trial: TrialSpec, rng: np.random.Generator, log_std: float
+) -> tuple[Actor[SquashedGaussian], Params]:
+    """Make an actor that gives a log standard deviation beside each mean. It starts at `log_std`."""
+    *trunk, last = actor_layers(rng, trial, orthogonal=False)
+    assert isinstance(last, Dense)
+    weight = np.hstack([last.weight, np.zeros_like(last.weight)])
+    bias = np.concatenate([last.bias, np.full_like(last.bias, log_std)])
+    layers: list[Layer] = [*trunk, Dense(weight, bias)]
+    network, params = from_policy_layers(layers)
+    return Actor(network, trial.obs.actor, SquashedGaussian()), params
+
+
+def new_value_function(trial: TrialSpec, rng: np.random.Generator) -> tuple[Critic, Params]:
+    network, params = from_policy_layers(critic_layers(rng, trial, orthogonal=True))
+    return Critic(network, trial.obs.critic), params
+
+
+def new_q_function(trial: TrialSpec, rng: np.random.Generator, outputs: int) -> tuple[Critic, Params]:
+    network, params = from_policy_layers(critic_layers(rng, trial, trial.head.width, outputs, orthogonal=False))
+    return Critic(network, trial.obs.critic), params
