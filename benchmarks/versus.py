@@ -1,4 +1,6 @@
-"""PPO's CPU time for an iteration here, against another checkout's. A trainer of each takes turns with the other.
+"""An iteration's time here, against another checkout's. A trainer of each takes turns with the other.
+
+By default it is CPU time on one thread, which a busy machine hardly disturbs. --threads 2 gives wall time instead.
 
 git worktree add ../before COMMIT && python benchmarks/versus.py ../before
 """
@@ -13,25 +15,27 @@ from typing import Any
 
 import numpy as np
 
+FOLDERS = ("", "base", "cluster", "experiments", "policy", "training")
 ENVS = ["CartPole-v1", "Pendulum-v1", "Hopper-v5", "playground:CartpoleBalance"]
 
 
-def trainer_of(checkout: Path, env: str) -> Any:
-    """Both live in this process, because two processes with the same code can differ by several percent."""
+def trainer_of(checkout: Path, env: str, algo: str, threads: int) -> Any:
+    """Open a trainer in this process, because two processes with the same code can differ by several percent."""
     for name in [name for name in sys.modules if name.startswith("longrein")]:
         del sys.modules[name]
-    sys.path[:0] = [str(checkout / folder) for folder in ("", "base", "cluster", "experiments", "policy", "training")]
-    trainer = import_module("longrein").Trainer(
-        {"env": env, "steps": 1e9, "resources": {"cpus": 1, "learner_threads": 1}}
-    )
-    trainer.step()
+    sys.path[:0] = [str(checkout / folder) for folder in FOLDERS]
+    resources = {"cpus": threads, "learner_threads": threads}
+    trainer = import_module("longrein").Trainer({"env": env, "algo": algo, "steps": 1e9, "resources": resources})
+    while np.isnan(trainer.step()["actor_loss"]):  # SAC's warm-up, and compiling.
+        pass
     return trainer
 
 
-def seconds(trainer: Any) -> float:
-    start = time.process_time()
+def seconds(trainer: Any, threads: int) -> float:
+    clock = time.process_time if threads == 1 else time.perf_counter
+    start = clock()
     trainer.step()
-    return time.process_time() - start
+    return clock() - start
 
 
 def main() -> None:
@@ -39,12 +43,17 @@ def main() -> None:
     parser.add_argument("other", type=Path)
     parser.add_argument("--rounds", type=int, default=200, help="The median of this many pairs is reported.")
     parser.add_argument("--envs", nargs="+", default=ENVS)
+    parser.add_argument("--algo", default="ppo")
+    parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     for env in arguments.envs:
-        ours, theirs = trainer_of(Path(__file__).parents[1], env), trainer_of(arguments.other.absolute(), env)
+        checkouts, threads = (Path(__file__).parents[1], arguments.other.absolute()), arguments.threads
+        ours, theirs = (trainer_of(checkout, env, arguments.algo, threads) for checkout in checkouts)
         costs = []
         for index in range(arguments.rounds):
-            taken = {trainer: seconds(trainer) for trainer in ((ours, theirs) if index % 2 else (theirs, ours))}
+            taken = {
+                trainer: seconds(trainer, threads) for trainer in ((ours, theirs) if index % 2 else (theirs, ours))
+            }
             costs.append(taken[ours] / taken[theirs] - 1)
         resampled = np.median(np.random.default_rng(0).choice(costs, (1000, len(costs))), 1)
         low, high = np.quantile(resampled, [0.025, 0.975])
