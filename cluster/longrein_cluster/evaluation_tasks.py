@@ -9,8 +9,9 @@ import ray
 from longrein_base.errors import InputError, LongreinError
 from longrein_cluster.runtime.autoscaler import has_autoscaler, is_up, wait_for_node
 from longrein_experiments.evaluation.folder import Folder
+from longrein_experiments.evaluation.processes import WORKER_VARIABLES
 from longrein_experiments.evaluation.progress import POLL_SECONDS, Results, collect
-from longrein_experiments.evaluation.worker import HANG_SECONDS, WORKER_VARIABLES, Batch, play_watched
+from longrein_experiments.evaluation.worker import HANG_SECONDS, Batch, play_watched
 from longrein_training.process import NO_GPU, SHARED_GPU
 
 

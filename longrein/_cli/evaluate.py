@@ -43,7 +43,7 @@ def evaluate(
     from dataclasses import asdict
 
     from longrein_base.storage import Location
-    from longrein_experiments import evaluation
+    from longrein_experiments.evaluation import job
     from longrein_experiments.evaluation.conditions import condition_text, read_vary
     from longrein_experiments.pages import number
     from longrein_training import process
@@ -52,7 +52,7 @@ def evaluate(
     if not options["gpus"]:
         process.keep_jax_on_cpu()  # This process makes the environment too, to check it.
     changes = None if env_kwargs is None else parse_yaml(env_kwargs, "--env-kwargs")
-    result = evaluation.evaluate(source, out, env_kwargs=changes, vary=read_vary(vary), **options, **import_options)
+    result = job.evaluate(source, out, env_kwargs=changes, vary=read_vary(vary), **options, **import_options)
     if as_json:
         click.echo(json.dumps(asdict(result), indent=2))
         return

@@ -10,8 +10,7 @@ import pytest
 from commands import FIXTURES
 from evaluation.kit import decode, play_here, saved
 from longrein import InputError, LongreinError, Trainer, evaluate, export
-from longrein_base.storage import Location
-from longrein_cluster.tuning.eval_worker import evaluate_policy
+from longrein_experiments.evaluation.periodic import evaluate_policy
 from longrein_experiments.report import write_report
 from longrein_experiments.tracking.uploader import Uploader
 from longrein_policy.heads import BoxHead
@@ -45,7 +44,7 @@ def scored(name, **options):
 
 def periodic(policy, **settings):
     settings = resolve(dotted({"env": policy.env, "env_kwargs": policy.env_kwargs, "evaluate.videos": 0} | settings))
-    return evaluate_policy(Location.parse(saved(policy, "p.safetensors")), settings).result
+    return evaluate_policy(Path(saved(policy, "p.safetensors")).read_bytes(), settings).result
 
 
 def column(name, file="out/episodes.parquet"):

@@ -8,11 +8,11 @@ from evaluation.kit import pendulum_policy
 from longrein_base.storage import Location
 from longrein_cluster.tuning.display import Display
 from longrein_cluster.tuning.eval_pool import EvalPool
-from longrein_cluster.tuning.eval_worker import evaluate_policy
 from longrein_cluster.tuning.messages import Report
 from longrein_cluster.tuning.placement import Allocation
 from longrein_cluster.tuning.search import missing_trials
 from longrein_cluster.tuning.supervisor import Supervisor
+from longrein_experiments.evaluation.periodic import evaluate_policy
 from longrein_experiments.runs.lock import Hold
 from longrein_experiments.runs.records import Run
 from longrein_policy.file import to_bytes
@@ -33,7 +33,7 @@ class LocalPool(EvalPool):
 
     def _evaluate(self, policy, settings):
         self.played.append(int(policy.name.partition(".")[0]))
-        return evaluate_policy(policy, settings)
+        return evaluate_policy(policy.read_bytes(), settings)
 
 
 def new_run(folder, **given):

@@ -15,7 +15,7 @@ from evaluation.kit import by_hand
 from launches import launched
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
-from longrein_cluster.tuning.eval_worker import Outcome
+from longrein_experiments.evaluation.periodic import Outcome
 from longrein_experiments.runs.edits import set_scores_apart
 from longrein_experiments.runs.evaluations import Evaluations, Result
 from longrein_experiments.runs.records import Run

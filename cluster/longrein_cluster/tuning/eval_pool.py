@@ -12,7 +12,7 @@ from typing import Any
 
 from longrein_base.storage import Location
 from longrein_cluster.runtime.nodes import node_of
-from longrein_cluster.tuning.eval_worker import EvalWorker, Outcome
+from longrein_experiments.evaluation.periodic import Outcome, evaluate_policy
 from longrein_experiments.runs.evaluations import Result
 from longrein_training.process import NO_GPU
 from longrein_training.settings.schema import Settings
@@ -27,6 +27,11 @@ class _Worker:
     actor: Any
     node: str | None
     idle_since: float = math.inf
+
+
+class EvalWorker:
+    def evaluate(self, policy: Location, settings: Settings) -> Outcome:
+        return evaluate_policy(policy.read_bytes(), settings)
 
 
 def pool_size(trials_at_once: int, spare_cores: float) -> int:
@@ -82,7 +87,7 @@ class EvalPool:
         from ray._private.state import available_resources_per_node
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        from longrein_experiments.evaluation.worker import WORKER_VARIABLES  # It loads the renderers.
+        from longrein_experiments.evaluation.processes import WORKER_VARIABLES
 
         free = available_resources_per_node()
         nodes = {node["NodeID"]: node_of(node["Resources"]) for node in ray.nodes() if node["Alive"]}

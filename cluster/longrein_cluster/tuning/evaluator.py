@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from longrein_cluster.tuning.eval_pool import EvalPool
-from longrein_cluster.tuning.eval_worker import Outcome
 from longrein_cluster.tuning.recorder import Attempt
+from longrein_experiments.evaluation.periodic import Outcome
 from longrein_experiments.runs.evaluations import Result
 from longrein_experiments.runs.records import Run, Trial
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 from longrein_base.errors import LongreinError
 from longrein_base.storage import Location, StorageError
 from longrein_cluster.tuning.display import Display, format_return, summary
-from longrein_cluster.tuning.eval_worker import Outcome
+from longrein_experiments.evaluation.periodic import Outcome
 from longrein_experiments.runs.background import Background
 from longrein_experiments.runs.best import offer_checkpoints, offer_evaluated
 from longrein_experiments.runs.lock import Hold

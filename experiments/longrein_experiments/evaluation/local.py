@@ -11,8 +11,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe, wait
 
 from longrein_experiments.evaluation.folder import Folder
+from longrein_experiments.evaluation.processes import WORKER_VARIABLES
 from longrein_experiments.evaluation.progress import POLL_SECONDS, Results, collect
-from longrein_experiments.evaluation.worker import HANG_SECONDS, WORKER_VARIABLES, Batch, Played, play_watched
+from longrein_experiments.evaluation.worker import HANG_SECONDS, Batch, Played, play_watched
 from longrein_training.process import NO_GPU, usable_cpus
 
 _ATTEMPTS = 4  # At a batch whose process is lost, as on Ray.

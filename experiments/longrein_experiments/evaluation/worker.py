@@ -13,17 +13,12 @@ from longrein_experiments.evaluation.targets import EvalTarget
 from longrein_training.envs.control_period import step_seconds
 from longrein_training.envs.loading import is_provided
 from longrein_training.health import watchdog
-from longrein_training.process import ONE_XLA_THREAD, seed_global_generators
+from longrein_training.process import seed_global_generators
 from longrein_training.rendering.recorder import Recorder, needs_render_mode
 from longrein_training.rollout.play import Episode, play
 from longrein_training.user_code import user_code
 
 HANG_SECONDS = 600  # Longer than a trial's default, since no setting raises it.
-WORKER_VARIABLES = {
-    "SDL_VIDEODRIVER": "offscreen",  # Not "dummy", with which highway-env draws nothing.
-    "SDL_AUDIODRIVER": "dummy",
-    **ONE_XLA_THREAD,
-}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""One periodic evaluation, played with the evaluation job's code in a process apart from the trial's."""
+"""Evaluates one of a trial's policies under the trial's settings, as is done periodically while it trains."""
 
 import tempfile
 from dataclasses import dataclass
@@ -7,6 +7,10 @@ from statistics import fmean
 
 from longrein_base.errors import LongreinError
 from longrein_base.storage import Location
+from longrein_experiments.evaluation.folder import Folder
+from longrein_experiments.evaluation.scores import check_health, summarize
+from longrein_experiments.evaluation.targets import load_targets
+from longrein_experiments.evaluation.worker import play_batch
 from longrein_experiments.runs.evaluations import Result, Video
 from longrein_experiments.runs.objective import EVAL_PREFIX
 from longrein_training.health import watchdog
@@ -21,33 +25,24 @@ class Outcome:
     warning: str | None = None
 
 
-def evaluate_policy(policy: Location, settings: Settings) -> Outcome:
-    """Errors of the environment come back as results."""
+def evaluate_policy(policy: bytes, settings: Settings) -> Outcome:
+    """Evaluate the content of a policy file. An error of the environment comes back in the result.
+
+    Submit this to an executor: an environment that hangs ends the process.
+    """
+    watchdog.start(seconds(settings.health.hang_timeout))
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            return _played(policy, settings, Path(scratch))
+            file = Location.parse(scratch) / "policy.safetensors"
+            file.write_bytes(policy)
+            return _played(file, settings, Path(scratch))
     except LongreinError as error:
         return Outcome(Result(error=str(error)))
-
-
-class EvalWorker:
-    """As a Ray actor. It lasts, so that imports and an MJX task's compilation are paid for once."""
-
-    def evaluate(self, policy: Location, settings: Settings) -> Outcome:
-        watchdog.start(seconds(settings.health.hang_timeout))
-        try:
-            return evaluate_policy(policy, settings)
-        finally:
-            watchdog.start(None)
+    finally:
+        watchdog.start(None)
 
 
 def _played(policy: Location, settings: Settings, scratch: Path) -> Outcome:
-    # The driver needs only `Outcome`, and these load the renderers.
-    from longrein_experiments.evaluation.folder import Folder
-    from longrein_experiments.evaluation.scores import check_health, summarize
-    from longrein_experiments.evaluation.targets import load_targets
-    from longrein_experiments.evaluation.worker import play_batch
-
     asked, location = settings.evaluate, Location.parse(scratch)
     sources = [("The policy", policy)]
     changes = settings.evaluation_changes
