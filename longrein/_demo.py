@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import longrein
-from longrein._serve import _serving
+from longrein._serve import serve_locally
 from longrein_base.errors import InputError, Interrupted
 from longrein_cluster.runtime.connect import connect
 from longrein_experiments.console import chatter_to, say
@@ -44,7 +44,7 @@ def run_demo(out: str | None, steps: int, address: str | None) -> Path:
 
         say(f"\n4/5  longrein serve {policy_file}")
         observation = np.zeros(policy.inputs[0].shape)
-        with _serving(policy) as url, longrein.Client(url) as client:
+        with serve_locally(policy) as url, longrein.Client(url) as client:
             say(f"The server's action: {client.act(observation).round(3)}")
         say(f"The file's action:   {policy.act(observation).round(3)}")
 

@@ -31,7 +31,7 @@ def serve_app(args: Mapping[str, Any]) -> Any:
 
 
 @contextmanager
-def _serving(policy: Policy) -> Iterator[str]:
+def serve_locally(policy: Policy) -> Iterator[str]:
     """Serve one policy as `default` on a free loopback port, inside `connect()`. Yields the URL."""
     from longrein_serving.launch import launch
 
@@ -39,7 +39,7 @@ def _serving(policy: Policy) -> Iterator[str]:
         yield server.url
 
 
-def _serve_until_stopped(
+def serve_until_stopped(
     words: Sequence[str],
     *,
     host: str,

@@ -23,6 +23,6 @@ def serve(sources: tuple[str, ...], **options: Any) -> None:
     SOURCE is a run, a trial, a checkpoint, a policy file or another tool's checkpoint. A lone SOURCE without a NAME is
     called 'default'. With LONGREIN_TOKEN set, callers must send it as a bearer token.
     """
-    from longrein._serve import _serve_until_stopped
+    from longrein._serve import serve_until_stopped
 
-    _serve_until_stopped(sources, **options)
+    serve_until_stopped(sources, **options)

@@ -16,7 +16,7 @@ def stack_episode(frames: Array, history: int) -> Array:
     return frames[np.maximum(times, 0)].reshape(len(frames), history * frames.shape[1])
 
 
-def stack_frame(frame: Array, past: Array) -> tuple[Array, Array]:
+def stack_history(frame: Array, past: Array) -> tuple[Array, Array]:
     """The stacked frames, and the next `past`: the earlier frames, then a flag that is 0 at an episode's start."""
     width, earlier, has_begun = frame.shape[-1], past[..., :-1], past[..., -1:] != 0
     earlier = np.where(has_begun, earlier, np.tile(frame, earlier.shape[-1] // width))

@@ -12,7 +12,7 @@ import numpy as np
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
 from longrein_policy.heads import Head
-from longrein_policy.history import MAX_HISTORY, stack_frame
+from longrein_policy.history import MAX_HISTORY, stack_history
 from longrein_policy.inputs import Input, Normalizer, encode
 from longrein_policy.layers import Layer, Recurrent, output_width, run_layers
 from longrein_policy.robot import Robot
@@ -50,7 +50,7 @@ class Policy:
             raise InputError(f"A policy needs inputs with different names, not {names}.")
         if type(self.history) is not int or not 1 <= self.history <= MAX_HISTORY:
             raise InputError(f"The history must be 1 to {MAX_HISTORY} observations, not {str(self.history)[:80]}.")
-        width = self.history * self.frame_width
+        width = self.history * self.feature_width
         if self.normalizer and len(self.normalizer.mean) != width:
             raise InputError(f"The normaliser has {len(self.normalizer.mean)} values, but the inputs have {width}.")
         width = output_width(self.layers, width)
@@ -64,7 +64,7 @@ class Policy:
         return f"<Policy {inputs} -> action{list(self.head.shape)}>"
 
     @cached_property
-    def frame_width(self) -> int:
+    def feature_width(self) -> int:
         """The number of features of one observation."""
         return sum(spec.width for spec in self.inputs)
 
@@ -80,7 +80,7 @@ class Policy:
     @cached_property
     def state_size(self) -> int:
         """The length of the state: the recurrent layers' states, then the earlier frames and their flag. May be 0."""
-        return self.hidden_size + ((self.history - 1) * self.frame_width + 1 if self.history > 1 else 0)
+        return self.hidden_size + ((self.history - 1) * self.feature_width + 1 if self.history > 1 else 0)
 
     def act(self, observation: Any) -> Array:
         """The action for one observation, or the actions for a batch."""
@@ -99,7 +99,7 @@ class Policy:
         state = self._checked_state(state, (*features.shape[:-1], self.state_size))
         if self.history == 1:
             return self._forward(features, state)
-        stacked, past = stack_frame(features, state[..., self.hidden_size :])
+        stacked, past = stack_history(features, state[..., self.hidden_size :])
         action, hidden_state = self._forward(stacked, state[..., : self.hidden_size])
         return action, np.concatenate([hidden_state, past], -1)
 

@@ -36,7 +36,7 @@ def probe_observations(inputs: Sequence[Input], normalizer: Normalizer | None, h
     return observations
 
 
-def play(policy: Policy, observations: Mapping[str, Array]) -> Array:
+def episode_actions(policy: Policy, observations: Mapping[str, Array]) -> Array:
     """The policy's actions when the rows are fed to it as one episode."""
     state, actions = None, []
     for row in zip(*observations.values(), strict=True):
@@ -48,7 +48,7 @@ def play(policy: Policy, observations: Mapping[str, Array]) -> Array:
 def with_own_probes(policy: Policy) -> Policy:
     """The policy with probes from this runtime, for weights whose trainer is not at hand."""
     observations = probe_observations(policy.inputs, policy.normalizer, policy.history)
-    return replace(policy, probes=Probes(observations, play(policy, observations)))
+    return replace(policy, probes=Probes(observations, episode_actions(policy, observations)))
 
 
 def allowed_error(head: Head, actions: Array) -> Array:
@@ -74,4 +74,4 @@ def check_actions(policy: Policy, actions: Array, runtime: str) -> None:
 
 def verify(policy: Policy) -> None:
     """Refuse a policy that does not give its probes' actions on this machine."""
-    check_actions(policy, play(policy, policy.probes.observations if policy.probes else {}), "This machine")
+    check_actions(policy, episode_actions(policy, policy.probes.observations if policy.probes else {}), "This machine")

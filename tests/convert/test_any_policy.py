@@ -12,7 +12,7 @@ from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.layers import ACTIVATIONS, GRU, LAYER_KINDS, LSTM, Activation, Conv, Dense, LayerNorm
 from longrein_policy.policy import Policy
-from longrein_policy.probes import play, with_own_probes
+from longrein_policy.probes import episode_actions, with_own_probes
 
 STEPS = 6
 HEADS = [
@@ -106,7 +106,7 @@ def play_compiled(file, policy, episode):
 
 
 def play_imported(file, policy, episode):
-    return play(longrein.load_policy(file), episode)
+    return episode_actions(longrein.load_policy(file), episode)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +136,6 @@ def test_any_policy_acts_the_same_through_an_exporter(suffix, player, examples, 
         (tmp_path / "source").write_bytes(to_bytes(policy))
         longrein.export(tmp_path / "source", tmp_path / f"policy{suffix}")
         actions = player(tmp_path / f"policy{suffix}", policy, episode)
-        np.testing.assert_allclose(actions, play(policy, episode), rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(actions, episode_actions(policy, episode), rtol=1e-4, atol=1e-4)
 
     check()

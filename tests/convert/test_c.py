@@ -12,7 +12,7 @@ from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input
 from longrein_policy.layers import ACTIVATIONS, Activation, Dense
 from longrein_policy.policy import Policy
-from longrein_policy.probes import play, with_own_probes
+from longrein_policy.probes import episode_actions, with_own_probes
 from longrein_policy.robot import Actuator, Part, Robot
 from policies import every_part, random_policy, six_joints
 
@@ -32,7 +32,7 @@ def test_every_part_compiles_without_a_warning_and_runs_clean(compiler, flags, t
     results, actions = play_c(build(export_c(policy, tmp_path), compiler=compiler, flags=flags), rows)
     assert not any(results)
     assert np.ptp(actions, axis=0).max() > 0.1
-    np.testing.assert_allclose(actions, play(policy, observations), atol=1e-3)
+    np.testing.assert_allclose(actions, episode_actions(policy, observations), atol=1e-3)
 
 
 @pytest.mark.parametrize("function", ACTIVATIONS)
@@ -51,7 +51,7 @@ def test_a_bad_observation_is_an_error_that_changes_neither_state_nor_action(fla
     bad = [[np.nan, 5], [np.inf, 5], [-np.inf, 5], [0, 4], [0, 8], [0, 5.5]]
     results, actions = play_c(build(export_c(policy, tmp_path), flags=flags), [[1, 5], *bad, [2, 7]])
     assert results == [0, *[BAD_OBSERVATION] * len(bad), 0]
-    first, second = play(policy, {"x": np.array([[1], [2]]), "mode": np.array([5, 7])})
+    first, second = episode_actions(policy, {"x": np.array([[1], [2]]), "mode": np.array([5, 7])})
     np.testing.assert_allclose(actions, [first] * (1 + len(bad)) + [second], atol=1e-5)
 
 

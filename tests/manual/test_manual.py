@@ -95,7 +95,7 @@ def test_the_steps_of_a_robots_task_add_up_to_one_that_trains(folder):
     shutil.copy(ROOT / "longrein/robots/go1.xml", folder / "robot.xml")
     with Reader(folder) as reader:
         reader.follow(block for block in page("own-robot") if block[0] != "python")
-    assert longrein.load_policy(folder / "runs/walk").frame_width == 20
+    assert longrein.load_policy(folder / "runs/walk").feature_width == 20
 
 
 def test_the_robots_loop_in_c_sends_a_target_to_each_motor(folder):

@@ -20,7 +20,7 @@ from longrein_policy.history import stack_episode
 from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.layers import Dense
 from longrein_policy.policy import Policy
-from longrein_policy.probes import play
+from longrein_policy.probes import episode_actions
 from policies import random_policy
 
 ROOT = Path(__file__).parents[2]
@@ -113,7 +113,7 @@ def test_the_network_gets_the_last_frames_oldest_first_and_the_first_frame_fills
     frames = np.array([[1, 2], [3, 4], [5, 6], [7, 8]])
     stacked = [[1, 2, 1, 2, 1, 2], [1, 2, 1, 2, 3, 4], [1, 2, 3, 4, 5, 6], [3, 4, 5, 6, 7, 8]]
     assert stack_episode(frames, 3).tolist() == stacked
-    assert (play(policy, {"observation": frames}) + np.arange(6)).tolist() == stacked
+    assert (episode_actions(policy, {"observation": frames}) + np.arange(6)).tolist() == stacked
     assert (policy.state_size, policy.is_recurrent) == (5, False)
     with pytest.raises(InputError, match="keeps a history"):
         policy.act(frames[0])

@@ -8,7 +8,7 @@ import pytest
 
 import longrein
 from longrein_policy.inputs import Input
-from longrein_policy.probes import play
+from longrein_policy.probes import episode_actions
 from policies import random_policy
 
 RNG = np.random.default_rng(0)
@@ -27,7 +27,7 @@ def as_json(step):
 
 def test_over_http_they_are_base64_and_so_is_the_state(server, policies):
     state = None
-    for step, expected in zip(STEPS, play(policies["camera"], EPISODE), strict=True):
+    for step, expected in zip(STEPS, episode_actions(policies["camera"], EPISODE), strict=True):
         answer = server.act("camera", observation=as_json(step), state=state)
         assert answer["action"] == list(expected)
         state = answer["state"]
@@ -45,7 +45,7 @@ def test_in_a_binary_frame_a_uint8_pixel_is_one_byte(server, policies):
     inputs = server.get("/v1/policies/camera").json()["inputs"]
     assert [spec.get("image") for spec in inputs] == ["uint8", None, "float32"]
     with server.stream("camera") as socket:
-        for step, expected in zip(STEPS, play(policies["camera"], EPISODE), strict=True):
+        for step, expected in zip(STEPS, episode_actions(policies["camera"], EPISODE), strict=True):
             socket.send(b"".join(array.tobytes() for array in step.values()))
             np.testing.assert_array_equal(np.frombuffer(socket.recv(30), "<f4"), expected)
         socket.send(bytes(4 * 21))

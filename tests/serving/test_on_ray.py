@@ -21,7 +21,7 @@ from commands import longrein, start, wait_for
 from longrein import Client, InputError
 from longrein_base.storage import Location
 from longrein_policy.file import save_policy, version_of
-from longrein_policy.probes import play
+from longrein_policy.probes import episode_actions
 from longrein_serving.access import reserved_port
 from longrein_serving.app import MAX_SOCKETS
 from policies import random_policy
@@ -169,7 +169,10 @@ class TestEmbedded:
                 )
                 states[who] = answer["state"]
                 actions[who].append(answer["action"])
-        offline = [play(policies["memory"], {"observation": rows}) for rows in (episodes[0], *np.split(episodes[1], 2))]
+        offline = [
+            episode_actions(policies["memory"], {"observation": rows})
+            for rows in (episodes[0], *np.split(episodes[1], 2))
+        ]
         np.testing.assert_allclose(np.concatenate(actions), np.concatenate(offline), atol=1e-5)
 
     def test_every_replica_reports_the_metrics_of_all(self, server, caller):

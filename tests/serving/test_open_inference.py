@@ -6,7 +6,7 @@ from jsonschema import Draft4Validator
 
 from commands import SHARED
 from longrein_policy.file import version_of
-from longrein_policy.probes import play
+from longrein_policy.probes import episode_actions
 
 SPEC = SHARED / "specs/open-inference-protocol/open_inference_rest.yaml"
 INFER = "/v2/models/plain/infer"
@@ -50,7 +50,9 @@ def test_tritonclient_gets_the_files_actions(client, policies, observations):
 
 def test_tritonclient_carries_the_memory(client, policies, observations):
     memory = []
-    for row, action in zip(observations, play(policies["memory"], {"observation": observations}), strict=True):
+    for row, action in zip(
+        observations, episode_actions(policies["memory"], {"observation": observations}), strict=True
+    ):
         result = client.infer("memory", [triton_input("observation", row[None]), *memory])
         memory = [triton_input("policy_state", result.as_numpy("policy_state"))]
         np.testing.assert_allclose(result.as_numpy("action"), [action], atol=1e-5)

@@ -7,7 +7,7 @@ from websockets.exceptions import InvalidStatus
 
 from commands import wait_for
 from longrein_policy.file import to_bytes, version_of
-from longrein_policy.probes import play
+from longrein_policy.probes import episode_actions
 from longrein_serving.app import MAX_SOCKETS
 from longrein_serving.served import Served
 from longrein_serving.wire import MAX_BODY_BYTES
@@ -24,7 +24,7 @@ def ask(socket, frame):
 
 
 def test_binary_and_text_frames_share_one_memory_until_a_reset(server, policies, observations):
-    expected = play(policies["memory"], {"observation": observations})
+    expected = episode_actions(policies["memory"], {"observation": observations})
     version = version_of(policies["memory"])
     with server.stream("memory") as socket:
         assert socket.response.headers["Longrein-Version"] == version
@@ -66,7 +66,7 @@ def test_a_binary_frame_holds_the_inputs_in_the_listed_order(server, policies):
     ids=lambda value: repr(value)[:24],
 )
 def test_a_bad_frame_gets_its_cause_and_leaves_the_episode_as_it_was(server, policies, observations, frame, cause):
-    expected = play(policies["memory"], {"observation": observations[:2]})
+    expected = episode_actions(policies["memory"], {"observation": observations[:2]})
     with server.stream("memory") as socket:
         ask(socket, observations[0])
         answer = ask(socket, frame)
@@ -88,7 +88,9 @@ def test_an_episode_keeps_its_version_and_the_next_takes_the_newest(serve, obser
         ask(socket, observations[0])
         server.app.policies["default"] = Served.load("default", to_bytes(new))
         assert server.act("default", observation=[0] * 17)["version"] == version_of(new)
-        np.testing.assert_array_equal(ask(socket, observations[1]), play(old, {"observation": observations[:2]})[1])
+        np.testing.assert_array_equal(
+            ask(socket, observations[1]), episode_actions(old, {"observation": observations[:2]})[1]
+        )
         assert ask(socket, {"reset": True}) == {"version": version_of(new)}
         np.testing.assert_array_equal(ask(socket, observations[0]), new.step(observations[0])[0])
 

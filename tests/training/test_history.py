@@ -27,7 +27,7 @@ def test_the_policy_file_fed_single_frames_acts_as_the_actor_did(source):
     rollouts = [engine.collector.collect(engine.state.actor.params, noise) for _ in range(2)]  # Across an end.
     parts = [(one.obs.rows, one.next_obs.rows, one.dist_params) for one in rollouts]
     obs, next_obs, outputs = (np.concatenate(part)[:, 0] for part in zip(*parts, strict=True))
-    newest = columns[-policy.frame_width :]
+    newest = columns[-policy.feature_width :]
 
     frames = np.vstack([obs[:4, newest], next_obs[3, newest]])
     stacked = stack_episode(frames, 3)

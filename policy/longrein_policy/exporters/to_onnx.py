@@ -84,7 +84,7 @@ def to_bytes(policy: Policy) -> bytes:
     x = g("Concat", *features, axis=1)
     past: list[str] = []
     if policy.history > 1:
-        x, *past = _stack_frame(g, policy, x, inputs[-1])
+        x, *past = _stack_history(g, policy, x, inputs[-1])
     if normalizer := policy.normalizer:
         x = g("Div", g("Sub", x, normalizer.mean), normalizer.std)
         x = g("Clip", x, -normalizer.clip, normalizer.clip) if normalizer.clip else x
@@ -95,7 +95,7 @@ def to_bytes(policy: Policy) -> bytes:
         elif isinstance(layer, Activation):
             x = _ACTIVATIONS[layer.function](g, x, layer.parameter or 0.0)
         elif isinstance(layer, Conv):
-            x = _conv(g, layer, x, output_width(policy.layers[:index], policy.history * policy.frame_width))
+            x = _conv(g, layer, x, output_width(policy.layers[:index], policy.history * policy.feature_width))
         elif isinstance(layer, LayerNorm):
             x = g("LayerNormalization", x, layer.scale, layer.bias, epsilon=layer.epsilon)
         elif isinstance(layer, GRU | LSTM):
@@ -152,13 +152,13 @@ def _is_usable(g: _Graph, policy: Policy, features: list[str], others: list[str]
     return g.cast(g("ReduceMin", passed, axes=[1]), np.bool_)
 
 
-def _stack_frame(g: _Graph, policy: Policy, frame: str, state: str) -> tuple[str, str, str]:
+def _stack_history(g: _Graph, policy: Policy, frame: str, state: str) -> tuple[str, str, str]:
     """The stacked frames, then the earlier frames and the flag for the next state."""
-    size = (policy.history - 1) * policy.frame_width
+    size = (policy.history - 1) * policy.feature_width
     has_begun = g.cast(g.columns(state, policy.state_size - 1, 1), np.bool_)
     repeated = g("Tile", frame, [1, policy.history - 1])
     stacked = g("Concat", g("Where", has_begun, g.columns(state, policy.hidden_size, size), repeated), frame, axis=1)
-    return stacked, g.columns(stacked, policy.frame_width, size), g.cast(g("Or", has_begun, True), np.float32)
+    return stacked, g.columns(stacked, policy.feature_width, size), g.cast(g("Or", has_begun, True), np.float32)
 
 
 def _conv(g: _Graph, layer: Conv, x: str, width: int) -> str:

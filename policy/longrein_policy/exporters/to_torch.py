@@ -77,7 +77,7 @@ def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
     if policy.history > 1:
         earlier, flag = inputs[-1][:, policy.hidden_size : -1], inputs[-1][:, -1:]
         x = torch.cat([torch.where(flag != 0, earlier, x.repeat(1, policy.history - 1)), x], 1)
-        past = [x[:, policy.frame_width :], torch.ones_like(flag)]
+        past = [x[:, policy.feature_width :], torch.ones_like(flag)]
     if normalizer := policy.normalizer:
         x = (x - torch.tensor(normalizer.mean)) / torch.tensor(normalizer.std)
         x = x.clamp(-normalizer.clip, normalizer.clip) if normalizer.clip else x

@@ -34,7 +34,7 @@ class ObsSpec:
 
     def view_for(self, policy: Policy, key: str) -> View:
         """Give what the policy of the setting `key` reads of the newest step. It keeps its own history."""
-        candidates = tuple(group for group in self.layout.groups if group.width == policy.frame_width)
+        candidates = tuple(group for group in self.layout.groups if group.width == policy.feature_width)
         if policy.inputs[0].path:  # Another name is another quantity, whatever its width.
             candidates = tuple(group for group in candidates if not group.path)
         return View(self.layout, Selection(groups_for(policy, key, self.layout.groups, candidates)))
@@ -126,7 +126,7 @@ def _with_images(groups: Sequence[Input], images: set[str]) -> Groups:
 
 def _is_image(policy: Policy) -> list[bool]:
     """Tell for each input whether it is an image whose pixels share their statistics, as training keeps them."""
-    stats = (policy.normalizer.mean, policy.normalizer.std) if policy.normalizer else np.zeros(policy.frame_width)
+    stats = (policy.normalizer.mean, policy.normalizer.std) if policy.normalizer else np.zeros(policy.feature_width)
     ends = np.cumsum([group.width for group in policy.inputs])[:-1]
-    parts = np.split(np.reshape(stats, (-1, policy.frame_width)), ends, 1)
+    parts = np.split(np.reshape(stats, (-1, policy.feature_width)), ends, 1)
     return [bool(group.image) and not np.ptp(part, 1).any() for group, part in zip(policy.inputs, parts, strict=True)]

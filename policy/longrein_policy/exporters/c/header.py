@@ -67,7 +67,7 @@ int {prefix}_self_test(void);
 def _state_members(policy: Policy) -> list[str]:
     members = [f"float hidden[{policy.hidden_size}];"] if policy.is_recurrent else []
     if policy.history > 1:
-        size = (policy.history - 1) * policy.frame_width
+        size = (policy.history - 1) * policy.feature_width
         members += [f"float earlier[{size}]; /* The {policy.history - 1} frames before this one. */", "int has_begun;"]
     return members or ["char unused;"]
 

@@ -91,13 +91,13 @@ class _Step:
         self._lines: list[str] = []
         self._buffers: dict[str, int] = {}
         self._x, self._spare = "a", "b"
-        self._width, self._hidden_start = policy.history * policy.frame_width, 0
+        self._width, self._hidden_start = policy.history * policy.feature_width, 0
 
         self._lines.append(f"if (!all_finite(observation, {macro}_INPUTS)) return {macro}_BAD_OBSERVATION;")
         self._buffer(self._x, self._width)
-        self._encode(self._buffer("frame", policy.frame_width) if policy.history > 1 else self._x)
+        self._encode(self._buffer("frame", policy.feature_width) if policy.history > 1 else self._x)
         if policy.history > 1:
-            self._stack_frame()
+            self._stack_history()
         if normalizer := policy.normalizer:
             mean = self._constant("input_mean", _padded(normalizer.mean))
             std = self._constant("input_std", _padded(normalizer.std, 1))
@@ -141,8 +141,8 @@ class _Step:
                 self._lines.append(f"copy({frame} + {written}, observation + {read}, {spec.size});")
                 read, written = read + spec.size, written + spec.size
 
-    def _stack_frame(self) -> None:
-        width = self._policy.frame_width
+    def _stack_history(self) -> None:
+        width = self._policy.feature_width
         earlier = self._width - width
         self._lines += [
             f"if (!state->has_begun) for (int i = 0; i < {earlier}; i++) {self._x}[i] = frame[i % {width}];",
@@ -152,7 +152,7 @@ class _Step:
 
     def _keep_state(self) -> None:
         """Last of all, so that an error changes nothing."""
-        policy, width = self._policy, self._policy.frame_width
+        policy, width = self._policy, self._policy.feature_width
         if policy.is_recurrent:
             self._lines.append(f"copy(state->hidden, hidden, {policy.hidden_size});")
         if policy.history > 1:

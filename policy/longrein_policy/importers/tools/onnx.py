@@ -18,7 +18,7 @@ from longrein_policy.importers.tracing.lowering import as_actor
 from longrein_policy.importers.tracing.signals import SOFTMAX
 from longrein_policy.inputs import Input
 from longrein_policy.policy import Policy, Probes
-from longrein_policy.probes import check_actions, play, probe_observations
+from longrein_policy.probes import check_actions, episode_actions, probe_observations
 
 if TYPE_CHECKING:
     from longrein_policy.importers.tracing.onnx_graph import Graph
@@ -57,7 +57,7 @@ def _own_export(graph: "Graph") -> Policy:
     if sizes != [spec.size for spec in policy.inputs]:
         raise InputError("its inputs are not those that its metadata describes.")
     observations = probe_observations(policy.inputs, policy.normalizer, policy.history)
-    actions = graph.play(graph.outputs[0], states, dict(zip(names, observations.values(), strict=False)))
+    actions = graph.run_episode(graph.outputs[0], states, dict(zip(names, observations.values(), strict=False)))
     return _checked(policy, Probes(observations, actions.reshape(len(actions), *policy.head.shape)))
 
 
@@ -76,7 +76,7 @@ def _actor(graph: "Graph", job: Conversion) -> Actor:
     bound = np.full(gives, 1.0 if actor.head == "tanh" else np.inf)
     head = actor.action_space or BoxHead("tanh" if actor.head == "tanh" else "clip", -bound, bound)
     observations = probe_observations(inputs, actor.normalizer)
-    actions = graph.play(action, states, dict(zip(names, observations.values(), strict=True)))
+    actions = graph.run_episode(action, states, dict(zip(names, observations.values(), strict=True)))
     actions = actions.reshape(len(actions), -1)
     if isinstance(head, ChoiceHead):
         actions = actions.argmax(1) if output.steps[-1] is SOFTMAX else actions[:, 0]
@@ -106,7 +106,7 @@ def _without_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
 def _checked(policy: Policy, probes: Probes) -> Policy:
     policy = replace(policy, probes=probes)
     try:
-        check_actions(policy, play(policy, probes.observations), "The converted network")
+        check_actions(policy, episode_actions(policy, probes.observations), "The converted network")
     except InputError as error:
         raise InputError(f"its graph acts otherwise in ONNX Runtime than as Longrein reads it. {error}") from None
     return policy

@@ -114,7 +114,7 @@ class Graph:
             values[""] = None
         return values[action]
 
-    def play(self, action: str, states: Mapping[str, str], observations: Mapping[str, Array]) -> Array:
+    def run_episode(self, action: str, states: Mapping[str, str], observations: Mapping[str, Array]) -> Array:
         """What ONNX Runtime gives for the rows as one episode. Only the nodes that `trace` has followed are run."""
         outputs = [action, *states.values()]
         nodes, inputs = self.needed(outputs)
