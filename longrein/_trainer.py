@@ -7,16 +7,15 @@ from typing import Any, Self
 from longrein_base.errors import InputError, LongreinError
 from longrein_base.storage import Location
 from longrein_experiments.console import say
+from longrein_experiments.runs.opening import TRAINER, open_settings, read_given
 from longrein_experiments.runs.sources import Pathlike
-from longrein_experiments.runs.stored_settings import check_importable, checkpoint_at, load_sources, stored_settings
+from longrein_experiments.runs.stored_settings import check_importable, checkpoint_at, stored_settings
 from longrein_experiments.signals import ctrl_c_deferred
 from longrein_policy.policy import Policy
-from longrein_training import process, trainer
+from longrein_training import process
 from longrein_training.configure.changes import check_changeable
-from longrein_training.configure.checks import unread_warnings
 from longrein_training.configure.keys import dotted, flat_settings
-from longrein_training.configure.resolve import resolve, validate
-from longrein_training.configure.text import read_experiment
+from longrein_training.configure.resolve import validate
 from longrein_training.configure.trial import describe_init_from
 from longrein_training.envs.guarded import replay
 from longrein_training.envs.interface import EnvMaker, EnvRequest
@@ -25,7 +24,7 @@ from longrein_training.envs.sources import make_env
 from longrein_training.health.rule import DivergedEpisode
 from longrein_training.migrations import Flat
 from longrein_training.settings.schema import MAX_AUTO_CPUS, Settings
-from longrein_training.settings.watching import RUN_ONLY
+from longrein_training.trainer import Training
 
 _NO_RLLIB_ACTORS = {"rllib.num_env_runners": 0, "rllib.num_learners": 0, "resources.gpus": "auto"}
 
@@ -49,22 +48,16 @@ class Trainer:
         overrides: Mapping[str, Any] | None = None,
     ) -> None:
         """`experiment` is a dict of settings or an experiment file. `env` may also be a class or a function."""
-        base = experiment if isinstance(experiment, Mapping) else read_experiment(Location.parse(experiment))
-        env = {**base, **(overrides or {})}.get("env")
-        given = _without_env(base) | _without_env(overrides or {}) | ({} if env is None else {"env": name_of(env)})
+        env = {**(experiment if isinstance(experiment, Mapping) else {}), **(overrides or {})}.get("env")
         maker = env if callable(env) else None
-        settings = resolve(given if seed is None else given | dotted({"seeds": [seed]}), _has_gpu, maker=maker)
-        if settings.sweep.params:
-            raise InputError("A Trainer is one trial, so it takes no 'sweep'. Use longrein.train.")
-        if len(settings.seeds) > 1:
-            raise InputError(f"A Trainer is one trial, and 'seeds' is {settings.seeds}. Choose one with seed=.")
-        for warning in unread_warnings(settings, given):
-            say(warning)
-        if unread := [repr(key) for key in given if key.startswith("checkpoint.")]:
-            say(f"Warning: nothing reads {', '.join(unread)}, as a Trainer saves only when you call save().")
-        if unread := [repr(key) for key in given if key.startswith(RUN_ONLY)]:
-            say(f"Warning: nothing reads {', '.join(unread)}, which only longrein.train does.")
-        self._open(settings, load_sources(settings), maker)
+        given = read_given(
+            _with_env_named(experiment) if isinstance(experiment, Mapping) else experiment,
+            _with_env_named(overrides or {}),
+        )
+        if seed is not None:
+            given |= dotted({"seeds": [seed]})
+        settings, sources = open_settings(given, TRAINER, _has_gpu, maker=maker)
+        self._open(settings, sources, maker)
         if settings.init_from:
             say(describe_init_from(self._trainer.trial))
 
@@ -167,7 +160,7 @@ class Trainer:
         self._columns: set[str] = set()
         self._maker = maker
         with process.paused_gc(), process.global_generators_kept():
-            self._trainer = trainer.Trainer(request, sources, say)
+            self._trainer = Training(request, sources, say)
         self._trainer.describe(0 if settings.resources.gpus == "auto" else settings.resources.gpus)
 
     def _check_open(self) -> None:
@@ -178,6 +171,11 @@ class Trainer:
 def _has_gpu(settings: Settings) -> bool:
     process.prepare_jax(settings.resources.learner_threads)
     return process.jax_has_gpu()
+
+
+def _with_env_named(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace a class or function under `env` by the name that stands for it in stored settings."""
+    return {key: name_of(value) if key == "env" and value is not None else value for key, value in settings.items()}
 
 
 def _without_env(settings: Mapping[str, Any]) -> Flat:

@@ -12,7 +12,7 @@ from longrein_training.envs.sources import env_source
 from longrein_training.obs.spec import choose_views
 from longrein_training.obs.view import Observations
 from longrein_training.rollout.sampler import Sampler
-from longrein_training.trainer import Trainer
+from longrein_training.trainer import Training
 
 
 def settings(text):
@@ -37,7 +37,7 @@ def trainer(text, cpus=1, init_policy=None, teacher=None):
     """Its `told` holds what the user would have been told."""
     told, sources = [], {"init_from": init_policy, "distill.teacher": teacher}
     sources = {key: policy for key, policy in sources.items() if policy}
-    made = Trainer(EnvRequest(settings(text) if isinstance(text, str) else text, cpus), sources, told.append)
+    made = Training(EnvRequest(settings(text) if isinstance(text, str) else text, cpus), sources, told.append)
     made.told = told
     return made
 

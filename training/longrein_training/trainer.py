@@ -42,7 +42,7 @@ from longrein_training.streams import seed_global_generators
 _LONG_EPISODE = 5000  # Steps.
 
 
-class Trainer:
+class Training:
     def __init__(self, request: EnvRequest, sources: Mapping[str, Policy], tell: Callable[[str], None]) -> None:
         """The settings are the request's, with one seed, and `sources` the policies that they name, by key.
 

@@ -28,21 +28,21 @@ from longrein_experiments.runs.checkpoints import good_checkpoints
 from longrein_experiments.runs.edits import set_scores_apart, task_changes
 from longrein_experiments.runs.lock import LOCK_FILE, Hold, holding
 from longrein_experiments.runs.metrics import read_rows, repair_metrics
+from longrein_experiments.runs.opening import TRAIN, open_settings, read_given
 from longrein_experiments.runs.ranking import scores_of
 from longrein_experiments.runs.records import RUN_FILE, SETTINGS_FILE, Run, Trial
 from longrein_experiments.runs.sources import Pathlike
 from longrein_experiments.runs.stages import LISTS_STAGES
 from longrein_experiments.runs.status import RunStatus, status
-from longrein_experiments.runs.stored_settings import load_sources, read_policies
+from longrein_experiments.runs.stored_settings import read_policies
 from longrein_experiments.tracking.ledger import FOLDER as TRACKING
 from longrein_experiments.tracking.processes import catch_up, tracked
 from longrein_policy.file import save_policy
 from longrein_training.checkpoint import POLICY
-from longrein_training.configure.checks import unread_warnings, why_unread
+from longrein_training.configure.checks import why_unread
 from longrein_training.configure.keys import dotted, flat_settings, nested
 from longrein_training.configure.memory import check_memory
-from longrein_training.configure.resolve import parse, resolve
-from longrein_training.configure.text import read_experiment
+from longrein_training.configure.resolve import parse
 from longrein_training.configure.trial import describe_init_from
 from longrein_training.migrations import Flat, first_key
 from longrein_training.trial_spec import TrialSpec
@@ -58,24 +58,15 @@ def train(
     address: str | None = None,
 ) -> RunStatus:
     """Train from an experiment file or a dict of settings. On a run with the same settings, this resumes it."""
-    base = experiment if isinstance(experiment, Mapping) else read_experiment(Location.parse(experiment))
-    late = dotted(overrides or {})
-    given = dotted(base) | late
-    if swept := [key for key in late if f"sweep.params.{key}" in given]:
-        key = swept[0]
-        raise InputError(f"The sweep sets {key!r} for each trial. To fix its value, give sweep.params.{key}=[VALUE].")
-    if "env" not in given and isinstance(envs := given.get("sweep.params.env"), list) and envs:
-        given["env"] = envs[0]
+    given = read_given(experiment, overrides)
     location = Location.parse(_default_folder(given) if out is None else out)
     check_lasting(location)
     if (location / RUN_FILE).is_file() or Run.is_at(location):
         check_same_request(Run.open(location), given)
         return resume(location, address=address)
 
-    run = Run(location, given, flat_settings(resolve(given, partial(will_have_gpu, run=location, address=address))))
-    for warning in unread_warnings(run.settings, given):
-        say(warning)
-    sources = load_sources(run.settings)
+    settings, sources = open_settings(given, TRAIN, partial(will_have_gpu, run=location, address=address))
+    run = Run(location, given, flat_settings(settings))
     specs = check_trials(run, sources)
     if starts_own_ray(address):  # Otherwise the launch does this, once it knows the cluster's nodes.
         for spec in specs:

@@ -30,7 +30,7 @@ from longrein_training.history import Row
 from longrein_training.settings.fields import seconds
 
 if TYPE_CHECKING:
-    from longrein_training.trainer import Trainer
+    from longrein_training.trainer import Training
 
 _UPLOAD_PAUSES = (1, 2, 4, 8, 15, 30)
 _POLL_SECONDS = 0.25
@@ -101,7 +101,7 @@ class RunTrial(Trainable):
         rows = trainer.history.rows[self._rows_sent :] if trainer else []
         return Failure(redacted_text(str(error), env_kwargs), saved, rows)
 
-    def _begin(self) -> "Trainer":
+    def _begin(self) -> "Training":
         assignment = self._assignment
         print(start_marker(assignment.name), file=sys.stderr, flush=True)
         # A simulator that is merely slow must get through on some try.
@@ -117,7 +117,7 @@ class RunTrial(Trainable):
             self._end_row(trainer, {}, evaluate=bool(trainer.settings.evaluate.every) and not is_stored)
         return trainer
 
-    def _iterate(self, trainer: "Trainer") -> None:
+    def _iterate(self, trainer: "Training") -> None:
         steps_before, every = trainer.steps, trainer.settings.evaluate.every
         lr = trainer.step()["lr"]
         self._has_paused = any(steps_before < pause <= trainer.steps for pause in self.pauses)
@@ -132,7 +132,7 @@ class RunTrial(Trainable):
         if is_due or self._has_paused:
             self._end_row(trainer, {"lr": lr}, evaluate=is_due)
 
-    def _end_row(self, trainer: "Trainer", columns: Row, *, evaluate: bool) -> None:
+    def _end_row(self, trainer: "Training", columns: Row, *, evaluate: bool) -> None:
         rows = trainer.history.rows
         if not (rows and rows[-1]["steps"] == trainer.steps):
             trainer.history.end_row(trainer.progress() | columns)
@@ -140,7 +140,7 @@ class RunTrial(Trainable):
             write = partial(self._assignment.evaluations.policy(trainer.steps).write_bytes, to_bytes(trainer.policy()))
             self._policies.append((trainer.steps, self._uploader.submit(self._with_retries, write)))
 
-    def _await_evaluation(self, trainer: "Trainer") -> dict[str, Any]:
+    def _await_evaluation(self, trainer: "Training") -> dict[str, Any]:
         """The driver knows a result before it is stored, so it gives its verdict on this report at the latest."""
         time.sleep(_POLL_SECONDS)
         with suppress(StorageError):
@@ -163,7 +163,7 @@ class RunTrial(Trainable):
                 stored.append(steps)
         return tuple(stored)
 
-    def _is_checkpoint_due(self, trainer: "Trainer", first_steps: int) -> bool:
+    def _is_checkpoint_due(self, trainer: "Training", first_steps: int) -> bool:
         """One that is due by the clock waits for its turn. For one that is due by steps, training does."""
         is_busy = self._upload and not self._upload.done() and isinstance(trainer.settings.checkpoint.every, str)
         return not is_busy and super()._is_checkpoint_due(trainer, first_steps)

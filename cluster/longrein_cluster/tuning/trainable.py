@@ -8,25 +8,22 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray import tune
 
-from longrein_base.errors import InputError
 from longrein_base.storage import Location
 from longrein_experiments.console import say
-from longrein_experiments.runs.stored_settings import load_sources
+from longrein_experiments.runs.opening import TRAINABLE, open_settings, read_given
 from longrein_policy.policy import Policy
 from longrein_training import process
 from longrein_training.algorithms import ALGORITHMS
 from longrein_training.checkpoint import Checkpoint
-from longrein_training.configure.checks import unread_warnings
-from longrein_training.configure.keys import dotted, flat_settings
-from longrein_training.configure.resolve import resolve, validate
+from longrein_training.configure.keys import flat_settings
+from longrein_training.configure.resolve import validate
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.migrations import upgrade_settings
 from longrein_training.settings.fields import seconds
 from longrein_training.settings.schema import Settings
-from longrein_training.settings.watching import RUN_ONLY
 
 if TYPE_CHECKING:
-    from longrein_training.trainer import Trainer
+    from longrein_training.trainer import Training
 
 # A report costs a few milliseconds, and a stop waits for the next. `ray job stop` allows three seconds in all.
 _REPORT_SECONDS = 0.5
@@ -35,19 +32,12 @@ _REPORT_SECONDS = 0.5
 class Trainable(tune.Trainable):
     """For a Tuner of your own. `config` holds Longrein's settings; the trial uses the one seed in `seeds`."""
 
-    trainer: "Trainer | None" = None
+    trainer: "Training | None" = None
     pauses: tuple[int, ...] = ()  # Steps at which a report is wanted.
 
     def setup(self, config: dict[str, Any]) -> None:
-        given = dotted(config)
-        settings = resolve(given, lambda _: bool(ray.get_gpu_ids()))
-        if len(settings.seeds) > 1 or settings.sweep.params:
-            raise InputError("In a Tuner of your own, a trial takes one seed and no 'sweep'. Use Tune's search spaces.")
-        for warning in unread_warnings(settings, given):
-            say(warning)
-        if unread := [repr(key) for key in given if key.startswith(RUN_ONLY)]:
-            say(f"Warning: nothing reads {', '.join(unread)} in a Tuner of your own.")
-        self._open(settings, load_sources(settings), say)
+        settings, sources = open_settings(read_given(config), TRAINABLE, lambda _: bool(ray.get_gpu_ids()))
+        self._open(settings, sources, say)
 
     def step(self) -> dict[str, Any]:
         trainer = self.trainer
@@ -90,25 +80,25 @@ class Trainable(tune.Trainable):
             trainer.close()
             process.release_compiled_code()
 
-    def _open(self, settings: Settings, sources: Mapping[str, Policy], tell: Callable[[str], None]) -> "Trainer":
+    def _open(self, settings: Settings, sources: Mapping[str, Policy], tell: Callable[[str], None]) -> "Training":
         process.share_gpu()
         if not ray.get_gpu_ids():
             process.hide_gpus()
         if settings.engine == "jax":
             process.import_and_freeze(ALGORITHMS[settings.algo].implementation.partition(":")[0])
-        from longrein_training.trainer import Trainer
+        from longrein_training.trainer import Training
 
         resources = self.trial_resources
         cpus, gpus = (resources.head_cpus, resources.required_resources.get("GPU", 0)) if resources else (1, 0)
-        self.trainer = Trainer(EnvRequest(settings, max(1, int(cpus))), sources, tell)
+        self.trainer = Training(EnvRequest(settings, max(1, int(cpus))), sources, tell)
         self.trainer.describe(gpus)
         self._saved_at = time.monotonic()
         return self.trainer
 
-    def _iterate(self, trainer: "Trainer") -> None:
+    def _iterate(self, trainer: "Training") -> None:
         trainer.step()
 
-    def _is_checkpoint_due(self, trainer: "Trainer", first_steps: int) -> bool:
+    def _is_checkpoint_due(self, trainer: "Training", first_steps: int) -> bool:
         every = trainer.settings.checkpoint.every
         if isinstance(every, str):
             return time.monotonic() - self._saved_at >= seconds(every)

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
 from longrein_experiments.console import say
-from longrein_experiments.runs.sources import find_checkpoint, load_source, owner_of
+from longrein_experiments.runs.opening import load_sources
+from longrein_experiments.runs.sources import find_checkpoint, owner_of
 from longrein_policy.file import read_policy
 from longrein_policy.policy import Policy
 from longrein_training.checkpoint import Checkpoint
@@ -14,14 +15,6 @@ from longrein_training.configure.resolve import resolve, validate
 from longrein_training.envs.loading import CALLABLE, is_imported
 from longrein_training.migrations import Flat, upgrade_settings
 from longrein_training.settings.schema import Settings
-
-
-def load_sources(settings: Settings) -> dict[str, Policy]:
-    """The policies that the settings name, by key. It tells the user what was chosen or assumed."""
-    loaded = {key: load_source(source) for key, source in sources(settings).items()}
-    for note in (note for source in loaded.values() for note in source.notes):
-        say(note)
-    return {key: source.policy for key, source in loaded.items()}
 
 
 def read_policies(files: Mapping[str, Location]) -> dict[str, Policy]:

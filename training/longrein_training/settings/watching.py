@@ -6,8 +6,6 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from longrein_training.settings.fields import Interval, Section, Size, Whole, Word, setting
 
-RUN_ONLY = ("evaluate.", "objective", "track")  # Keys that only a run reads, and no loop of the user's own.
-
 
 def _is_off(value: Any) -> bool:
     return value is None or value is False or (isinstance(value, str) and value.lower() in ("none", "off"))
