@@ -11,8 +11,8 @@ import numpy as np
 
 import longrein
 from longrein.robots import gravity_direction, to_local
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.envs.sources import make_env
-from longrein_training.rollout.play import play
 
 FIRST_SEED = 10_000
 
@@ -27,7 +27,7 @@ def record(policy: longrein.Policy, env: Any, seed: int) -> tuple[float, np.ndar
         error = np.nan if command is None else np.linalg.norm(velocity - command[:2])
         rows.append((env.data.qpos[2], -gravity_direction(orientation)[0, 2], error))
 
-    return play(policy, env, seed, 1000, watch).total_reward, np.array(rows)
+    return run_episode(policy, env, seed, 1000, watch).total_reward, np.array(rows)
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ import gymnasium
 from scores import EPISODE_SEEDS
 
 import longrein
-from longrein_training.rollout.play import play
+from longrein_experiments.evaluation.episodes import run_episode
 
 FIRST_SEED = 200
 
@@ -36,7 +36,7 @@ def score(env_id: str, steps: int, seed: int, when: str) -> float:
         while not trainer.done:
             trainer.step()
         policy, env = trainer.policy(), gymnasium.make(env_id)
-    return fmean(play(policy, env, seed, 10**6).total_reward for seed in EPISODE_SEEDS)
+    return fmean(run_episode(policy, env, seed, 10**6).total_reward for seed in EPISODE_SEEDS)
 
 
 def main() -> None:

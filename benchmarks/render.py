@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 from longrein_training.envs.sources import make_env
 from longrein_training.rendering.backends import find_backend
-from longrein_training.rendering.recorder import Recorder
+from longrein_training.rendering.renderer import VideoRenderer
 from longrein_training.rendering.video import video_writer
 
 
@@ -38,16 +38,16 @@ def gymnasium_video(env, seconds):
 
 
 def longrein_video(env, seconds, full_quality=False):
-    recorder = Recorder(env, full_quality)
-    run_episode(env, seconds, recorder.watch)
-    if recorder.finish() is None:
-        raise SystemExit(recorder.problem)
+    video_renderer = VideoRenderer(env, full_quality)
+    run_episode(env, seconds, video_renderer.capture)
+    if video_renderer.finish() is None:
+        raise SystemExit(video_renderer.problem)
 
 
 def ray_cast_video(env, seconds):
     with (
         patch.dict(os.environ, MUJOCO_GL="off"),
-        patch(f"{Recorder.__module__}.find_backend", find_backend.__wrapped__),
+        patch(f"{VideoRenderer.__module__}.find_backend", find_backend.__wrapped__),
     ):
         longrein_video(env, seconds)
 

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from matplotlib.figure import Figure
 
 import longrein
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.configure.text import read_assignments
-from longrein_training.rollout.play import play
 
 EPISODE_SEEDS = range(10_000, 10_010)
 
@@ -35,7 +35,7 @@ def main() -> None:
         scores, seconds = [], []
         for trial in run.trials:
             policy, env = longrein.load_policy(trial.policy), gymnasium.make(env_id)
-            scores.append(fmean(play(policy, env, seed, 10**6).total_reward for seed in EPISODE_SEEDS))
+            scores.append(fmean(run_episode(policy, env, seed, 10**6).total_reward for seed in EPISODE_SEEDS))
             metrics = pq.read_table(trial.metrics)
             seconds.append(metrics["seconds"][-1].as_py())
             axes.plot(metrics["steps"].to_numpy() / 1e6, metrics["return_mean"].to_numpy())

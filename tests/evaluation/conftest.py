@@ -23,7 +23,7 @@ def project(tmp_path, monkeypatch):
 def renderer(request, monkeypatch):
     if request.param == "ray casting":
         monkeypatch.setenv("MUJOCO_GL", "off")
-        monkeypatch.setattr("longrein_training.rendering.recorder.find_backend", find_backend.__wrapped__)
+        monkeypatch.setattr("longrein_training.rendering.renderer.find_backend", find_backend.__wrapped__)
         return request.param
     if not (backend := find_backend(False).backend):
         pytest.skip("no OpenGL backend works here")

@@ -11,23 +11,23 @@ from gymnasium.envs.classic_control import PendulumEnv
 from gymnasium.envs.mujoco import MujocoRenderer
 
 from evaluation.kit import assert_shows_motion, by_hand, corridor_policy, decode, pendulum_policy, saved
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source, make_env
 from longrein_training.rendering import backends, meshes
 from longrein_training.rendering.camera import camera_for
-from longrein_training.rendering.recorder import Recorder
+from longrein_training.rendering.renderer import VideoRenderer
 from longrein_training.rendering.simulation import simulation_of
-from longrein_training.rollout.play import play
 from policies import random_policy
 from trainers import settings
 
 
 def film(policy, env, steps, seed=0, **options):
-    recorder = Recorder(env, **options)
-    episode = play(policy, env, seed, steps, recorder.watch)
-    return episode, recorder.finish(), recorder
+    video_renderer = VideoRenderer(env, **options)
+    episode = run_episode(policy, env, seed, steps, video_renderer.capture)
+    return episode, video_renderer.finish(), video_renderer
 
 
 def test_videos_stay_whole_when_environments_come_and_go(renderer):
@@ -35,8 +35,8 @@ def test_videos_stay_whole_when_environments_come_and_go(renderer):
     for seeds in ([0, 1, 2], [3]):
         with make_env("HalfCheetah-v5", {}) as env:
             videos += [film(random_policy(), env, 5, seed) for seed in seeds]
-    for _, video, recorder in videos:
-        assert recorder.renderer == renderer
+    for _, video, video_renderer in videos:
+        assert video_renderer.method == renderer
         assert_shows_motion(video)
 
 
@@ -71,9 +71,9 @@ def first_frame(xml):
     env.model = mujoco.MjModel.from_xml_string(xml)
     mujoco.mj_forward(env.model, data := mujoco.MjData(env.model))
     env.data, before = data, env.model.mesh_face.copy()
-    recorder = Recorder(env)
-    recorder.watch()
-    frames, _ = decode(recorder.finish())
+    video_renderer = VideoRenderer(env)
+    video_renderer.capture()
+    frames, _ = decode(video_renderer.finish())
     assert np.array_equal(env.model.mesh_face, before)
     return frames[0]
 
@@ -162,8 +162,10 @@ def test_frames_of_odd_size_are_encoded(project):
 
 
 def test_a_failure_to_draw_does_not_cost_the_episode(project):
-    episode, video, recorder = film(corridor_policy(), make_env("own_envs:Drawn", {"broken": True}, "rgb_array"), 99)
-    assert (episode.length, video, recorder.problem) == (12, None, "RuntimeError: out of paint")
+    episode, video, video_renderer = film(
+        corridor_policy(), make_env("own_envs:Drawn", {"broken": True}, "rgb_array"), 99
+    )
+    assert (episode.length, video, video_renderer.problem) == (12, None, "RuntimeError: out of paint")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="hides libraries from Linux's loader")

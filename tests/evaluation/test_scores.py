@@ -10,6 +10,7 @@ import pytest
 from commands import FIXTURES
 from evaluation.kit import decode, play_here, saved
 from longrein import InputError, LongreinError, Trainer, evaluate, export
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_experiments.evaluation.periodic import evaluate_policy
 from longrein_experiments.report import write_report
 from longrein_experiments.tracking.uploader import Uploader
@@ -19,7 +20,6 @@ from longrein_training.checkpoint import Snapshot
 from longrein_training.configure.keys import dotted, flat_settings
 from longrein_training.configure.resolve import resolve
 from longrein_training.envs.sources import make_env
-from longrein_training.rollout.play import play
 from policies import random_policy
 from report import made_run
 
@@ -211,7 +211,7 @@ def test_an_mjx_task_lasts_for_its_episode_length(here):
 def test_a_policy_is_evaluated_on_the_physics_that_its_run_chose(here, monkeypatch):
     pytest.importorskip("mujoco_playground")
     policy = random_policy((Input((7,)),), (2,), BoxHead("clip", [-1], [1]), env="toy_physics:Slide")
-    on_auto, on_jax = (play(policy, make_env(policy.env, {}, physics=name), 0, 99) for name in ("auto", "jax"))
+    on_auto, on_jax = (run_episode(policy, make_env(policy.env, {}, physics=name), 0, 99) for name in ("auto", "jax"))
     assert on_auto.total_reward != on_jax.total_reward
     monkeypatch.setattr(made_run, "SETTINGS", {"env": policy.env, "algo": "ppo", "physics": "jax"})
     made_run.add_trial(made_run.make_run("run"), 0, 0, 1, [policy])

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from longrein_base.errors import InputError
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_policy.file import read_policy
 from longrein_training.envs.sources import make_env
-from longrein_training.rendering.recorder import Recorder
-from longrein_training.rollout.play import play
+from longrein_training.rendering.renderer import VideoRenderer
 from trainers import advance, opened, restored, saved, settings, trainer
 
 SMALL = "num_envs=8 ppo.rollout=8 ppo.minibatch=32 ppo.epochs=2 network.hidden=16 steps=192 resources.gpus=4"
@@ -69,9 +69,9 @@ def test_an_update_on_four_devices_matches_one_and_resumes_on_one(folders, tmp_p
 @pytest.mark.slow
 def test_a_policy_from_four_devices_verifies_and_is_filmed_on_one(folders):
     policy, env = read_policy(opened(folders["host"] / "second-on-four").policy), make_env("InvertedPendulum-v5", {})
-    recorder = Recorder(env)
-    assert play(policy, env, 0, 5, recorder.watch).length > 1
-    assert recorder.finish(), recorder.problem
+    video_renderer = VideoRenderer(env)
+    assert run_episode(policy, env, 0, 5, video_renderer.capture).length > 1
+    assert video_renderer.finish(), video_renderer.problem
 
 
 @pytest.mark.parametrize("algo", ["ppo.rollout=8 ppo.epochs=1", "algo=sac sac.warmup=0 sac.batch=8"])

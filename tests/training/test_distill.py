@@ -7,13 +7,13 @@ import pytest
 
 import longrein
 from longrein_base.errors import InputError
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_policy.file import to_bytes
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input
 from longrein_policy.layers import Dense
 from longrein_policy.policy import Policy
 from longrein_policy.probes import with_own_probes
-from longrein_training.rollout.play import play
 from policies import random_policy
 from toy_envs import Recall
 from toy_images import TwoCameras
@@ -27,7 +27,7 @@ def linear(inputs, weight, head, **facts):
 
 
 def score(policy, env):
-    return np.mean([play(policy, env, seed, 99).total_reward for seed in range(20)])
+    return np.mean([run_episode(policy, env, seed, 99).total_reward for seed in range(20)])
 
 
 def test_a_student_with_a_camera_learns_from_a_teacher_who_is_told_the_state():

@@ -11,9 +11,9 @@ import pytest
 import longrein
 import troubled_envs
 from longrein import InputError
+from longrein_experiments.evaluation.episodes import check_fit, run_episode
 from longrein_training.envs.importable import is_importable
 from longrein_training.envs.sources import make_env
-from longrein_training.rollout.play import check_fit, play
 from longrein_training.user_code import user_code
 from trainers import advance, assert_same_state, restored, saved, source_of, trainer
 
@@ -115,7 +115,7 @@ def test_a_group_that_neither_network_sees_is_never_read():
     running = advance(trainer(f"env=troubled_envs:Filmed network.actor_obs=state network.critic_obs=state {PPO}"))
     assert running.engine.sampler.observe()[0].shape == (4, 1)
     check_fit(running.policy(), env := make_env("troubled_envs:Filmed", {}))
-    assert play(running.policy(), env, 0, 99).length == 10
+    assert run_episode(running.policy(), env, 0, 99).length == 10
 
 
 @pytest.mark.parametrize("env", ["Mine-v0", "troubled_envs:Mine-v0", "__main__:Mine", troubled_envs.Match])

@@ -10,12 +10,12 @@ import pytest
 
 import longrein
 from longrein import LongreinError
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.envs.gym.vector import GymEnvs
 from longrein_training.envs.loading import load
 from longrein_training.envs.sources import make_env
 from longrein_training.health.divergences import Divergences
 from longrein_training.health.rule import DivergedEpisode, instability
-from longrein_training.rollout.play import play
 from trainers import advance, assert_same_state, restored, sampler_of, saved, source_of, trainer
 from troubled_envs import Match, Servo
 
@@ -80,7 +80,7 @@ def test_a_task_that_is_unstable_is_caught_on_any_thread_in_training_and_in_eval
     first = next(step for step in run(envs, 8) if step.diverged)
     assert list(first.diverged) == np.flatnonzero(is_light).tolist()
     policy = trainer(f"env=troubled_envs:Servo {PPO}").policy()
-    episode = play(policy, make_env("troubled_envs:Servo", {"rate": 1}), 0, 99)
+    episode = run_episode(policy, make_env("troubled_envs:Servo", {"rate": 1}), 0, 99)
     assert (episode.ending, episode.cause[:30]) == ("diverged", "the simulation became unstable")
     assert not list(tmp_path.iterdir())
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from longrein_base.errors import InputError
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_policy.file import from_bytes, to_bytes
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
@@ -19,7 +20,6 @@ from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.sources import env_source
 from longrein_training.migrations import upgrade_settings
 from longrein_training.obs.view import shifted
-from longrein_training.rollout.play import play
 from policies import random_policy
 from toy_images import LAYOUTS, Spot, TwoCameras
 from trainers import advance, assert_same_state, restored, saved, settings, trainer
@@ -31,7 +31,7 @@ SAC = f"{SMALL} algo=sac sac.rollout=4 sac.warmup=16 sac.batch=16"
 
 def score(policy, env):
     """3 is the most, and a blind policy gets 0."""
-    return np.mean([play(policy, env, seed, 99).total_reward for seed in range(20)])
+    return np.mean([run_episode(policy, env, seed, 99).total_reward for seed in range(20)])
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_policy.inputs import Normalizer
 from longrein_policy.layers import Conv
 from longrein_training.configure.trial import notes_on
-from longrein_training.rollout.play import play
 from trainers import advance, trainer
 from unusual_envs import Shown, stacked
 
@@ -18,7 +18,7 @@ LEARN = "steps=12000 lr=3e-3 gamma=0.5"
 
 def score(policy, env):
     """0 is the most, and a blind policy gets -5."""
-    return np.mean([play(policy, env, seed, 99).total_reward for seed in range(20)])
+    return np.mean([run_episode(policy, env, seed, 99).total_reward for seed in range(20)])
 
 
 @pytest.mark.slow

@@ -14,10 +14,10 @@ from mujoco import mjx
 
 import toy_physics
 from longrein_base.errors import InputError
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.envs.interface import Acted, EnvRequest
 from longrein_training.envs.mjx.warp import contact_limits
 from longrein_training.envs.sources import env_source, make_env
-from longrein_training.rollout.play import play
 from trainers import advance, assert_same_state, restored, saved, settings, trainer
 
 SLIDE = "env=toy_physics:Slide domain_randomization=toy_physics:vary env_kwargs.wind=2 num_envs=4"
@@ -88,7 +88,8 @@ def test_a_run_resumes_bit_for_bit_on_native_physics_and_goes_on_with_another(tm
     assert_same_state(saved(advance(resumed), tmp_path / "resumed"), saved(advance(unbroken), tmp_path / "unbroken"))
     assert advance(moved).progress()["return_mean"] == pytest.approx(unbroken.progress()["return_mean"], rel=1e-3)
     scores = [
-        play(moved.policy(), make_env("toy_physics:Slide", {}, physics=name), 0, 99) for name in ("jax", "native")
+        run_episode(moved.policy(), make_env("toy_physics:Slide", {}, physics=name), 0, 99)
+        for name in ("jax", "native")
     ]
     assert scores[0].total_reward == pytest.approx(scores[1].total_reward, rel=1e-3)
 

@@ -10,10 +10,10 @@ import pytest
 
 import longrein
 from longrein_base.errors import InputError
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.envs.interface import Acted, EnvRequest
 from longrein_training.envs.sources import env_source, make_env
-from longrein_training.rendering.recorder import Recorder
-from longrein_training.rollout.play import play
+from longrein_training.rendering.renderer import VideoRenderer
 from trainers import advance, assert_same_state, restored, saved, settings, trainer
 
 ARM = "env=mjx_robot:Reach domain_randomization=mjx_robot:vary_damping env_kwargs.episode_length=7 num_envs=4"
@@ -78,7 +78,7 @@ def test_an_episode_that_diverged_replays_from_its_state_and_is_seen_in_evaluati
     loaded = longrein.Trainer.load(tmp_path / "saved")
     assert loaded.first_diverged.length == 5
     assert [obs[0] for _, obs in loaded.replay_diverged()] == [3, 4, 5]  # From the start of the second rollout.
-    episode = play(running.policy(), make_env("toy_mjx:Counter", {"unstable_at": 5}), 0, 99)
+    episode = run_episode(running.policy(), make_env("toy_mjx:Counter", {"unstable_at": 5}), 0, 99)
     assert (episode.ending, episode.length) == ("diverged", 5)
 
 
@@ -134,11 +134,11 @@ def test_overrides_reach_the_model_and_do_not_stay_behind():
 def test_cartpole_learns_and_is_filmed_on_the_cpu():
     running = advance(trainer("env=playground:CartpoleBalance env_kwargs.episode_length=200 steps=250000"))
     env = make_env("playground:CartpoleBalance", {"episode_length": 200})
-    recorder = Recorder(env)
-    episode = play(running.policy(), env, 0, 10_000, recorder.watch)
+    video_renderer = VideoRenderer(env)
+    episode = run_episode(running.policy(), env, 0, 10_000, video_renderer.capture)
     assert (episode.length, episode.ending) == (200, "truncated")
     assert episode.total_reward > 180
-    assert recorder.finish(), recorder.problem
+    assert video_renderer.finish(), video_renderer.problem
     np.testing.assert_allclose(env.data.qpos, jax.device_get(env.state.data.qpos))
 
 

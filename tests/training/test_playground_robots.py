@@ -14,9 +14,9 @@ from mujoco_playground.config import locomotion_params
 import longrein
 from commands import SHARED
 from longrein_base.errors import InputError
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.configure.resolve import resolve
 from longrein_training.envs.sources import make_env
-from longrein_training.rollout.play import play
 
 GO1 = "playground:Go1JoystickFlatTerrain"
 
@@ -61,7 +61,7 @@ def test_a_policy_that_brax_trained_on_a_gpu_walks_on_native_physics(tmp_path, m
     longrein.export(SHARED / "samples/brax-orbax-go1", tmp_path / "go1.safetensors", env=GO1)
     env = make_env(GO1, {})
     policy = longrein.load_policy(tmp_path / "go1.safetensors")
-    episode = play(policy, env, 0, 1000)
+    episode = run_episode(policy, env, 0, 1000)
     assert (env.task.engine, episode.length) == ("native", 1000)
     assert episode.total_reward > 26  # Standing still earns about 19.
 

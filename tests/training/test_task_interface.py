@@ -5,8 +5,8 @@ import pytest
 
 from longrein_base.errors import InputError
 from longrein_cluster.tuning.preflight import check_same_spaces
+from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.envs.sources import make_env
-from longrein_training.rollout.play import play
 from trainers import advance, assert_same_state, restored, saved, source_of, trainer
 
 CART = "toy_tasks:Cart"
@@ -47,7 +47,7 @@ def test_all_of_it_resumes_bit_for_bit(tmp_path):
 
 def test_an_evaluation_episode_is_noisy_and_depends_on_its_seed_alone():
     policy, env = trainer(RUN).policy(), make_env(CART, {})
-    first, other, again = (play(policy, env, seed, 99) for seed in (1, 2, 1))
+    first, other, again = (run_episode(policy, env, seed, 99) for seed in (1, 2, 1))
     assert first == again
     assert first.total_reward != other.total_reward
     assert (first.metrics["training"].sum, first.metrics["lifetime"].sum) == (0, sum(range(8)))

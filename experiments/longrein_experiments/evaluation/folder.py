@@ -118,7 +118,7 @@ class Folder:
         }
 
     def _is_filmed(self, target: EvalTarget, seed: int) -> bool:
-        return target.can_record and seed in self._filmed
+        return target.can_render and seed in self._filmed
 
     def _video_name(self, target: EvalTarget, seed: int, content: bytes) -> str:
         """Name a video by its content too, so that it never replaces that of an earlier result."""

@@ -157,7 +157,7 @@ def _warnings(
 ) -> list[str]:
     warnings = [
         f"{env} has no videos: it has neither a MuJoCo model nor the render mode 'rgb_array'."
-        for env in dict.fromkeys(target.env for target in targets if videos and not target.can_record)
+        for env in dict.fromkeys(target.env for target in targets if videos and not target.can_render)
     ]
     if cut := [record for record in records if record.ending == "cut"]:
         advice = "" if max_steps else " --max-steps changes that limit."

@@ -9,7 +9,7 @@ from longrein_experiments.console import say
 from longrein_experiments.evaluation.folder import Folder
 from longrein_experiments.evaluation.worker import Batch, Played
 from longrein_experiments.signals import on_stop_signal
-from longrein_training.rendering.recorder import RAY_CASTING
+from longrein_training.rendering.renderer import RAY_CASTING
 
 # A few times a second, the batches that have ended since, each with the result of `play_batch`.
 Results = Generator[list[tuple[Batch, tuple[list[Played], str | None]]], None, None]

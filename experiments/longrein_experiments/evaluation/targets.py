@@ -17,6 +17,7 @@ from longrein_base.storage import Location
 from longrein_experiments.console import say
 from longrein_experiments.evaluation.conditions import Condition, applied, condition_text, labels_of, laid_over
 from longrein_experiments.evaluation.edits import installed_packages
+from longrein_experiments.evaluation.episodes import check_fit
 from longrein_experiments.runs.checkpoints import checkpoint_folders, manifests_among
 from longrein_experiments.runs.records import Run
 from longrein_experiments.runs.sources import Source, is_trial_folder, load_source, owner_of
@@ -27,9 +28,8 @@ from longrein_training.configure.resolve import validate
 from longrein_training.envs.importable import check_importable_env
 from longrein_training.envs.loading import CALLABLE, is_provided
 from longrein_training.envs.sources import make_env
-from longrein_training.rendering.recorder import can_record
+from longrein_training.rendering.renderer import can_render
 from longrein_training.rendering.simulation import simulation_of
-from longrein_training.rollout.play import check_fit
 from longrein_training.settings.schema import Settings
 from longrein_training.user_code import user_code
 
@@ -43,7 +43,7 @@ class EvalTarget:
     max_steps: int | None
     skip_errors: bool = False
     condition: Condition = field(default_factory=dict)  # Without secrets.
-    can_record: bool = False
+    can_render: bool = False
     setup: str = ""  # Equal setups give equal episodes, unless a file has been edited.
 
     @property
@@ -91,7 +91,7 @@ def load_targets(
                 check_fit(policy, env)
                 parts = version_of(policy), spec, model, packages, max_steps and int(max_steps), skip_errors
                 setup = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-                targets.append(replace(target, can_record=can_record(env), setup=setup))
+                targets.append(replace(target, can_render=can_render(env), setup=setup))
     return targets
 
 

@@ -9,13 +9,13 @@ import gymnasium
 from longrein_base.errors import LongreinError
 from longrein_base.redaction import redacted_text
 from longrein_experiments.evaluation.edits import Digests, files_read, watch_reads
+from longrein_experiments.evaluation.episodes import Episode, run_episode
 from longrein_experiments.evaluation.targets import EvalTarget
 from longrein_training.envs.control_period import step_seconds
 from longrein_training.envs.loading import is_provided
 from longrein_training.health import watchdog
 from longrein_training.process import seed_global_generators
-from longrein_training.rendering.recorder import Recorder, needs_render_mode
-from longrein_training.rollout.play import Episode, play
+from longrein_training.rendering.renderer import VideoRenderer, needs_render_mode
 from longrein_training.user_code import user_code
 
 HANG_SECONDS = 600  # Longer than a trial's default, since no setting raises it.
@@ -90,10 +90,10 @@ def _forgets_at_reset(target: EvalTarget, env: gymnasium.Env[Any, Any]) -> bool:
 def _play_episode(batch: Batch, env: gymnasium.Env[Any, Any], seed: int, gpu: bool, period: float | None) -> Played:
     target = batch.target
     if not batch.video:
-        return Played(play(target.policy, env, seed, target.max_steps, skip_errors=target.skip_errors))
-    recorder = Recorder(env, batch.full_quality, gpu, period)
+        return Played(run_episode(target.policy, env, seed, target.max_steps, skip_errors=target.skip_errors))
+    video_renderer = VideoRenderer(env, batch.full_quality, gpu, period)
     try:
-        episode = play(target.policy, env, seed, target.max_steps, recorder.watch, target.skip_errors)
+        episode = run_episode(target.policy, env, seed, target.max_steps, video_renderer.capture, target.skip_errors)
     finally:
-        video = recorder.finish()
-    return Played(episode, video, recorder.renderer, recorder.problem)
+        video = video_renderer.finish()
+    return Played(episode, video, video_renderer.method, video_renderer.problem)

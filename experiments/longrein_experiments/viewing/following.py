@@ -10,11 +10,11 @@ import gymnasium
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
 from longrein_experiments.console import say
+from longrein_experiments.evaluation.episodes import check_fit
 from longrein_experiments.runs.records import Run
 from longrein_experiments.runs.sources import Source, source_stamp
 from longrein_policy.file import version_of
 from longrein_policy.policy import Policy
-from longrein_training.rollout.play import check_fit
 
 POLL_SECONDS = 2
 

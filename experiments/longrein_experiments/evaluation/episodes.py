@@ -33,7 +33,7 @@ class Episode:
     cause: str | None = None  # Why it diverged.
 
 
-def play(
+def run_episode(
     policy: Policy,
     env: gymnasium.Env[Any, Any],
     seed: int,

@@ -1,4 +1,4 @@
-"""Recording an episode at real-time speed, with whichever renderer works here."""
+"""Renders an episode as a video at real-time speed, with whichever method works on this machine."""
 
 import os
 import tempfile
@@ -20,27 +20,27 @@ RAY_CASTING = "ray casting"
 
 
 def needs_render_mode(env: gymnasium.Env[Any, Any]) -> bool:
-    """Whether the environment draws its own frames, but only if it is made with `render_mode="rgb_array"`."""
+    """Tell whether the environment draws its own frames, but only if it is made with `render_mode="rgb_array"`."""
     can_draw = "rgb_array" in env.metadata.get("render_modes", ())
     return can_draw and env.render_mode != "rgb_array" and not simulation_of(env)
 
 
-def can_record(env: gymnasium.Env[Any, Any]) -> bool:
+def can_render(env: gymnasium.Env[Any, Any]) -> bool:
     return bool(simulation_of(env)) or env.render_mode == "rgb_array" or needs_render_mode(env)
 
 
-class Recorder:
-    """Call `watch` after the reset and after each step, then `finish`.
+class VideoRenderer:
+    """Renders one episode. Call `capture` after the reset and after each step, and then `finish`.
 
-    A failure to draw never costs the episode: it ends the recording and is kept in `problem`.
+    A failure to draw never costs the episode: it ends the video and is kept in `problem`.
     """
 
     def __init__(
         self, env: gymnasium.Env[Any, Any], full_quality: bool = False, gpu: bool = False, period: float | None = None
     ) -> None:
-        """`period` is the seconds of a step. Without it, the environment is stepped to measure them."""
+        """Take `period` as the seconds of a step. Without it, the environment is stepped to measure them."""
         self._period = period or step_seconds(env)
-        self.renderer = ""
+        self.method = ""  # What draws the frames, in words for the user.
         self.problem: str | None = None
         self._env, self._full_quality, self._gpu = env, full_quality, gpu
         # Every frame is a whole number of steps, so the video keeps real time without judder.
@@ -49,7 +49,7 @@ class Recorder:
         self._folder, self._stack = tempfile.TemporaryDirectory(), ExitStack()
         self._path = Path(self._folder.name, "video.mp4")
 
-    def watch(self, last: bool = False) -> None:
+    def capture(self, last: bool = False) -> None:
         if self.problem:
             return
         try:
@@ -64,21 +64,21 @@ class Recorder:
         self._steps += 1
 
     def finish(self) -> bytes | None:
-        """The mp4 file, unless there was a problem."""
+        """Return the content of the mp4 file, or None if there was a problem."""
         with self._folder:
             self._stack.close()
             return self._path.read_bytes() if self._steps and not self.problem else None
 
     def _open_renderer(self) -> Callable[[], Any]:
         if not (simulation := simulation_of(self._env)):
-            self.renderer = "the environment's render()"
+            self.method = "the environment's render()"
             return self._env.render
         if backend := find_backend(self._gpu).backend:
             os.environ.update(backend.variables)
             with suppress(Exception):  # The environment's own imports may have tied PyOpenGL to another backend.
                 renderer = OpenGL(simulation, backend.name, self._full_quality)
                 self._stack.callback(renderer.close)
-                self.renderer = backend.name
+                self.method = backend.name
                 return renderer.frame
-        self.renderer = RAY_CASTING
+        self.method = RAY_CASTING
         return RayCaster(simulation, self._full_quality).frame
