@@ -17,10 +17,11 @@ from longrein_base.storage import Location
 from longrein_cluster.tuning.experiment import _default_folder
 from longrein_cluster.tuning.search import missing_trials
 from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.stored_settings import settings_for
 from longrein_policy.file import read_policy
 from longrein_training import migrations
 from longrein_training.algorithms import ALGORITHMS
-from longrein_training.configure.keys import dotted
+from longrein_training.configure.resolve import resolve
 from longrein_training.migrations import Migration, upgrade_arrays
 from trainers import advance, opened, restored, trainer
 
@@ -110,21 +111,50 @@ def test_the_released_command_finds_its_run_after_a_preset_has_changed(sweep, re
 def test_further_seeds_and_samples_of_a_released_run_keep_its_rules(sweep):
     more, trials = sweep.with_changes({"seeds": [0, 1]}), sweep.trials()
     assert [trial.settings for trial in missing_trials(more, trials)] == [trial.settings for trial in trials]
-    assert all(more.settings_of(trial).legacy.actor_sees_privileged for trial in missing_trials(more, []))
+    added = [more.settings_of(trial) for trial in missing_trials(more, [])]
+    assert [(settings.legacy, settings.network.conv) for settings in added] == [(sweep.settings.legacy, [])] * 4
+    assert sweep.settings.legacy.actor_sees_privileged
 
 
-def test_a_renamed_or_added_setting_keeps_runs_commands_and_default_folders(sweep, monkeypatch):
-    """As if `gamma` had been released as `discount`, and `sac.tau` were new."""
-    record = sweep.location / "run.json"
-    record.write_bytes(record.read_bytes().replace(b'"gamma"', b'"discount"'))
-    released_folder = _default_folder({"env": "Pendulum-v1", "sweep.params.discount": [0.9]})
-    later = Migration(renamed_settings={"discount": "gamma"}, added_settings={"sac.tau": 0.125})
-    monkeypatch.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, later])
-    settings = Run.open(sweep.location).settings
-    assert (settings.gamma, settings.sac.tau) == (0.95, 0.125)
-    given = dotted({"env": "Pendulum-v1", "sweep": {"params": {"discount": [0.9]}}})
-    assert given["sweep.params.gamma"] == [0.9]
-    assert _default_folder(given) == released_folder
+def test_the_default_folder_of_a_released_command_is_the_same():
+    assert _default_folder({"env": "Pendulum-v1", "sweep.params.gamma": [0.9]}) == "runs/Pendulum-v1-ppo-6b785e"
+
+
+def as_resumed_in_format_2(run, physics):
+    """Rewrite a run's records as format 2 did, which gave a run of format 1 five flags."""
+    flags = "actor_sees_privileged stores_unread_obs auto_physics_is_jax flattens_images inherited_normalizer_adapts"
+    added = {f"legacy.{flag}": True for flag in flags.split()} | {"network.conv": None, "physics": physics}
+    for file in (run / "run.json", *run.glob("trials/*/trial.json")):
+        record = json.loads(file.read_text())
+        record |= {"format_version": 2, "settings": record["settings"] | added}
+        if "changes" in record:
+            record["changes"]["physics"] = physics
+        file.write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize(("resumed_with", "physics"), [(None, "jax"), ("auto", "jax"), ("native", "native")])
+def test_a_run_of_the_first_format_keeps_its_physics_and_flat_images(tmp_path, resumed_with, physics):
+    folder = shutil.copytree(FIXTURES / "runs-v1/ppo-mjx", tmp_path / "run")
+    if resumed_with:
+        as_resumed_in_format_2(folder, resumed_with)
+    run, trial, _, _ = parts_of(folder)
+    for settings in (run.settings, run.settings_of(trial)):
+        assert (settings.physics, settings.network.conv) == (physics, [])
+
+
+def test_rebuilt_records_and_tune_configs_get_the_rules_of_a_first_format_checkpoint(tmp_path):
+    folder = shutil.copytree(FIXTURES / "runs-v1/ppo-task", tmp_path / "run")
+    run, trial, half, _ = parts_of(folder)
+    expected = run.settings_of(trial)
+    with longrein.Trainer.load(half.location) as running:
+        running.save(tmp_path / "saved-now")
+    for checkpoint in (half, opened(tmp_path / "saved-now")):
+        fitting = settings_for(checkpoint, resolve(run.given))
+        assert (fitting.physics, fitting.network.conv, fitting.legacy) == ("jax", [], expected.legacy)
+    for record in (folder / "run.json", *folder.glob("trials/*/trial.json")):
+        record.unlink()
+    rebuilt, trial, _, _ = parts_of(folder)
+    assert rebuilt.settings_of(trial) == expected
 
 
 def test_migrations_of_arrays_follow_one_another(monkeypatch):

@@ -16,7 +16,7 @@ from longrein_base.errors import InputError
 from longrein_base.storage import Location, MissingFileError, is_litter
 from longrein_policy.file import from_bytes, to_bytes
 from longrein_policy.policy import Policy
-from longrein_training.migrations import FORMAT_VERSION, Flat, upgrade_arrays, upgrade_settings
+from longrein_training.migrations import FORMAT_VERSION, Flat, upgrade_arrays, upgrade_settings, with_legacy_of
 
 MANIFEST, POLICY = "checkpoint.json", "policy.safetensors"
 NEXT = "checkpoint.next.json"  # The manifest of a save that is under way, or was cut short.
@@ -209,6 +209,12 @@ class Checkpoint:
     @property
     def policy(self) -> Location:
         return self.location / POLICY
+
+    def with_own_legacy(self, resolved: Flat) -> Flat:
+        """Add to settings that come from elsewhere whatever this checkpoint keeps of an older format."""
+        if self.settings:
+            return with_legacy_of(self.settings, resolved)
+        return upgrade_settings(resolved, self.version)
 
     def check(self, *, quick: bool = False) -> None:
         """Refuse a torn or changed checkpoint. A quick check takes large files by size: it is only for listings."""

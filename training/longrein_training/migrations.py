@@ -1,7 +1,7 @@
-"""The one place that upgrades what earlier versions stored: the arrays of checkpoints, and settings.
+"""Upgrading what earlier versions stored: the arrays of checkpoints, and settings. Nothing else does so.
 
-Checkpoints, run.json and trial.json share one format version. To change a field of the training state, or the name
-or meaning of a setting, append a Migration. A new setting needs none if its default is what earlier versions did.
+Checkpoints, run.json and trial.json share one format version. To change a field of the training state, or the
+meaning of a setting, append a Migration. A new setting needs none if its default is what earlier versions did.
 """
 
 import re
@@ -20,16 +20,38 @@ Arrays = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class Migration:
-    """From one format version to the next."""
+    """The step from one format version to the next."""
 
-    renamed_settings: Mapping[str, str] = field(default_factory=dict)  # Users can still give the old names.
-    added_settings: Flat = field(default_factory=dict)  # With the values that keep an older run as it was.
+    settings: Callable[[Flat], Flat] = dict  # Gives the settings with which an older run goes on as it was.
     renamed_arrays: Mapping[str, str] = field(default_factory=dict)  # Regular expressions, applied in order.
     added_arrays: Callable[[Arrays], dict[str, Array]] = lambda old: {}  # Computed from the arrays by their old names.
 
 
+_LEGACY_OF_FORMAT_1 = dict.fromkeys(
+    ("legacy.actor_sees_privileged", "legacy.stores_unread_obs", "legacy.inherited_normalizer_adapts"), True
+)
+_LEGACY_OF_FORMAT_2 = {"legacy.crops_images": True, "legacy.obs_epsilon": 1e-8, "legacy.unscaled_scalar_critic": True}
+
+
+def _with_defaults_of_format_1(flat: Flat) -> Flat:
+    """If the run began in format 1, set what that had no setting for: it flattened images, and ran MJX on JAX."""
+    if not flat.keys() >= _LEGACY_OF_FORMAT_1.keys():
+        return flat
+    may_be_mjx = ":" in flat.get("env", "")
+    if may_be_mjx and flat.get("physics", "auto") == "auto":
+        flat = flat | {"physics": "jax"}
+    return flat | {"network.conv": []}
+
+
+def _settings_of_format_3(old: Flat) -> Flat:
+    """Format 2 marked a run of format 1 with two further flags, which ordinary settings now stand for."""
+    dropped = ("legacy.auto_physics_is_jax", "legacy.flattens_images")
+    kept = {key: value for key, value in old.items() if key not in dropped}
+    return _with_defaults_of_format_1(kept) | _LEGACY_OF_FORMAT_2
+
+
 def _split_counters(old: Arrays) -> dict[str, Array]:
-    """In version 1, each engine kept its own counters, and no episode had a success."""
+    """Gather the counters, which each engine kept in its own way in format 1. No episode had a success then."""
     if "engine/steps" in old:
         steps, finished, recent = old["engine/steps"], old["engine/episodes"], old["engine/recent"]
     else:
@@ -40,12 +62,12 @@ def _split_counters(old: Arrays) -> dict[str, Array]:
 
 
 def _health(old: Arrays) -> dict[str, Array]:
-    """In version 1, no episode diverged."""
+    """Count no diverged episodes, since format 1 knew of none."""
     return {"diverged/count": np.array(0), "diverged/recent": np.zeros(0, np.int64)}
 
 
 def _blow_ups(old: Arrays) -> dict[str, Array]:
-    """Version 2 kept the usual peaks of the rewards, under another name in each engine. Version 1 kept none."""
+    """Take the rewards' usual peak from format 2, where each engine had its own name for it. Format 1 kept none."""
     peak = np.max(old.get("reward_limit/kept", old.get("usual_reward_peak", np.array(np.nan))))
     zeros = {f"blow_ups/{name}": np.array(0) for name in ("episode_peaks", "steps_since_doubled", "has_blown_up")}
     return {"blow_ups/peak": np.array(peak), **zeros}
@@ -53,13 +75,7 @@ def _blow_ups(old: Arrays) -> dict[str, Array]:
 
 MIGRATIONS = [
     Migration(
-        added_settings={
-            "legacy.actor_sees_privileged": True,
-            "legacy.stores_unread_obs": True,
-            "legacy.auto_physics_is_jax": True,
-            "legacy.flattens_images": True,
-            "legacy.inherited_normalizer_adapts": True,
-        },
+        settings=lambda old: old | _LEGACY_OF_FORMAT_1,
         renamed_arrays={
             r"^episodes/features$": "episodes/obs",
             r"^(learner|engine)/observations/": "learner/obs_rms/",
@@ -82,7 +98,7 @@ MIGRATIONS = [
         added_arrays=lambda old: _split_counters(old) | _health(old),
     ),
     Migration(
-        added_settings={"legacy.crops_images": True, "legacy.obs_epsilon": 1e-8, "legacy.unscaled_scalar_critic": True},
+        settings=_settings_of_format_3,
         renamed_arrays={
             r"^learner/(waiting|reward_scale)/": r"learner/replay/\1/",
             r"^learner/hidden_state$": "learner/actor_hidden_state",
@@ -94,38 +110,21 @@ MIGRATIONS = [
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
 
-def current_key(key: str) -> str:
-    """The name that a setting has now, also below `sweep.params`."""
-    prefix = "sweep.params." if key.startswith("sweep.params.") else ""
-    name = key.removeprefix(prefix)
-    for migration in MIGRATIONS:
-        name = migration.renamed_settings.get(name, name)
-    return prefix + name
-
-
-def first_key(key: str) -> str:
-    """The name that a setting was released with."""
-    prefix = "sweep.params." if key.startswith("sweep.params.") else ""
-    names = (name for migration in MIGRATIONS for name in migration.renamed_settings)
-    return next((prefix + name for name in names if current_key(prefix + name) == key), key)
-
-
-def with_current_keys(flat: Flat) -> Flat:
-    return {current_key(key): value for key, value in flat.items()}
-
-
-def added_settings(version: int) -> Flat:
-    """What keeps a run of that version as it was."""
-    later = MIGRATIONS[version - 1 :]
-    return with_current_keys({key: value for migration in later for key, value in migration.added_settings.items()})
-
-
 def upgrade_settings(resolved: Flat, version: int) -> Flat:
-    return with_current_keys(resolved) | added_settings(version)
+    """Give the settings with which a run of that format version goes on as it was."""
+    for migration in MIGRATIONS[version - 1 :]:
+        resolved = migration.settings(resolved)
+    return resolved
+
+
+def with_legacy_of(stored: Flat, resolved: Flat) -> Flat:
+    """Add to newly resolved settings whatever the `stored` ones, which are upgraded, keep of an older format."""
+    legacy = {key: value for key, value in stored.items() if key.startswith("legacy.")}
+    return _with_defaults_of_format_1(resolved | legacy)
 
 
 def upgrade_arrays(arrays: Arrays, version: int) -> Arrays:
-    """An array is still read only when it is asked for."""
+    """Give a checkpoint's arrays by today's names. An array is still read only when it is asked for."""
     for migration in MIGRATIONS[version - 1 :]:
         renamed: Any = _Renamed(arrays, migration.renamed_arrays)
         arrays = ChainMap(migration.added_arrays(arrays), renamed)
@@ -133,6 +132,8 @@ def upgrade_arrays(arrays: Arrays, version: int) -> Arrays:
 
 
 class _Renamed(Mapping[str, Array]):
+    """A view of arrays under new names."""
+
     def __init__(self, arrays: Arrays, renames: Mapping[str, str]) -> None:
         self._arrays, self._old_names = arrays, {}
         for old_name in arrays:

@@ -44,7 +44,7 @@ from longrein_training.configure.keys import dotted, flat_settings, nested
 from longrein_training.configure.memory import check_memory
 from longrein_training.configure.resolve import parse
 from longrein_training.configure.trial import describe_init_from
-from longrein_training.migrations import Flat, first_key
+from longrein_training.migrations import Flat
 from longrein_training.trial_spec import TrialSpec
 
 _LIBRARIES = ("longrein", "ray", "jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "mujoco")
@@ -255,7 +255,7 @@ def _default_folder(given: Flat) -> str:
     """The same command gives the same folder, and so resumes; any other gives a new one."""
     settings = parse(given)
     name = re.sub(r"[^\w.-]+", "-", settings.env).strip(".-")
-    request = json.dumps({first_key(key): value for key, value in given.items()}, sort_keys=True)
+    request = json.dumps(given, sort_keys=True)
     return f"runs/{name}-{settings.algo}-{hashlib.sha256(request.encode()).hexdigest()[:6]}"
 
 

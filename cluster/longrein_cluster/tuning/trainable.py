@@ -11,14 +11,12 @@ from ray import tune
 from longrein_base.storage import Location
 from longrein_experiments.console import say
 from longrein_experiments.runs.opening import TRAINABLE, open_settings, read_given
+from longrein_experiments.runs.stored_settings import settings_for
 from longrein_policy.policy import Policy
 from longrein_training import process
 from longrein_training.algorithms import ALGORITHMS
 from longrein_training.checkpoint import Checkpoint
-from longrein_training.configure.keys import flat_settings
-from longrein_training.configure.resolve import validate
 from longrein_training.envs.interface import EnvRequest
-from longrein_training.migrations import upgrade_settings
 from longrein_training.settings.fields import seconds
 from longrein_training.settings.schema import Settings
 
@@ -61,12 +59,11 @@ class Trainable(tune.Trainable):
     def load_checkpoint(self, checkpoint_dir: Any) -> None:
         assert self.trainer
         checkpoint, settings = Checkpoint.open(Location.parse(checkpoint_dir)), self.trainer.settings
-        stored = checkpoint.settings or upgrade_settings(flat_settings(settings), checkpoint.version)
-        legacy = validate(stored).legacy
-        if legacy != settings.legacy:  # Tune's config says nothing of the rules that an older checkpoint keeps.
+        fitting = settings_for(checkpoint, settings)
+        if fitting != settings:  # Tune's config says nothing of the rules that an older checkpoint keeps.
             sources = self.trainer.trial.sources
             self.cleanup()
-            self._open(settings.model_copy(update={"legacy": legacy}), sources, say)
+            self._open(fitting, sources, say)
         self.trainer.restore(checkpoint)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:

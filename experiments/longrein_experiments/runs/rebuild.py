@@ -12,12 +12,11 @@ from longrein_experiments.console import say
 from longrein_experiments.runs.best import rescore
 from longrein_experiments.runs.checkpoints import good_checkpoints
 from longrein_experiments.runs.records import RUN_FILE, SETTINGS_FILE, TRIAL_FILE, TRIAL_NAME, Run, Trial, read_trial
-from longrein_training.checkpoint import Checkpoint
 from longrein_training.configure.keys import SOURCES, dotted, flat_settings, is_fixed, nested
 from longrein_training.configure.resolve import resolve, validate
 from longrein_training.configure.sweep import axes, configurations
 from longrein_training.configure.text import read_experiment
-from longrein_training.migrations import Flat, added_settings
+from longrein_training.migrations import Flat
 
 # A checkpoint has these as one trial had them in one launch, not as the run asks for them.
 _NOT_FROM_CHECKPOINTS = (*SOURCES, "seeds", "steps", "resources.", "rllib.num_", "sweep.")
@@ -29,7 +28,8 @@ def rebuild_run(location: Location) -> Run:
     checkpoint = next(good_checkpoints([folder for folders in attempts.values() for folder in folders]), None)
     try:
         stored = dotted(read_experiment(location / SETTINGS_FILE))
-        flat = flat_settings(validate(stored | _legacy(checkpoint)))
+        # settings.yaml leaves out what the run keeps of an older format.
+        flat = flat_settings(validate(checkpoint.with_own_legacy(stored) if checkpoint else stored))
     except InputError:
         raise InputError(
             f"{location / RUN_FILE} is damaged or missing, and {SETTINGS_FILE} cannot stand in for it. "
@@ -70,12 +70,6 @@ def rebuild_trial(run: Run, name: str) -> Trial | None:
         saved_steps=checkpoint.steps,
         return_mean=checkpoint.manifest["return_mean"],
     )
-
-
-def _legacy(checkpoint: Checkpoint | None) -> Flat:
-    """settings.yaml leaves these out."""
-    stored = (checkpoint.settings or added_settings(checkpoint.version)) if checkpoint else {}
-    return {key: value for key, value in stored.items() if key.startswith("legacy.")}
 
 
 def _changes(location: Location, flat: Flat) -> Flat:

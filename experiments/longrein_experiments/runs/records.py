@@ -13,7 +13,7 @@ from longrein_experiments.runs.evaluations import Evaluations
 from longrein_experiments.runs.json_records import UNREADABLE, reading_record, write_record
 from longrein_experiments.runs.objective import DEFAULT, Objective
 from longrein_training.checkpoint import Checkpoint, source_file
-from longrein_training.migrations import FORMAT_VERSION, Flat, upgrade_settings, with_current_keys
+from longrein_training.migrations import FORMAT_VERSION, Flat, upgrade_settings, with_legacy_of
 
 if TYPE_CHECKING:
     from longrein_training.settings.schema import Settings
@@ -80,8 +80,8 @@ class Run:
         from longrein_training.configure.resolve import resolve
 
         if params.keys() & PRESET_KEYS:
-            legacy = {key: value for key, value in self.flat_settings.items() if key.startswith("legacy.")}
-            return resolve(_unswept(self.given) | legacy | params, lambda _: self.settings.preset == "gpu")
+            asked = with_legacy_of(self.flat_settings, _unswept(self.given) | params)
+            return resolve(asked, lambda _: self.settings.preset == "gpu")
         return _validate(_unswept(self.flat_settings) | params)
 
     def with_changes(self, changes: Flat) -> "Run":
@@ -101,8 +101,9 @@ class Run:
             raise InputError(f"{location} {problem}.")
         try:
             with reading_record(location / RUN_FILE, FORMAT_VERSION) as (record, version):
-                given, changes = with_current_keys(record["given"]), with_current_keys(record["changes"])
-                return Run(location, given, upgrade_settings(record["settings"], version), changes, record["launches"])
+                settings = upgrade_settings(record["settings"], version)
+                changes = {key: settings.get(key, value) for key, value in record["changes"].items()}  # Upgraded too.
+                return Run(location, record["given"], settings, changes, record["launches"])
         except UNREADABLE:
             from longrein_experiments.runs.rebuild import rebuild_run
 
@@ -175,7 +176,7 @@ class Run:
 
 def read_trial(folder: Location) -> Trial:
     with reading_record(folder / TRIAL_FILE, FORMAT_VERSION) as (record, version):
-        record["name"], record["params"] = folder.name, with_current_keys(record["params"])
+        record["name"] = folder.name
         record["settings"] = upgrade_settings(record["settings"], version)
         return Trial(**record)
 

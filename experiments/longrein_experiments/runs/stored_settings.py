@@ -13,7 +13,7 @@ from longrein_training.checkpoint import Checkpoint
 from longrein_training.configure.keys import dotted, flat_settings, sources
 from longrein_training.configure.resolve import resolve, validate
 from longrein_training.envs.loading import CALLABLE, is_imported
-from longrein_training.migrations import Flat, upgrade_settings
+from longrein_training.migrations import Flat
 from longrein_training.settings.schema import Settings
 
 
@@ -50,8 +50,13 @@ def stored_settings(checkpoint: Checkpoint, given: Flat) -> tuple[Settings, dict
     policy, manifest = read_policy(checkpoint.policy), checkpoint.manifest
     known = dotted({"env": policy.env, "env_kwargs": policy.env_kwargs, "algo": manifest["algo"]})
     resolved = resolve(known | {"seeds": [manifest["seed"]]} | given, may_import=False)
-    settings = validate(upgrade_settings(flat_settings(resolved), checkpoint.version))
+    settings = settings_for(checkpoint, resolved)
     return settings, load_sources(settings), False
+
+
+def settings_for(checkpoint: Checkpoint, settings: Settings) -> Settings:
+    """Add to settings from elsewhere, such as a Tune config, whatever the checkpoint keeps of an older format."""
+    return validate(checkpoint.with_own_legacy(flat_settings(settings)))
 
 
 def check_importable(name: str, argument: str, is_in_run: bool) -> None:

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from longrein_base.errors import InputError, did_you_mean
 from longrein_training.algorithms import ALGORITHMS
-from longrein_training.migrations import Flat, current_key
+from longrein_training.migrations import Flat
 from longrein_training.settings.fields import SOURCE, Section, Word, setting
 from longrein_training.settings.schema import Settings
 
@@ -60,7 +60,7 @@ def dotted(given: Mapping[Any, Any], prefix: str = "") -> Flat:
     """Nested or dotted keys, as dotted ones with plain values. Refuses keys that do not exist."""
     flat: Flat = {}
     for name, value in given.items():
-        key = current_key(f"{prefix}{name}")
+        key = f"{prefix}{name}"
         swept = key.removeprefix("sweep.params.")
         if key in SECTIONS or key in _OPEN_SECTIONS or (swept != key and _is_swept_section(swept, value)):
             if not isinstance(value, Mapping | None):

@@ -58,7 +58,8 @@ def env_source(request: EnvRequest) -> EnvSource:
         raise InputError(f"{env} is stepped on the device, which needs engine=jax.")
     if settings.domain_randomization and not source.spec.on_device:
         raise InputError(f"'domain_randomization' is for MJX environments, and {env} is none. Randomise in its reset.")
-    if settings.physics != "auto" and not source.spec.on_device:
+    # The migration from format 1 cannot tell whether MODULE:NAME is an MJX environment, and sets `physics` for each.
+    if settings.physics != "auto" and not (source.spec.on_device or settings.legacy.began_in_format_1):
         raise InputError(f"'physics' is for MJX environments, and {env} is none.")
     return replace(source, spec=replace(source.spec, task=task))
 

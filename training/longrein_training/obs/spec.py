@@ -100,7 +100,7 @@ def _choose_images(
 ) -> tuple[set[str], list[str]]:
     """Give the names of the images, and notes. Only uint8 says by itself that it is one: floats may be a table."""
     network = settings.network
-    if network.conv == [] or settings.legacy.flattens_images:
+    if network.conv == []:
         return set(), []
     shaped = [group for group in groups if group.image]
     images = {group.name for group in shaped if group.image == "uint8" or network.conv}

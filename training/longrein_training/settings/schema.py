@@ -146,16 +146,20 @@ class SweepSettings(Section):
 
 
 class LegacySettings(Section):
-    """Rules that have changed since a run was made, and that it keeps. Only migrations.py sets these."""
+    """Older rules that a stored run keeps, as its arrays' shapes or scales need them. Only migrations.py sets these."""
 
+    # From format 1.
     actor_sees_privileged: bool = False  # Unless the environment is on the device.
-    stores_unread_obs: bool = False  # The groups that neither network sees.
-    auto_physics_is_jax: bool = False
-    flattens_images: bool = False
+    stores_unread_obs: bool = False  # Rows also hold the groups that neither network sees.
+    inherited_normalizer_adapts: bool = False  # The stored actor has followed statistics that went on moving.
+    # From format 2.
     crops_images: bool = False  # A kernel keeps its size, even if it then misses an image's last rows and columns.
     obs_epsilon: float = 0  # Added to the variance of each observation. The stored actor was trained with that scale.
     unscaled_scalar_critic: bool = False  # The stored critic holds values in the rewards' own unit.
-    inherited_normalizer_adapts: bool = False
+
+    @property
+    def began_in_format_1(self) -> bool:
+        return self.stores_unread_obs
 
 
 class Settings(Section):
@@ -213,8 +217,8 @@ class Settings(Section):
 
     @property
     def asked_physics(self) -> str:
-        is_jax_meant = self.legacy.auto_physics_is_jax or self.env_kwargs.get("impl") == "jax"
-        return "jax" if self.physics == "auto" and is_jax_meant else self.physics
+        """Give `physics`, or jax if that is auto and Playground's own argument `impl` asks for JAX."""
+        return "jax" if self.physics == "auto" and self.env_kwargs.get("impl") == "jax" else self.physics
 
     @property
     def evaluation_changes(self) -> dict[str, Any]:
