@@ -26,7 +26,7 @@ import psutil
 from processes import LONGREIN, is_trial
 
 from longrein_base.storage import Location
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 
 ITERATIONS = {"ppo": 512, "sac": 128}
 SETTINGS = {
@@ -134,13 +134,16 @@ class Victim:
         if self.driver:
             self.driver.terminate()
             self.driver.wait()
-        folder = Run.open(Location.parse(self.run))
-        steps, unbroken = f"steps={folder.checkpoints(folder.trials()[0])[0].steps + 10 * iteration}", self.folder / "u"
+        folder = open_run(Location.parse(self.run))
+        steps, unbroken = (
+            f"steps={folder.checkpoints(read_trials(folder)[0])[0].steps + 10 * iteration}",
+            self.folder / "u",
+        )
         straight = ["train", *self.settings, steps, "checkpoint.every=1h", "--out", unbroken]
         if self.start("resume", self.run, steps).wait() or self.start(*straight).wait():
             self.fail("A run failed.")
-        runs = [Run.open(Location.parse(path)) for path in (self.run, unbroken)]
-        found, expected = (dict(run.checkpoints(run.trials()[0])[0].arrays()) for run in runs)
+        runs = [open_run(Location.parse(path)) for path in (self.run, unbroken)]
+        found, expected = (dict(run.checkpoints(read_trials(run)[0])[0].arrays()) for run in runs)
         del expected["history/seconds"]
         return [name for name in expected if not np.array_equal(found[name], expected[name], equal_nan=True)]
 

@@ -13,7 +13,7 @@ import psutil
 from commands import start, wait_for
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 from trainers import advance, assert_same_state, saved, trainer
 
 # It reads an asset from the working folder, notes where it runs, and dawdles until the file `hurry` appears.
@@ -88,7 +88,7 @@ def trials_when(run, condition, process=None):
         assert not process or process.poll() is None, process.output()
         time.sleep(0.2)
         with suppress(InputError):
-            trials = Run.open(Location.parse(run)).trials()
+            trials = read_trials(open_run(Location.parse(run)))
             return trials if trials and condition(trials) else None
 
     return wait_for(ready)
@@ -96,7 +96,7 @@ def trials_when(run, condition, process=None):
 
 def saves(run):
     """The steps of each trial's newest checkpoint, by its record."""
-    return [trial.saved_steps for trial in Run.open(Location.parse(run)).trials()]
+    return [trial.saved_steps for trial in read_trials(open_run(Location.parse(run)))]
 
 
 def running_past(run, steps, process=None):
@@ -123,13 +123,13 @@ def is_alive(process):
 
 def assert_as_if_unbroken(run, scratch, steps, *, finished=True):
     """Each trial's last checkpoint has the bits of the same training done in one go, here, with a budget of `steps`."""
-    folder = Run.open(Location.parse(run))
+    folder = open_run(Location.parse(run))
 
     @cache
     def unbroken(seed, lr, until):
         text = f"env=launches:unpaced {LEARNING} steps={steps} seeds={seed} lr={lr}"
         return saved(advance(trainer(text), until), Path(tempfile.mkdtemp(dir=scratch), "unbroken"))
 
-    for trial in folder.trials():
+    for trial in read_trials(folder):
         last = folder.checkpoints(trial)[0]
         assert_same_state(last, unbroken(trial.seed, trial.settings["lr"], steps if finished else last.steps))

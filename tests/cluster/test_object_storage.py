@@ -14,7 +14,7 @@ from evaluation.kit import decode, pendulum_policy
 from launches import assert_as_if_unbroken, launched, project, running_past, saves, steps_taken, trial_processes
 from longrein_base.storage import Location
 from longrein_experiments.report import write_report
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.sources import source_stamp
 from longrein_policy.file import save_policy, version_of
 
@@ -47,8 +47,8 @@ def test_a_run_is_trained_watched_resumed_and_evaluated_by_its_uri_alone(bucket,
     assert f"resuming at step {saves(run)[0]:,}" in longrein("resume", run, **options).stderr
     assert source_stamp(run) != watched
     assert_as_if_unbroken(run, tmp_path, 6144)
-    folder = Run.open(run)
-    assert len(folder.checkpoints(folder.trials()[0])) == folder.settings.checkpoint.keep
+    folder = open_run(run)
+    assert len(folder.checkpoints(read_trials(folder)[0])) == folder.settings.checkpoint.keep
 
     arguments = ["--out", run / "eval", "--episodes", 2, "--max-steps", 5, "--json"]
     (video,) = json.loads(longrein("evaluate", run, *arguments, cwd=work).stdout)["videos"]

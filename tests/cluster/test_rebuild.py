@@ -12,7 +12,7 @@ from commands import FIXTURES
 from longrein_base.storage import Location
 from longrein_cluster.tuning.preflight import checked_changes
 from longrein_experiments.report import write_report
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 from watch.driven import new_run
 
 HARMS = {"empty": lambda file: file.write_text(""), "missing": Path.unlink}
@@ -20,9 +20,9 @@ HARMS = {"empty": lambda file: file.write_text(""), "missing": Path.unlink}
 
 def picture(folder):
     """All that a resume or a user needs of the run. The rate and the order of launches are not in a checkpoint."""
-    run = Run.open(Location.parse(folder))
+    run = open_run(Location.parse(folder))
     status = [replace(trial, steps_per_second=None) for trial in api.status(folder).trials]
-    return run.settings, status, [run.settings_of(trial) for trial in run.trials()], len(run.launches)
+    return run.settings, status, [run.settings_of(trial) for trial in read_trials(run)], len(run.launches)
 
 
 @pytest.mark.parametrize("harm", HARMS)
@@ -30,7 +30,7 @@ def picture(folder):
 @pytest.mark.parametrize("fixture", ["run-v1", "runs-v2/ppo-task"])
 def test_a_run_is_the_same_after_its_records_are_rebuilt(fixture, records, harm, tmp_path, capsys):
     folder = shutil.copytree(FIXTURES / fixture, tmp_path / "run")
-    before, given = picture(folder), Run.open(Location.parse(folder)).given
+    before, given = picture(folder), open_run(Location.parse(folder)).given
     harmed = list(folder.glob(records))
     for file in harmed:
         HARMS[harm](file)
@@ -76,13 +76,13 @@ def test_a_swept_entry_of_a_nested_argument_outlasts_a_change_to_another_and_the
     run = run.with_changes(checked_changes(run, {"env_kwargs.weights.goal": 3}, []))
     run.save()
     expected = [{"weights": {"goal": 3, "effort": effort}} for effort in (-1, -2)]
-    assert [run.settings_of(trial).env_kwargs for trial in run.trials()] == expected
+    assert [run.settings_of(trial).env_kwargs for trial in read_trials(run)] == expected
 
-    last = run.trials()[-1]
+    last = read_trials(run)[-1]
     with api.Trainer({"env": "toy_tasks:Cart", "env_kwargs": expected[-1]}) as trainer:
         trainer.save(tmp_path / f"checkpoints/{last.name}.1.1/checkpoint_000000")
     (folder := tmp_path / "trials" / last.name).joinpath("trial.json").unlink()
-    assert run.trials()[-1].params == {"env_kwargs.weights.effort": -2}
+    assert read_trials(run)[-1].params == {"env_kwargs.weights.effort": -2}
     assert api.load_policy(folder).env_kwargs == expected[-1]
 
 

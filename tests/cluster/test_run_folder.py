@@ -17,7 +17,7 @@ from longrein_base.errors import InputError, LongreinError
 from longrein_base.storage import Location
 from longrein_cluster.tuning.preflight import checked_changes
 from longrein_experiments.runs.lock import holding, is_held
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.sources import load_source, source_stamp
 from longrein_experiments.runs.store import CheckpointStore
 from longrein_policy.file import read_policy
@@ -29,7 +29,7 @@ from policies import random_policy
 def run(tmp_path):
     """A run as the first release stored it."""
     shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")
-    return Run.open(Location.parse(tmp_path / "run"))
+    return open_run(Location.parse(tmp_path / "run"))
 
 
 def files(run):
@@ -42,7 +42,7 @@ def files(run):
 def test_a_released_run_opens_and_trains_on(run):
     statuses = api.status(run.location).trials
     assert [(trial.state, trial.steps) for trial in statuses] == [("done", 128), ("done", 128)]
-    for trial in run.trials():  # One of PPO and one of SAC.
+    for trial in read_trials(run):  # One of PPO and one of SAC.
         with api.Trainer.load(run.folder(trial), {"steps": 160}) as running:
             expected = api.load_policy(run.folder(trial)).probes.actions
             assert running.policy().probes.actions == pytest.approx(expected, abs=1e-5)
@@ -86,7 +86,7 @@ def test_a_change_that_cannot_be_applied_is_refused_and_touches_nothing(run, cha
 
 
 def test_a_change_that_can_be_applied_is_passed_on(run):
-    assert checked_changes(run, {"lr": 0, "steps": 4096.0}, run.trials()) == {"lr": 0, "steps": 4096}
+    assert checked_changes(run, {"lr": 0, "steps": 4096.0}, read_trials(run)) == {"lr": 0, "steps": 4096}
 
 
 def test_a_folder_with_other_things_in_it_is_never_taken_over(tmp_path):
@@ -111,7 +111,7 @@ def test_networks_that_no_memory_holds_are_refused_before_ray(tmp_path):
 
 
 def test_status_tells_running_from_interrupted_and_loads_no_ray(run):
-    run.save_trial(replace(run.trials()[0], state="running", steps=999))
+    run.save_trial(replace(read_trials(run)[0], state="running", steps=999))
     with holding(run.location):
         assert api.status(run.location).trials[0].steps == 999
         assert api.status(run.location).trials[0].state == "running"
@@ -143,7 +143,7 @@ def test_a_newer_record_is_named_and_not_taken_for_damaged(run):
 
 
 def test_pruning_keeps_the_newest_good_checkpoints_and_the_best_policy_across_launches(run):
-    trial, warnings = replace(run.trials()[0], name="new", saved_steps=0), []
+    trial, warnings = replace(read_trials(run)[0], name="new", saved_steps=0), []
 
     def launch():
         run.launches.append({})

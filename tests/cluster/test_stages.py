@@ -14,7 +14,7 @@ from commands import FIXTURES, longrein
 from longrein._cli.status import status as status_command
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.store import CheckpointStore
 from longrein_policy.file import read_policy
 from longrein_training.checkpoint import Checkpoint, Snapshot
@@ -30,12 +30,12 @@ def steps_of(source):
 def kept(run):
     """Each finished stage's last checkpoint and best policy, and then the best policy now, by their steps."""
     stages = api.status(run.location).trials[0].stages
-    best = steps_of(run.best_policy(run.trials()[0]))
+    best = steps_of(run.best_policy(read_trials(run)[0]))
     return [*((steps_of(stage.checkpoint), steps_of(stage.best_policy)) for stage in stages), best]
 
 
 def train(run, errors, *, edited=False):
-    trial = Driven(launch(Run.open(run.location)), edited=edited)
+    trial = Driven(launch(open_run(run.location)), edited=edited)
     for steps, error in errors.items():
         trial.reach(steps, {ERROR: error}, save=True)
 
@@ -52,7 +52,7 @@ def test_each_stage_keeps_its_last_checkpoint_and_best_policy_for_good(root):
     train(run, {600: 20}, edited=True)
     train(run, {700: 10, 800: 30})
     assert kept(run) == [(300, 200), (500, 400), 700]
-    assert [checkpoint.steps for checkpoint in run.checkpoints(run.trials()[0])] == [800, 500, 300]
+    assert [checkpoint.steps for checkpoint in run.checkpoints(read_trials(run)[0])] == [800, 500, 300]
 
 
 def test_stages_are_listed_and_outlast_the_records_and_a_change_of_objective(tmp_path):
@@ -77,7 +77,7 @@ class Killed(BaseException):
 @pytest.mark.parametrize("writes", range(3))
 def test_a_kill_at_any_write_of_a_stages_first_checkpoint_loses_nothing(tmp_path, monkeypatch, writes):
     run = first_stage(tmp_path)
-    trial, left, write = Driven(launch(Run.open(run.location)), edited=True), [None] * writes, Location.write_bytes
+    trial, left, write = Driven(launch(open_run(run.location)), edited=True), [None] * writes, Location.write_bytes
 
     def write_or_die(file, data):
         if file.name.startswith("best") or file.name == "metrics.parquet":
@@ -98,7 +98,7 @@ def test_a_kill_at_any_write_of_a_stages_first_checkpoint_loses_nothing(tmp_path
 def test_a_stage_that_loses_its_checkpoints_gives_way_to_the_one_before(tmp_path):
     run = first_stage(tmp_path)
     train(run, {400: 8}, edited=True)
-    run.checkpoints(run.trials()[0])[0].policy.write_bytes(b"torn")
+    run.checkpoints(read_trials(run)[0])[0].policy.write_bytes(b"torn")
     train(run, {500: 5})
     assert kept(run) == [200]
 
@@ -124,7 +124,7 @@ def test_an_evaluation_counts_only_in_its_own_stage_and_only_once_that_has_a_che
 
 def test_a_released_runs_change_of_arguments_is_a_stage(tmp_path):
     run = first_stage(tmp_path)
-    run = Run.open(run.location).with_changes({"env_kwargs.g": 20})
+    run = open_run(run.location).with_changes({"env_kwargs.g": 20})
     run.launches.append({"changes": run.changes, "changed_at": {"seed-0": 300}})
     run.save()
     train(run, {400: 8, 500: 9})
@@ -133,7 +133,7 @@ def test_a_released_runs_change_of_arguments_is_a_stage(tmp_path):
 
 def test_repeating_train_on_a_finished_run_mentions_an_edit_and_changes_nothing(tmp_path, monkeypatch, capsys):
     folder = shutil.copytree(FIXTURES / "runs-v2/sac-camera", tmp_path / "run")
-    given, record = Run.open(Location.parse(folder)).given, (folder / "run.json").read_bytes()
+    given, record = open_run(Location.parse(folder)).given, (folder / "run.json").read_bytes()
     api.train(given, folder)
     assert "has changed" not in capsys.readouterr().err
     (edited := tmp_path / "edited.py").write_text((FIXTURES.parent / "released_envs.py").read_text() + "WIND = 1")
@@ -154,7 +154,7 @@ def test_scores_on_an_earlier_task_neither_stop_nor_outrank_a_trial(tmp_path, mo
     monkeypatch.setattr("longrein_cluster.tuning.experiment.launch", stop)
     with pytest.raises(Killed):
         api.resume(tmp_path, {"env_kwargs.g": 20})
-    trial = Driven(launch(Run.open(run.location)), edited=True)
+    trial = Driven(launch(open_run(run.location)), edited=True)
     assert [trial.reach(steps, {ERROR: 50}) for steps in (100, 800)] == [False, True]
     assert api.status(tmp_path).best == "001_lr-2_seed-0"
 
@@ -162,7 +162,7 @@ def test_scores_on_an_earlier_task_neither_stop_nor_outrank_a_trial(tmp_path, mo
 @pytest.mark.parametrize("harmed", [100, 200])
 def test_nothing_is_pruned_on_the_word_of_a_checkpoint_with_one_wrong_byte(tmp_path, harmed):
     run = new_run(tmp_path)
-    (trial,) = run.trials()
+    (trial,) = read_trials(run)
     store = CheckpointStore(run, trial, [])
     attempt = Path(store.new_attempt().path)
     for steps in (50, 60, 100, 200):

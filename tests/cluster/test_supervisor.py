@@ -18,6 +18,7 @@ from longrein_cluster.tuning.placement import Allocation
 from longrein_cluster.tuning.search import missing_trials
 from longrein_cluster.tuning.supervisor import Supervisor
 from longrein_experiments.runs.lock import Hold
+from longrein_experiments.runs.reading import read_trials
 from longrein_experiments.runs.records import Run
 from longrein_policy.file import read_policy
 from longrein_training.checkpoint import Snapshot
@@ -54,7 +55,7 @@ def report(supervisor, steps, score=1.0, key="a", notes=(), saved=None):
 
 
 def stored(supervisor, assignment, steps, score=1.0):
-    folder = supervisor.run.tune_folder / assignment.folder / f"checkpoint_{steps:06}"
+    folder = supervisor.run.checkpoints_folder / assignment.folder / f"checkpoint_{steps:06}"
     details = {"steps": steps, "return_mean": score}
     with tempfile.TemporaryDirectory() as staging:
         Snapshot({}, random_policy(hidden=(), origin=details), details).write(Path(staging))
@@ -69,7 +70,7 @@ def save(supervisor, assignment, steps, key="a"):
 
 def recorded(supervisor):
     supervisor.recorder.background.wait()
-    return [(trial.state, trial.saved_steps) for trial in supervisor.run.trials()]
+    return [(trial.state, trial.saved_steps) for trial in read_trials(supervisor.run)]
 
 
 def test_a_trial_is_done_only_once_its_last_checkpoint_is_stored(tmp_path, capsys):
@@ -84,7 +85,7 @@ def test_a_trial_is_done_only_once_its_last_checkpoint_is_stored(tmp_path, capsy
         True,
         None,
     )
-    (trial,) = supervisor.run.trials()
+    (trial,) = read_trials(supervisor.run)
     assert trial.steps_per_second == 100
     assert pq.read_table(supervisor.run.metrics(trial).path)["steps"].to_pylist() == [400, 800]
     assert capsys.readouterr().err.count("a note") == 1
@@ -116,7 +117,7 @@ def test_a_lost_trial_goes_on_first_from_its_checkpoint_and_fails_only_after_fiv
     supervisor.lost("a", RuntimeError("The node died."))
     assert begin(supervisor).name == "seed-1"
     assert recorded(supervisor)[0] == ("failed", 200)
-    first = supervisor.run.trials()[0]
+    first = read_trials(supervisor.run)[0]
     assert first.resumed_at == [200]
     assert first.error == "Its process was lost 6 times in a row. The node died."
 
@@ -134,7 +135,7 @@ def test_a_trials_own_error_is_not_retried_and_spares_the_others(tmp_path, fail,
     fail(supervisor)
     assert begin(supervisor, "b").name == "seed-1"
     assert recorded(supervisor) == [("failed", 0), ("running", 0)]
-    assert message in supervisor.run.trials()[0].error
+    assert message in read_trials(supervisor.run)[0].error
 
 
 def test_a_driver_that_has_lost_its_lease_writes_and_prunes_nothing(tmp_path):
@@ -162,7 +163,7 @@ def test_no_trial_waits_for_the_storage(bucket, server, monkeypatch):
             report(supervisor, steps, saved=name if steps == 300 else None)
         supervisor.lost("a", None)
     supervisor.close()
-    assert [(t.state, t.steps, t.saved_steps) for t in supervisor.run.trials()] == [("interrupted", 400, 200)]
+    assert [(t.state, t.steps, t.saved_steps) for t in read_trials(supervisor.run)] == [("interrupted", 400, 200)]
 
 
 @pytest.mark.slow
@@ -203,14 +204,14 @@ def test_a_trial_that_goes_quiet_is_named_once_and_shows_no_rate(tmp_path, monke
         report(supervisor, steps)
         recorded(supervisor)
     supervisor.watch()
-    assert supervisor.run.trials()[0].steps_per_second == 100
+    assert read_trials(supervisor.run)[0].steps_per_second == 100
     later = time.monotonic() + 31
     with monkeypatch.context() as patch:
         patch.setattr(time, "monotonic", lambda: later)
         supervisor.watch()
         supervisor.watch()
     recorded(supervisor)
-    assert supervisor.run.trials()[0].steps_per_second is None
+    assert read_trials(supervisor.run)[0].steps_per_second is None
     assert capsys.readouterr().err.count("no iteration has ended for 31 s") == 1
 
 

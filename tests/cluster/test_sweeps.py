@@ -15,6 +15,7 @@ from longrein_cluster.tuning.placement import allocate
 from longrein_cluster.tuning.search import falls_behind, missing_trials, suggested_trials
 from longrein_experiments.runs.objective import Objective
 from longrein_experiments.runs.ranking import best_trial
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.records import Run, Trial
 from longrein_training.configure.keys import dotted, flat_settings
 from longrein_training.configure.resolve import resolve
@@ -154,13 +155,13 @@ def test_a_sweep_stops_weak_trials_survives_a_failing_one_and_keeps_both_on_resu
 @pytest.mark.ray
 def test_a_tuner_of_ones_own_restores_a_released_checkpoint_and_shows_warnings(tmp_path, ray_address):
     """Tune runs a Trainable as an actor, and passes on what that writes to stderr."""
-    run = Run.open(Location.parse(FIXTURES / "runs-v1/ppo-gru"))
+    run = open_run(Location.parse(FIXTURES / "runs-v1/ppo-gru"))
     script = f"""
 import ray, longrein
 from longrein_cluster.runtime.connect import connect
 with connect({ray_address!r}, ship_folder=True):
     actor = ray.remote(longrein.Trainable).remote({run.given | {"sac.tau": 1}})
-    ray.get(actor.load_checkpoint.remote({run.checkpoints(run.trials()[0])[-1].location.path!r}))
+    ray.get(actor.load_checkpoint.remote({run.checkpoints(read_trials(run)[0])[-1].location.path!r}))
     print("steps", ray.get(actor.step.remote())["steps"] > 64, flush=True)
     input()
 """

@@ -13,6 +13,7 @@ from longrein import InputError, LongreinError, Trainer, evaluate, export
 from longrein_experiments.evaluation.episodes import run_episode
 from longrein_experiments.evaluation.periodic import evaluate_policy
 from longrein_experiments.report import write_report
+from longrein_experiments.runs.reading import read_trials
 from longrein_experiments.tracking.uploader import Uploader
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
@@ -149,9 +150,9 @@ def test_a_policy_of_an_earlier_stage_gets_that_stages_secrets(private_run):
     settings = flat_settings(private_run.settings)
     for index, key in ((1, "hunter2"), (2, "expired")):
         details = {"steps": 1000 * (index + 1), "return_mean": 1, "settings": settings | {"env_kwargs.api_key": key}}
-        Snapshot({}, policy, details).replace(private_run.tune_folder / f"c0-s0.0.0/checkpoint_00000{index}")
+        Snapshot({}, policy, details).replace(private_run.checkpoints_folder / f"c0-s0.0.0/checkpoint_00000{index}")
     private_run.with_changes({"env_kwargs.api_key": "expired"}).save()
-    private_run.save_trial(replace(private_run.trials()[0], params={}))
+    private_run.save_trial(replace(read_trials(private_run)[0], params={}))
     assert evaluate(saved(policy, "run/trials/c0-s0/stages/best-1.safetensors"), "out", videos=0).return_mean == 7
 
 

@@ -24,7 +24,7 @@ def add_trial(run, configuration, seed, score, policies, params=None, columns=No
     trial = Trial(f"c{configuration}-s{seed}", configuration, seed, params or {}, SETTINGS, **fields)
     run.save_trial(trial)
     for index, policy in enumerate(policies):
-        folder = Path(run.tune_folder.path, f"{trial.name}.0.0", f"checkpoint_{index:06}")
+        folder = Path(run.checkpoints_folder.path, f"{trial.name}.0.0", f"checkpoint_{index:06}")
         folder.mkdir(parents=True)
         Snapshot({}, policy, {"steps": 1000 * (index + 1), "return_mean": score}).write(folder)
     metrics = MetricFiles(run.metrics(trial))

@@ -13,7 +13,7 @@ from clusters import RAY
 from commands import wait_for
 from launches import assert_as_if_unbroken, project, saves, trials_when
 from longrein_experiments.runs.checkpoints import checkpoint_folders
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run
 from stores import running
 from systems.namespaces import BRIDGE, GATEWAY, new_network, shield
 from systems.needs import needs
@@ -94,9 +94,9 @@ def test_a_run_outlives_a_worker_that_is_cut_off_in_a_save_and_then_its_head(tmp
         trials = trials_when(run, lambda trials: {trial.state for trial in trials} == {"done"})
 
         assert_as_if_unbroken(run, tmp_path, STEPS)
-        folder = Run.open(run)
+        folder = open_run(run)
         assert all(trial.resumed_at[-1] >= saved for trial, saved in zip(trials, before, strict=True))
-        assert not (folder.tune_folder / cut[0]).exists()  # The half that `a` had stored has been pruned.
+        assert not (folder.checkpoints_folder / cut[0]).exists()  # The half that `a` had stored has been pruned.
         for trial in trials:
             assert len(trial.resumed_at) == (2 if trial.name == name else 1)
             steps = pq.read_table(pa.BufferReader(folder.metrics(trial).read_bytes()))["steps"].to_pylist()

@@ -13,7 +13,7 @@ import yaml
 import longrein
 from commands import FIXTURES, wait_for
 from longrein_base.storage import Location
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 from systems.images import description
 from systems.kuberay import RayCluster, request, submitter_script
 from systems.kubernetes import CRDS, Kubernetes
@@ -75,7 +75,7 @@ def scale_until_done(cluster, submitter):
 
 
 def states(run):
-    return [trial.state for trial in Run.open(Location.parse(run)).trials()]
+    return [trial.state for trial in read_trials(open_run(Location.parse(run)))]
 
 
 def test_the_api_server_keeps_every_field_of_the_manifests(kubernetes):

@@ -16,7 +16,7 @@ from commands import FIXTURES
 from longrein_base.storage import Location
 from longrein_cluster.tuning.experiment import _default_folder
 from longrein_cluster.tuning.search import missing_trials
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.stored_settings import settings_for
 from longrein_policy.file import read_policy
 from longrein_training import migrations
@@ -39,8 +39,8 @@ def cases(*patterns):
 
 def parts_of(folder):
     """The run, its trial, and its first and last checkpoint."""
-    run = Run.open(Location.parse(folder))
-    (trial,) = run.trials()
+    run = open_run(Location.parse(folder))
+    (trial,) = read_trials(run)
     last, half = run.checkpoints(trial)
     return run, trial, half, last
 
@@ -100,7 +100,7 @@ def sweep(tmp_path, monkeypatch):
     monkeypatch.setitem(
         ALGORITHMS["ppo"].presets["jax"]["auto"], "Pendulum-v1", {"gamma": 0.5, "network.activation": "elu"}
     )
-    return Run.open(Location.parse(shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")))
+    return open_run(Location.parse(shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")))
 
 
 @pytest.mark.parametrize("respelt", [{}, {"steps": "0.128k", "seeds": [0]}])
@@ -109,7 +109,7 @@ def test_the_released_command_finds_its_run_after_a_preset_has_changed(sweep, re
 
 
 def test_further_seeds_and_samples_of_a_released_run_keep_its_rules(sweep):
-    more, trials = sweep.with_changes({"seeds": [0, 1]}), sweep.trials()
+    more, trials = sweep.with_changes({"seeds": [0, 1]}), read_trials(sweep)
     assert [trial.settings for trial in missing_trials(more, trials)] == [trial.settings for trial in trials]
     added = [more.settings_of(trial) for trial in missing_trials(more, [])]
     assert [(settings.legacy, settings.network.conv) for settings in added] == [(sweep.settings.legacy, [])] * 4
@@ -182,5 +182,5 @@ def test_the_released_command_resumes_its_run_on_ray(tmp_path, ray_address):
     (status,) = longrein.status(folder).trials
     assert_pinned(opened(status.checkpoint).arrays(), last)
     assert pq.read_table(status.metrics)["steps"].to_pylist() == [128]
-    upgraded = Run.open(Location.parse(folder))
-    assert upgraded.settings_of(upgraded.trials()[0]) == run.settings_of(trial)
+    upgraded = open_run(Location.parse(folder))
+    assert upgraded.settings_of(read_trials(upgraded)[0]) == run.settings_of(trial)

@@ -14,6 +14,7 @@ from longrein_cluster.tuning.search import missing_trials
 from longrein_cluster.tuning.supervisor import Supervisor
 from longrein_experiments.evaluation.periodic import evaluate_policy
 from longrein_experiments.runs.lock import Hold
+from longrein_experiments.runs.reading import read_trials
 from longrein_experiments.runs.records import Run
 from longrein_policy.file import to_bytes
 from longrein_training.checkpoint import Snapshot
@@ -49,7 +50,7 @@ def launch(run):
     """Its `pool.played` are the steps that it evaluated."""
     run.launches.append({"started": "unknown", "changes": {}, "versions": {}})
     run.save()
-    trials, pool = run.trials(), LocalPool()
+    trials, pool = read_trials(run), LocalPool()
     waiting = [trial for trial in trials if trial.state != "done"]
     supervisor = Supervisor(run, Hold(), trials, waiting, Display(None), Allocation(1, 0, 1, 1, []), Path("none"), pool)
     supervisor.pool = pool
@@ -97,7 +98,7 @@ class Driven:
 
     def _save(self, steps):
         folder, policy = (
-            self.supervisor.run.tune_folder / self.assignment.folder / f"checkpoint_{steps}",
+            self.supervisor.run.checkpoints_folder / self.assignment.folder / f"checkpoint_{steps}",
             self._policy(steps),
         )
         with tempfile.TemporaryDirectory() as staging:

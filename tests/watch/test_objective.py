@@ -7,7 +7,7 @@ from longrein_cluster.tuning.objective_check import check_objective, why_missing
 from longrein_cluster.tuning.search import suggested_trials
 from longrein_experiments.report.changes import changes_of
 from longrein_experiments.runs.metrics import read_rows
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_policy.file import read_policy
 from trainers import settings
 from watch.driven import Driven, launch, new_run
@@ -16,7 +16,7 @@ ERROR = "env/error"
 
 
 def best_steps(run):
-    return [read_policy(run.best_policy(trial)).origin["steps"] for trial in run.trials()]
+    return [read_policy(run.best_policy(trial)).origin["steps"] for trial in read_trials(run)]
 
 
 def two_seeds(folder, objective):
@@ -47,14 +47,14 @@ def test_a_resume_ranks_by_another_objective_and_refuses_one_that_the_metrics_la
     assert (api.resume(tmp_path, {"objective": f"-{ERROR}"}).best, best_steps(run)) == ("seed-1", [600, 600])
     with pytest.raises(api.InputError, match=f"'env/eror', which the run does not have. The nearest: {ERROR}"):
         api.resume(tmp_path, {"objective": "env/eror"})
-    assert (Run.open(run.location).objective.text, api.status(tmp_path).best) == (f"-{ERROR}", "seed-1")
+    assert (open_run(run.location).objective.text, api.status(tmp_path).best) == (f"-{ERROR}", "seed-1")
     assert (api.resume(tmp_path, {"objective": ERROR}).best, best_steps(run)) == ("seed-0", [800, 800])
 
 
 def test_stored_records_keep_their_scores_evaluations_and_the_step_of_a_change():
-    run = Run.open(Location.parse(FIXTURES / "records-v2"))
-    (trial,), (change,) = run.trials(), changes_of(run)
-    assert (run.objective.of(trial), change.text, change.steps) == (4, "lr=0.125", {"seed-0": 800})
+    run = open_run(Location.parse(FIXTURES / "records-v2"))
+    (trial,), (change,) = read_trials(run), changes_of(run, None)
+    assert (trial.last_score(run.objective), change.text, change.steps) == (4, "lr=0.125", {"seed-0": 800})
     assert [(row[ERROR], row["eval/length_mean"]) for row in read_rows(run, trial)] == [(9, 5), (4, 5)]
 
 
@@ -109,7 +109,7 @@ def test_an_environments_column_has_until_episodes_have_ended_and_then_stops_the
     trial = Driven(supervisor)
     assert [trial.reach(steps, {ERROR: 1, "episodes": steps / 10}) for steps in (310, 320)] == [False, True]
     assert f"The nearest: {ERROR}" in supervisor.refusal
-    assert (supervisor.next_assignment("b"), supervisor.run.trials()[0].saved_steps) == (None, 320)
+    assert (supervisor.next_assignment("b"), read_trials(supervisor.run)[0].saved_steps) == (None, 320)
 
 
 @pytest.mark.parametrize("text", ["track=wandb,MLflow", "track=[wandb,mlflow,wandb]", "track='wandb,mlflow'"])
@@ -138,4 +138,4 @@ def test_a_best_policy_that_is_the_only_copy_outlasts_a_change_of_objective(tmp_
     with pytest.raises(api.InputError, match="too small"):
         api.resume(tmp_path, {"objective": "eval/return_mean", "evaluate.every": 200})
     assert best_steps(run) == [400, 400]
-    assert run.evaluations(run.trials()[0]).policies() == [400, 800]
+    assert run.evaluations(read_trials(run)[0]).policies() == [400, 800]

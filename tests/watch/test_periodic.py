@@ -18,7 +18,7 @@ from longrein_base.storage import Location
 from longrein_experiments.evaluation.periodic import Outcome
 from longrein_experiments.runs.edits import set_scores_apart
 from longrein_experiments.runs.evaluations import Evaluations, Result
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.stored_settings import checkpoint_at
 from longrein_policy.file import read_policy
 from watch.driven import EVALUATE, Driven, launch, new_run, policy_at, settle
@@ -32,7 +32,7 @@ def by_plain_loop(steps):
 
 
 def evaluated(run, index=0):
-    rows = pq.read_table(run.metrics(run.trials()[index]).path).to_pylist()
+    rows = pq.read_table(run.metrics(read_trials(run)[index]).path).to_pylist()
     return [(row["steps"], row[RETURN]) for row in rows if row.get(RETURN) is not None]
 
 
@@ -44,7 +44,7 @@ def test_results_become_columns_and_the_best_is_the_policy_that_was_evaluated(tm
     settle(supervisor)
     expected = {steps: by_plain_loop(steps) for steps in (200, 400, 600, 800)}
     assert dict(evaluated(run)) == pytest.approx(expected)
-    assert read_policy(run.best_policy(run.trials()[0])).origin["steps"] == min(expected, key=expected.get) != 800
+    assert read_policy(run.best_policy(read_trials(run)[0])).origin["steps"] == min(expected, key=expected.get) != 800
     assert api.status(tmp_path).trials[0].score == pytest.approx(expected[800])
     board = EventAccumulator(str(tmp_path / "trials/seed-0/tensorboard")).Reload()
     assert [(event.step, event.value) for event in board.Scalars("eval/length_mean")] == [(at, 5) for at in expected]
@@ -64,9 +64,9 @@ def test_after_a_kill_no_result_is_lost_and_none_is_there_twice(tmp_path):
     trial.reach(600, evaluate=True)
     first.close()
 
-    second = launch(Run.open(run.location))
+    second = launch(open_run(run.location))
     trial = Driven(second)
-    assert run.evaluations(run.trials()[0]).policies() == [200, 400]
+    assert run.evaluations(read_trials(run)[0]).policies() == [200, 400]
     for steps in (640, 800):
         trial.reach(steps, evaluate=True)
     settle(second)
@@ -89,11 +89,11 @@ def test_the_first_format_of_results_opens_a_damaged_file_is_played_again_and_a_
     evaluations, file = Evaluations(Location.parse(tmp_path)), tmp_path / "results.json"
     result = evaluations.results()[256]
     assert (result.columns["eval/length_mean"], result.videos[0].length) == (5, 5)
-    assert evaluations.unplayed(evaluations.results()) == []
+    assert evaluations.unevaluated(evaluations.results()) == []
     text = file.read_text()
     for damaged in (*(text[:length] for length in range(0, len(text), 37)), "[]", text.replace("5.0", '"x"')):
         file.write_text(damaged)
-        assert evaluations.unplayed(evaluations.results()) == [256]
+        assert evaluations.unevaluated(evaluations.results()) == [256]
     file.write_text(text.replace('"format_version": 1', '"format_version": 2'))
     with pytest.raises(InputError, match="newer Longrein"):
         evaluations.results()
@@ -117,7 +117,7 @@ def test_the_second_format_of_results_opens_beside_the_first_and_both_are_rewoun
 
 def test_a_result_is_stored_before_it_is_shown_and_costs_no_more_than_the_first(tmp_path, monkeypatch):
     supervisor = launch(run := new_run(tmp_path, evaluate=EVALUATE, objective=RETURN))
-    trial, evaluations, written, shown = Driven(supervisor), run.evaluations(run.trials()[0]), [], []
+    trial, evaluations, written, shown = Driven(supervisor), run.evaluations(read_trials(run)[0]), [], []
     write, outcome = Location.write_bytes, Outcome(Result({RETURN: 1.0}))
     monkeypatch.setattr(supervisor.pool, "_evaluate", lambda *_: outcome)
     monkeypatch.setattr(Location, "write_bytes", lambda file, data: (written.append(len(data)), write(file, data)))
@@ -140,7 +140,7 @@ def test_a_result_is_stored_before_it_is_shown_and_costs_no_more_than_the_first(
 def test_results_that_a_kill_kept_out_of_the_metrics_are_brought_in_by_a_resume(tmp_path):
     supervisor = launch(run := new_run(tmp_path, evaluate=EVALUATE))
     Driven(supervisor).reach(800, evaluate=True)
-    metrics = run.metrics(run.trials()[0])
+    metrics = run.metrics(read_trials(run)[0])
     before = metrics.read_bytes()
     settle(supervisor)
     metrics.write_bytes(before)
@@ -176,7 +176,7 @@ def test_a_policy_that_was_evaluated_only_after_an_edit_does_not_displace_the_be
     settle(first)
     trial.reach(400, evaluate=True, save=True)
     first.close()
-    set_scores_apart(run, run.trials()[0], ["the model"])
+    set_scores_apart(run, read_trials(run)[0], ["the model"])
     Driven(second := launch(run))
     settle(second)
     assert (second.pool.played, api.load_policy(tmp_path).origin["steps"]) == ([400], 200)
@@ -188,12 +188,12 @@ def test_a_trial_that_is_killed_at_a_rung_stops_there_after_a_resume(tmp_path, w
     Driven(first := launch(run)).reach(800, {"env/skill": 9})
     behind = Driven(first, "b")
     assert behind.reach(100, {"env/skill": 1})
-    record = replace(run.trials()[1], state="running")
+    record = replace(read_trials(run)[1], state="running")
     run.save_trial(record if was_judged else replace(record, rungs={}, stops_at=None))
     resumed = Driven(launch(run))
     assert resumed.assignment.waits
     assert resumed.reach(100, {"env/skill": 1})
-    assert run.trials()[1].state == "stopped"
+    assert read_trials(run)[1].state == "stopped"
 
 
 # In training, a higher `skill` pays less, and in an evaluation more. Evaluations of skill 2 crash until it is mended.
@@ -229,7 +229,7 @@ def test_a_sweep_is_judged_by_evaluations_and_one_that_crashes_costs_no_training
 
     broken.unlink()
     assert "resuming" not in longrein("resume", "run", **options).stderr
-    assert evaluated(Run.open(Location.parse(tmp_path / "run")), 2) == [(64, 2), (128, 2)]
+    assert evaluated(open_run(Location.parse(tmp_path / "run")), 2) == [(64, 2), (128, 2)]
 
 
 # An evaluation of skill 1 lasts as long as the file does.
@@ -275,13 +275,13 @@ def test_the_last_policy_is_evaluated_when_a_trial_is_stopped_early_or_ends_with
     (tmp_path / "sweep.yaml").write_text(json.dumps(experiment))
     options = {"cwd": tmp_path, "env": {"RAY_ADDRESS": ray_address}}
     longrein("train", "sweep.yaml", "--out", "run", **options)
-    run = Run.open(Location.parse(tmp_path / "run"))
-    assert (run.trials()[1].state, evaluated(run, 1)) == ("stopped", [(64, -3)])
+    run = open_run(Location.parse(tmp_path / "run"))
+    assert (read_trials(run)[1].state, evaluated(run, 1)) == ("stopped", [(64, -3)])
 
-    run.checkpoints(run.trials()[0])[0].location.remove()  # As if it had been killed after step 448.
-    run.save_trial(replace(run.trials()[0], state="running", saved_steps=448))
+    run.checkpoints(read_trials(run)[0])[0].location.remove()  # As if it had been killed after step 448.
+    run.save_trial(replace(read_trials(run)[0], state="running", saved_steps=448))
     longrein("resume", "run", "steps=448", **options)
-    assert (run.trials()[0].state, evaluated(run)[-1]) == ("done", (448, -1))
+    assert (read_trials(run)[0].state, evaluated(run)[-1]) == ("done", (448, -1))
 
 
 def test_an_evaluations_entry_of_a_nested_argument_keeps_the_others(tmp_path):
@@ -296,6 +296,6 @@ def test_where_the_best_evaluated_policy_was_deleted_the_next_takes_its_place(tm
         trial.reach(steps, evaluate=True)
     settle(supervisor)
     lowest, second, *_ = sorted((200, 400, 600, 800), key=by_plain_loop)
-    run.evaluations(run.trials()[0]).policy(lowest).remove()
+    run.evaluations(read_trials(run)[0]).policy(lowest).remove()
     api.resume(tmp_path, {"objective": f"-{RETURN}"})
-    assert read_policy(run.best_policy(run.trials()[0])).origin["steps"] == second
+    assert read_policy(run.best_policy(read_trials(run)[0])).origin["steps"] == second

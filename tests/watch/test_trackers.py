@@ -8,7 +8,7 @@ import longrein as api
 from commands import FIXTURES, longrein, wait_for
 from launches import assert_as_if_unbroken, launched, project, running_past
 from longrein_base.storage import Location
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.tracking.ledger import Ledger, identity
 from longrein_experiments.tracking.processes import _Process, catch_up, tracked
 from longrein_experiments.tracking.to_mlflow import Mlflow
@@ -54,7 +54,7 @@ def test_mlflow_gets_a_step_once_its_checkpoint_and_evaluation_are_in_and_catche
     assert server.runs(experiment)["seed-0"]["status"] == "KILLED"
 
     shutil.move(tmp_path / "walk", tmp_path / "moved")
-    run = Run.open(Location.parse(tmp_path / "moved")).with_changes({"lr": 0.25})
+    run = open_run(Location.parse(tmp_path / "moved")).with_changes({"lr": 0.25})
     trial, uploader = Driven(supervisor := launch(run)), Uploader(run.location, "mlflow", Mlflow(), print)
     settle(supervisor)  # Before the trial's first report.
     assert sent("eval/return_mean") == [200, 600]
@@ -65,7 +65,7 @@ def test_mlflow_gets_a_step_once_its_checkpoint_and_evaluation_are_in_and_catche
     assert (set(runs), tags["mlflow.parentRunId"]) == ({"walk", "seed-0"}, runs["walk"]["run_id"])
     assert (found["status"], found["params"]["lr"], tags["changed.lr"]) == ("FINISHED", "0.5", "0.25")
     assert sorted(value for name, value in found["metrics"].items() if name.startswith("env")) == [1, 2, 3]
-    assert server.artifacts(found)["policy.safetensors"] == run.checkpoints(run.trials()[0])[0].policy.read_bytes()
+    assert server.artifacts(found)["policy.safetensors"] == run.checkpoints(read_trials(run)[0])[0].policy.read_bytes()
 
 
 def test_a_tracker_that_hangs_is_left_behind_and_a_resume_sends_the_rest(

@@ -30,6 +30,7 @@ from longrein_experiments.runs.lock import LOCK_FILE, Hold, holding
 from longrein_experiments.runs.metrics import read_rows, repair_metrics
 from longrein_experiments.runs.opening import TRAIN, open_settings, read_given
 from longrein_experiments.runs.ranking import scores_of
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.records import RUN_FILE, SETTINGS_FILE, Run, Trial
 from longrein_experiments.runs.sources import Pathlike
 from longrein_experiments.runs.stages import LISTS_STAGES
@@ -62,7 +63,7 @@ def train(
     location = Location.parse(_default_folder(given) if out is None else out)
     check_lasting(location)
     if (location / RUN_FILE).is_file() or Run.is_at(location):
-        check_same_request(Run.open(location), given)
+        check_same_request(open_run(location), given)
         return resume(location, address=address)
 
     settings, sources = open_settings(given, TRAIN, partial(will_have_gpu, run=location, address=address))
@@ -97,10 +98,10 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
     """Go on with a run from its folder alone. `changes` are settings, such as {"steps": 2e6} to extend it."""
     location, given = Location.parse(run), dotted(changes or {})
     check_lasting(location)
-    Run.open(location)  # Refuses what is no run, before the lock leaves a file there.
+    open_run(location)  # Refuses what is no run, before the lock leaves a file there.
     with holding(location) as hold:
-        earlier = Run.open(location)
-        trials, attempts = earlier.trials(), earlier.attempts()
+        earlier = open_run(location)
+        trials, attempts = read_trials(earlier), earlier.attempts()
         changed = checked_changes(earlier, given, trials)
         for key, value in changed.items():
             old, new = (redacted({key: one})[key] for one in (earlier.flat_settings.get(key, "unset"), value))
@@ -117,7 +118,7 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
             _continue(current, changed, specs, address, hold)
         except InputError:  # The cluster refused the request, so its changes must not stay.
             if current.attempts() == attempts:
-                for added in {trial.name for trial in current.trials()} - {trial.name for trial in trials}:
+                for added in {trial.name for trial in read_trials(current)} - {trial.name for trial in trials}:
                     (location / "trials" / added).remove()
                 _record(earlier, trials)
                 for file, content in best_policies:
@@ -127,7 +128,7 @@ def resume(run: Pathlike, changes: Mapping[str, Any] | None = None, *, address: 
 
 
 def _continue(run: Run, changes: Flat, specs: list[TrialSpec], address: str | None, hold: Hold) -> None:
-    trials = run.trials()
+    trials = read_trials(run)
     _apply_objective(run, trials)
     if run.rebuilt:
         _record(run, trials)
@@ -203,7 +204,7 @@ def _unplayed(run: Run, trial: Trial) -> list[int]:
     if trial.saved_steps not in {*evaluations.policies(), *results}:
         for newest in run.checkpoints(trial)[:1]:
             evaluations.policy(newest.steps).write_bytes(newest.read(POLICY))
-    return evaluations.unplayed(results)
+    return evaluations.unevaluated(results)
 
 
 def _saved_steps(run: Run, trials: list[Trial]) -> dict[str, int]:

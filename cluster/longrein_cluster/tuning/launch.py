@@ -108,11 +108,11 @@ def _allocation(run: Run, count: int) -> Allocation:
 def _remove_snapshots(run: Run) -> None:
     """Tune's, which are pickles and are never read. For a run that was moved, Tune has made the folder again."""
     with suppress(LongreinError, OSError):
-        for entry in run.tune_folder.children():
+        for entry in run.checkpoints_folder.children():
             if entry.name.endswith((".pkl", ".json", "_marker")):
                 entry.remove()
         if run.location.is_local and not (run.location / RUN_FILE).exists():
-            for folder in [*run.tune_folder.children(), run.tune_folder, run.location]:
+            for folder in [*run.checkpoints_folder.children(), run.checkpoints_folder, run.location]:
                 Path(folder.path).rmdir()
 
 

@@ -160,7 +160,7 @@ class Recorder:
             checkpoint, evaluations = store.newest(self._display.note), self._run.evaluations(trial)
             results = evaluations.rewind(checkpoint.steps if checkpoint else 0)
             offer_checkpoints(self._run, trial, [checkpoint] if checkpoint else [], results)
-            unplayed = evaluations.unplayed(results) if self._run.settings_of(trial).evaluate.every else []
+            unplayed = evaluations.unevaluated(results) if self._run.settings_of(trial).evaluate.every else []
             metrics = MetricFiles(self._run.metrics(trial), results)
             return Attempt(trial, store.new_attempt(), checkpoint, metrics, unplayed)
 

@@ -67,7 +67,7 @@ class Supervisor:
         self.run, self.trials, self.allocation = run, trials, allocation
         self.recorder, self.evaluator = Recorder(run, hold, display), Evaluator(run, pool)
         self.refusal: str | None = None  # Why the objective cannot be used. It ends the launch.
-        self._has_scores = any(run.objective.of(trial) is not None for trial in trials)
+        self._has_scores = any(trial.last_score(run.objective) is not None for trial in trials)
         self._hold, self._display, self._is_asked_to_stop = hold, display, False
         self._waiting, self._log = deque(waiting), log
         self._prepared: deque[Future[Attempt | None]] = deque()
@@ -104,7 +104,7 @@ class Supervisor:
 
     def evaluate_ended(self, trial: Trial, unplayed: list[int]) -> None:
         """Play what an earlier launch left of a trial that needs no more training."""
-        attempt = Attempt(trial, self.run.tune_folder, None, reopen_metrics(self.run, trial))
+        attempt = Attempt(trial, self.run.checkpoints_folder, None, reopen_metrics(self.run, trial))
         self.evaluator.add(attempt, unplayed)
 
     def finish_evaluations(self, should_stop: Callable[[], bool]) -> None:
@@ -270,7 +270,7 @@ class Supervisor:
 
     def _check_objective(self, attempt: Attempt) -> None:
         """In a sweep, it is enough that some trials have the column."""
-        self._has_scores |= self.run.objective.of(attempt.trial) is not None
+        self._has_scores |= attempt.trial.last_score(self.run.objective) is not None
         if not (self._has_scores or self.refusal):
             rows = with_results(attempt.metrics.rows, attempt.metrics.results)
             self.refusal = why_missing(self.run.settings_of(attempt.trial), rows)
@@ -281,7 +281,7 @@ class Supervisor:
         trial, objective, results = attempt.trial, self.run.objective, attempt.metrics.results
         if not objective.is_evaluated:
             is_new = steps_before < rung <= trial.steps or (steps_before == trial.steps and rung in attempt.undecided)
-            return objective.of(trial) if is_new and str(rung) not in trial.rungs else None
+            return trial.last_score(objective) if is_new and str(rung) not in trial.rungs else None
         first = min((steps for steps in results if steps >= rung), default=None)
         began = attempt.checkpoint.steps if attempt.checkpoint else 0
         if first is None or str(rung) in trial.rungs or (first <= began and rung not in attempt.undecided):

@@ -15,7 +15,7 @@ from longrein_cluster.runtime.connect import environment
 from longrein_cluster.tuning.messages import Failure
 from longrein_cluster.tuning.run_trial import RunTrial
 from longrein_cluster.tuning.supervisor import Supervisor
-from longrein_experiments.runs.records import TUNE_FOLDER
+from longrein_experiments.runs.records import CHECKPOINTS_FOLDER
 
 _TUNE_ENVIRONMENT = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # Environments find their modules and assets from the working folder.
@@ -131,7 +131,7 @@ def run_trials(supervisor: Supervisor, pending: int, should_stop: Callable[[], b
                 trial_dirname_creator=lambda trial: trial.config["assignment"].folder,
             ),
             run_config=tune.RunConfig(
-                name=TUNE_FOLDER,
+                name=CHECKPOINTS_FOLDER,
                 storage_path=location.path,
                 storage_filesystem=None if location.is_local else location.filesystem,
                 stop=stopper,

@@ -7,7 +7,7 @@ from longrein_base.errors import InputError
 from longrein_base.storage import Location
 from longrein_experiments.console import say
 from longrein_experiments.runs.checkpoints import good_checkpoints
-from longrein_experiments.runs.records import Run
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.sources import is_trial_folder, policy_of
 
 
@@ -19,11 +19,11 @@ def select(source: Location, each: str | None) -> Iterator[tuple[str, Location]]
     if each not in ("trial", "checkpoint"):
         raise InputError(f"--each is trial or checkpoint, not {each!r}.")
     if is_trial_folder(source):
-        run = Run.open(source.absolute().parent.parent)
-        trials = [trial for trial in run.trials() if trial.name == source.absolute().name]
+        run = open_run(source.absolute().parent.parent)
+        trials = [trial for trial in read_trials(run) if trial.name == source.absolute().name]
     else:
-        run = Run.open(source)
-        trials = run.trials()
+        run = open_run(source)
+        trials = read_trials(run)
     attempts, found = run.attempts(), False
     for trial in trials:
         newest_first = good_checkpoints(attempts[trial.name], on_damage=lambda _, why: say(f"Warning: {why}"))

@@ -19,6 +19,7 @@ from longrein_experiments.evaluation.conditions import Condition, applied, condi
 from longrein_experiments.evaluation.edits import installed_packages
 from longrein_experiments.evaluation.episodes import check_fit
 from longrein_experiments.runs.checkpoints import checkpoint_folders, manifests_among
+from longrein_experiments.runs.reading import open_run, read_trial
 from longrein_experiments.runs.records import Run
 from longrein_experiments.runs.sources import Source, is_trial_folder, load_source, owner_of
 from longrein_policy.file import version_of
@@ -107,7 +108,7 @@ def _private_settings(source: Source) -> Settings | None:
             return owner[0].settings_of(owner[1]) if owner else None
         if source.from_run:
             folder = folder if is_trial_folder(folder) else folder.parent
-            return _settings_at(Run.open(folder.parent.parent), folder.name, source.policy.origin.get("steps", 0))
+            return _settings_at(open_run(folder.parent.parent), folder.name, source.policy.origin.get("steps", 0))
     return None
 
 
@@ -117,7 +118,7 @@ def _settings_at(run: Run, trial_name: str, steps: int) -> Settings | None:
     later = [checkpoint.settings for checkpoint in newest_first if checkpoint.steps >= steps]
     if later and later[-1]:
         return validate(later[-1])
-    trial = run.trial(trial_name)
+    trial = read_trial(run, trial_name)
     return run.settings_of(trial) if trial else None
 
 

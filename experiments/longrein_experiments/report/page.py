@@ -19,6 +19,7 @@ from longrein_experiments.report.videos import choose_videos, early_to_late
 from longrein_experiments.runs.metrics import read_metrics
 from longrein_experiments.runs.objective import DEFAULT, EVAL_PREFIX
 from longrein_experiments.runs.ranking import scores_of
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.records import Run, Trial
 from longrein_experiments.runs.sources import Pathlike
 from longrein_experiments.runs.status import status
@@ -57,7 +58,7 @@ class _Drawing:
 
 def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Location:
     """Works during a run too. Videos come from `evaluation`, or else from evaluation folders inside the run."""
-    run = Run.open(Location.parse(source))
+    run = open_run(Location.parse(source))
     file, objective = run.location / "report.html", run.objective
     check_replaceable(file)
     videos, filmed = choose_videos(run.location, None if evaluation is None else Location.parse(evaluation))
@@ -126,7 +127,7 @@ def _warnings(run: Run, trials: Sequence[Trial], diverged: int, sections: dict[s
 
 def _trials(run: Run) -> tuple[list[Trial], Trial | None]:
     """As `status` shows them: a killed trial's own record still says that it runs."""
-    recorded, now = {trial.name: trial for trial in run.trials()}, status(run.location)
+    recorded, now = {trial.name: trial for trial in read_trials(run)}, status(run.location)
     trials = [
         replace(recorded[trial.name], state=trial.state, steps=trial.steps, return_mean=trial.return_mean)
         for trial in now.trials

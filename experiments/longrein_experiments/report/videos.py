@@ -12,7 +12,7 @@ from longrein_base.storage import Location
 from longrein_experiments.evaluation.records import EPISODES, Record, read_records
 from longrein_experiments.evaluation.scores import by_policy
 from longrein_experiments.runs.evaluations import Evaluations, Video
-from longrein_experiments.runs.records import TUNE_FOLDER
+from longrein_experiments.runs.records import CHECKPOINTS_FOLDER
 
 _MOST_VIDEOS, _MOST_BYTES = 6, 30 * 2**20  # So that the page still opens at once, and can be mailed.
 
@@ -52,7 +52,7 @@ def early_to_late(evaluations: Evaluations) -> list[tuple[bytes, int, Video]]:
 
 def _evaluations_in(run: Location) -> list[Location]:
     """The run itself and two levels below it, newest first."""
-    folders = [child for child in run.children() if child.name not in (TUNE_FOLDER, "trials", "logs")]
+    folders = [child for child in run.children() if child.name not in (CHECKPOINTS_FOLDER, "trials", "logs")]
     folders = [run, *folders, *(below for folder in folders if folder.is_dir() for below in folder.children())]
     files = [folder / EPISODES for folder in folders if (folder / EPISODES).is_file()]
     return [file.parent for file in sorted(files, key=lambda file: -file.stat()[1])]

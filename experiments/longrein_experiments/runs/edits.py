@@ -43,6 +43,6 @@ def set_scores_apart(run: Run, trial: Trial, changes: list[str]) -> None:
     if set(changes) - {ARGUMENTS}:  # A policy holds its own arguments, but is evaluated in today's code and model.
         evaluations = run.evaluations(trial)
         results = evaluations.results()
-        for steps in evaluations.unplayed(results):
+        for steps in evaluations.unevaluated(results):
             waiting = results.get(steps, Result(error="The task was edited before this policy was evaluated."))
             evaluations.write(steps, replace(waiting, is_after_edit=True))

@@ -63,7 +63,7 @@ class Evaluations:
         """List the steps that have a result, without reading each."""
         return {*self._steps_of(".json"), *self._first_version()}
 
-    def unplayed(self, results: Results) -> list[int]:
+    def unevaluated(self, results: Results) -> list[int]:
         """With those that failed, which each launch tries again."""
         return [steps for steps in self.policies() if steps not in results or results[steps].error]
 

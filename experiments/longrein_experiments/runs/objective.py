@@ -4,10 +4,6 @@ import difflib
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from longrein_experiments.runs.records import Trial
 
 DEFAULT = "return_mean"
 EVAL_PREFIX = "eval/"
@@ -35,17 +31,6 @@ class Objective:
         if score is None:
             return -math.inf
         return -score if self.minimises else score
-
-    def of(self, trial: "Trial") -> float | None:
-        """The trial's last score."""
-        if self.column == DEFAULT:
-            return trial.return_mean
-        return trial.score if trial.objective == self.text else None
-
-    def standing(self, trial: "Trial") -> float | None:
-        """Give the score that ranks a trial: that of the policy which it stands for."""
-        last = self.of(trial)
-        return trial.best_score if self.is_evaluated and None not in (last, trial.best_score) else last
 
     def in_row(self, row: Mapping[str, float]) -> float | None:
         score = row.get(self.column, math.nan)

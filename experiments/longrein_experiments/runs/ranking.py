@@ -18,7 +18,7 @@ def by_configuration(trials: Sequence[Trial]) -> dict[int, list[Trial]]:
 
 
 def scores_of(trials: Sequence[Trial], objective: Objective) -> list[float]:
-    return [score for trial in trials if (score := objective.standing(trial)) is not None]
+    return [score for trial in trials if (score := trial.standing(objective)) is not None]
 
 
 def ranked_configurations(trials: Sequence[Trial], objective: Objective) -> list[list[Trial]]:
@@ -37,7 +37,7 @@ def best_trial(trials: Sequence[Trial], objective: Objective) -> Trial | None:
     """The best seed of the best configuration, among the trials that have saved something."""
 
     def merit(trial: Trial) -> tuple[bool, bool, float]:
-        return not trial.is_outdated, trial.state == "done", objective.merit(objective.standing(trial))
+        return not trial.is_outdated, trial.state == "done", objective.merit(trial.standing(objective))
 
     for seeds in ranked_configurations(trials, objective):
         if saved := [trial for trial in seeds if trial.saved_steps]:

@@ -11,7 +11,15 @@ from longrein_base.storage import Location
 from longrein_experiments.console import say
 from longrein_experiments.runs.best import rescore
 from longrein_experiments.runs.checkpoints import good_checkpoints
-from longrein_experiments.runs.records import RUN_FILE, SETTINGS_FILE, TRIAL_FILE, TRIAL_NAME, Run, Trial, read_trial
+from longrein_experiments.runs.records import (
+    RUN_FILE,
+    SETTINGS_FILE,
+    TRIAL_FILE,
+    TRIAL_NAME,
+    Run,
+    Trial,
+    read_trial_record,
+)
 from longrein_training.configure.keys import SOURCES, dotted, flat_settings, is_fixed, nested
 from longrein_training.configure.resolve import resolve, validate
 from longrein_training.configure.sweep import axes, configurations
@@ -77,7 +85,7 @@ def _changes(location: Location, flat: Flat) -> Flat:
     first: list[Flat] = []
     for folder in (location / "trials").children():
         with suppress(InputError):
-            first.append(read_trial(folder).settings)
+            first.append(read_trial_record(folder).settings)
     changeable = (key for key in flat if not is_fixed(key) and f"sweep.params.{key}" not in flat)
     return {key: flat[key] for key in changeable if first and all(settings.get(key) != flat[key] for settings in first)}
 

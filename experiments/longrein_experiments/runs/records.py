@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from longrein_base.errors import InputError
-from longrein_base.storage import Location, concurrently
+from longrein_base.storage import Location
 from longrein_experiments.runs.checkpoints import good_checkpoints
 from longrein_experiments.runs.evaluations import Evaluations
-from longrein_experiments.runs.json_records import UNREADABLE, reading_record, write_record
+from longrein_experiments.runs.json_records import reading_record, write_record
 from longrein_experiments.runs.objective import DEFAULT, Objective
 from longrein_training.checkpoint import Checkpoint, source_file
 from longrein_training.migrations import FORMAT_VERSION, Flat, upgrade_settings, with_legacy_of
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     from longrein_training.settings.schema import Settings
 
 RUN_FILE, TRIAL_FILE, SETTINGS_FILE = "run.json", "trial.json", "settings.yaml"
-TUNE_FOLDER = "checkpoints"  # Tune's experiment. It holds TRIAL.LAUNCH.ATTEMPT/checkpoint_N.
+CHECKPOINTS_FOLDER = "checkpoints"  # It holds TRIAL.LAUNCH.ATTEMPT/checkpoint_N.
 TRIAL_NAME = r"(?:(\d+)_.*)?seed-(\d+)"  # With its configuration's number and its seed.
 PRESET_KEYS = {"env", "algo", "preset"}
 
@@ -44,10 +43,20 @@ class Trial:
     rungs: dict[str, float] = field(default_factory=dict)  # Scores by steps, for early stopping.
     error: str | None = None
     objective: str = DEFAULT  # That of `score` and `rungs`.
-    score: float | None = None  # Read it with `Objective.of`.
+    score: float | None = None  # Read it with `last_score`.
     best_score: float | None = None  # Of best.safetensors, if the objective is an evaluation.
     stops_at: int | None = None  # The step at which it fell behind. It is `stopped` once that step has a checkpoint.
     is_outdated: bool = False  # Whether the task has changed since its scores.
+
+    def last_score(self, objective: Objective) -> float | None:
+        if objective.column == DEFAULT:
+            return self.return_mean
+        return self.score if self.objective == objective.text else None
+
+    def standing(self, objective: Objective) -> float | None:
+        """Give the score that ranks the trial: that of the policy which it stands for."""
+        last = self.last_score(objective)
+        return self.best_score if objective.is_evaluated and None not in (last, self.best_score) else last
 
 
 @dataclass(frozen=True)
@@ -94,46 +103,9 @@ class Run:
             return False
         return (location / RUN_FILE).is_file() or (location / SETTINGS_FILE).is_file()
 
-    @staticmethod
-    def open(location: Location) -> "Run":
-        if not ((location / RUN_FILE).is_file() or Run.is_at(location)):
-            problem = f"is not a Longrein run: it has no {RUN_FILE}" if location.exists() else "does not exist"
-            raise InputError(f"{location} {problem}.")
-        try:
-            with reading_record(location / RUN_FILE, FORMAT_VERSION) as (record, version):
-                settings = upgrade_settings(record["settings"], version)
-                changes = {key: settings.get(key, value) for key, value in record["changes"].items()}  # Upgraded too.
-                return Run(location, record["given"], settings, changes, record["launches"])
-        except UNREADABLE:
-            from longrein_experiments.runs.rebuild import rebuild_run
-
-            return rebuild_run(location)
-
     def save(self) -> None:
         record = {"given": self.given, "settings": self.flat_settings, "changes": self.changes}
         write_record(self.location / RUN_FILE, FORMAT_VERSION, record | {"launches": self.launches})
-
-    def trials(self) -> list[Trial]:
-        names = {folder.name for folder in (self.location / "trials").children()} | self.attempts().keys()
-        return sorted(
-            filter(None, concurrently(self.trial, sorted(names))), key=lambda trial: (trial.configuration, trial.seed)
-        )
-
-    def trial(self, name: str) -> Trial | None:
-        """None for a stray file, or for a trial with neither record nor checkpoint, as while it is being made."""
-        if not re.fullmatch(TRIAL_NAME, name) and not (self.location / "trials" / name / TRIAL_FILE).is_file():
-            return None
-        try:
-            trial = read_trial(self.location / "trials" / name)
-        except UNREADABLE:
-            from longrein_experiments.runs.rebuild import rebuild_trial
-
-            return rebuild_trial(self, name)
-        if self.objective.is_evaluated and trial.score is not None and trial.best_score is None:  # As before format 3.
-            from longrein_experiments.runs.best import best_score
-
-            trial.best_score = best_score(self, trial)
-        return trial
 
     def save_trial(self, trial: Trial) -> None:
         write_record(self.folder(trial) / TRIAL_FILE, FORMAT_VERSION, vars(trial))
@@ -160,21 +132,30 @@ class Run:
     def attempts(self) -> defaultdict[str, list[Location]]:
         """Tune's folders by trial name, oldest first. Each start of a trial has its own, so none is overwritten."""
         found = defaultdict(list)
-        named = [re.fullmatch(r"(.+)\.(\d+)\.(\d+)", folder.name) for folder in self.tune_folder.children()]
+        named = [re.fullmatch(r"(.+)\.(\d+)\.(\d+)", folder.name) for folder in self.checkpoints_folder.children()]
         for match in sorted(filter(None, named), key=lambda match: (int(match[2]), int(match[3]))):
-            found[match[1]].append(self.tune_folder / match[0])
+            found[match[1]].append(self.checkpoints_folder / match[0])
         return found
 
     @property
-    def tune_folder(self) -> Location:
-        return self.location / TUNE_FOLDER
+    def checkpoints_folder(self) -> Location:
+        return self.location / CHECKPOINTS_FOLDER
 
     def checkpoints(self, trial: Trial) -> list[Checkpoint]:
         """The trial's good checkpoints, newest first."""
         return list(good_checkpoints(self.attempts()[trial.name]))
 
 
-def read_trial(folder: Location) -> Trial:
+def read_run_record(location: Location) -> Run:
+    """Read run.json as it is. `open_run` also rebuilds a damaged one."""
+    with reading_record(location / RUN_FILE, FORMAT_VERSION) as (record, version):
+        settings = upgrade_settings(record["settings"], version)
+        changes = {key: settings.get(key, value) for key, value in record["changes"].items()}  # Upgraded too.
+        return Run(location, record["given"], settings, changes, record["launches"])
+
+
+def read_trial_record(folder: Location) -> Trial:
+    """Read a trial.json as it is. `read_trial` also rebuilds a damaged one."""
     with reading_record(folder / TRIAL_FILE, FORMAT_VERSION) as (record, version):
         record["name"] = folder.name
         record["settings"] = upgrade_settings(record["settings"], version)

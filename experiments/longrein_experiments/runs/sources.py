@@ -12,7 +12,8 @@ from longrein_experiments.runs.best import best_of_stage
 from longrein_experiments.runs.checkpoints import good_checkpoints
 from longrein_experiments.runs.objective import Objective
 from longrein_experiments.runs.ranking import best_trial
-from longrein_experiments.runs.records import TUNE_FOLDER, Run, Trial
+from longrein_experiments.runs.reading import open_run, read_trial, read_trials
+from longrein_experiments.runs.records import CHECKPOINTS_FOLDER, Run, Trial
 from longrein_experiments.runs.stages import stages_of
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input
@@ -84,14 +85,14 @@ class _Found(NamedTuple):
 
 def _find_trial(location: Location) -> _Found | None:
     if Run.is_at(location):
-        run = Run.open(location)
-        trials = run.trials()
+        run = open_run(location)
+        trials = read_trials(run)
         trial = best_trial(trials, run.objective)
         by = "" if run.objective == Objective() else f" by {run.objective.text}"
         role = f", the best of {len(trials)} trials{by}," if len(trials) > 1 else ""
     elif is_trial_folder(location):
-        run = Run.open(location.absolute().parent.parent)
-        trial, role = run.trial(location.absolute().name), ""
+        run = open_run(location.absolute().parent.parent)
+        trial, role = read_trial(run, location.absolute().name), ""
     else:
         return None
     notes: list[str] = []
@@ -109,11 +110,11 @@ def is_trial_folder(location: Location) -> bool:
 def owner_of(checkpoint: Checkpoint) -> tuple[Run, Trial] | None:
     """The run and the trial that the checkpoint lies in, if any."""
     attempt = checkpoint.location.absolute().parent
-    if not _is_part_of_run(attempt.parent, TUNE_FOLDER):
+    if not _is_part_of_run(attempt.parent, CHECKPOINTS_FOLDER):
         return None
-    run = Run.open(attempt.parent.parent)
+    run = open_run(attempt.parent.parent)
     attempts = run.attempts()
-    return next(((run, trial) for trial in run.trials() if attempt in attempts[trial.name]), None)
+    return next(((run, trial) for trial in read_trials(run) if attempt in attempts[trial.name]), None)
 
 
 def _locate(location: Location) -> tuple[Location, list[str]]:
@@ -134,7 +135,7 @@ def _locate(location: Location) -> tuple[Location, list[str]]:
 def _is_in_run(location: Location) -> bool:
     """Only where a run keeps its own policies: in a trial's folder, its evaluations or a checkpoint."""
     grandparent = location.absolute().parent.parent
-    return any(_is_part_of_run(folder, "trials", TUNE_FOLDER) for folder in (grandparent, grandparent.parent))
+    return any(_is_part_of_run(folder, "trials", CHECKPOINTS_FOLDER) for folder in (grandparent, grandparent.parent))
 
 
 def _is_part_of_run(folder: Location, *names: str) -> bool:

@@ -10,6 +10,7 @@ from longrein_experiments.runs.checkpoints import checkpoint_folders, good_among
 from longrein_experiments.runs.lock import is_held
 from longrein_experiments.runs.objective import DEFAULT
 from longrein_experiments.runs.ranking import best_trial
+from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.records import Run, State, Trial
 from longrein_experiments.runs.sources import Pathlike, policy_of
 from longrein_experiments.runs.stages import Stage, stages_of
@@ -60,9 +61,9 @@ class RunStatus:
 
 def status(run: Pathlike) -> RunStatus:
     """Works during a run, and starts no Ray."""
-    folder = Run.open(Location.parse(run).absolute())
+    folder = open_run(Location.parse(run).absolute())
     # The lock goes first: a driver that ends in between has written its last states by then.
-    is_live, trials, attempts = is_held(folder.location), folder.trials(), folder.attempts()
+    is_live, trials, attempts = is_held(folder.location), read_trials(folder), folder.attempts()
 
     def status_of(trial: Trial) -> TrialStatus:
         checkpoint = next(good_checkpoints(attempts[trial.name]), None)
@@ -85,7 +86,7 @@ def status(run: Pathlike) -> RunStatus:
             params=redacted(trial.params),
             error=trial.error,
             diverged=checkpoint.manifest.get("diverged", 0) if checkpoint else 0,
-            score=folder.objective.of(replace(trial, return_mean=mean)),
+            score=replace(trial, return_mean=mean).last_score(folder.objective),
             stages=_finished_stages(folder, trial, stages_of(folder, trial, checkpoint), attempts[trial.name]),
         )
 

@@ -27,7 +27,9 @@ class CheckpointStore:
 
     def new_attempt(self) -> Location:
         self._starts += 1
-        self._attempts.append(self._run.tune_folder / f"{self._trial.name}.{len(self._run.launches)}.{self._starts}")
+        self._attempts.append(
+            self._run.checkpoints_folder / f"{self._trial.name}.{len(self._run.launches)}.{self._starts}"
+        )
         return self._attempts[-1]
 
     def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:

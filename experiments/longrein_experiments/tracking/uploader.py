@@ -15,7 +15,8 @@ from longrein_base.redaction import redacted
 from longrein_base.storage import Location, concurrently
 from longrein_experiments.runs.evaluations import with_results
 from longrein_experiments.runs.metrics import read_rows
-from longrein_experiments.runs.records import Run, State, Trial
+from longrein_experiments.runs.reading import open_run
+from longrein_experiments.runs.records import State, Trial
 from longrein_experiments.tracking.ledger import Ledger, digest, identity
 from longrein_experiments.tracking.protocol import Label, TrackedTrial, Tracker
 from longrein_policy.file import read_policy, to_bytes
@@ -31,7 +32,7 @@ class Uploader:
     """For one launch, during which the run's settings stay as they are."""
 
     def __init__(self, location: Location, name: str, tracker: Tracker, tell: Callable[[str], None]) -> None:
-        self._run, self._tracker, self._tell = Run.open(location), tracker, tell
+        self._run, self._tracker, self._tell = open_run(location), tracker, tell
         self._label, self._ledger = Label(*identity(location)), Ledger(location, name, tracker.destination)
         self._open: dict[str, TrackedTrial] = {}
         self._sent: dict[str, str] = {}  # A digest of each open trial.
