@@ -155,4 +155,4 @@ def test_only_the_critic_sees_privileged_groups_whatever_the_source(env, public)
 def test_an_impossible_trial_is_refused(text, message):
     wanted = settings(text)
     with pytest.raises(InputError, match=re.escape(message)):
-        make_trial_spec(wanted, check_memory(env_source(EnvRequest(wanted)).spec), 64e9)
+        check_memory(make_trial_spec(wanted, env_source(EnvRequest(wanted)).spec), 64e9)

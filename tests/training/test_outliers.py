@@ -79,8 +79,7 @@ def test_a_prize_in_an_endless_episode_is_cleared_in_time():
 def test_sacs_buffer_gets_every_prize_in_full_and_nothing_of_a_blow_up(more):
     text = f"env=unusual_envs:Fateful {SAC} sac.warmup=999 {more}"
     running = advance(trainer(text), 4 * 40)
-    replay = running.engine.algorithm.replay.buffer
-    rewards = replay.rows[: len(replay), -2]
+    rewards = running.snapshot().arrays["learner/replay/rows/0"][:, -2]
     running.close()
     assert rewards.max() >= 5000 and rewards.min() > 0
     if "n_step" not in more:
@@ -91,7 +90,7 @@ def test_a_resume_keeps_a_prize_that_waits_for_its_episodes_end(tmp_path):
     text = f"env=unusual_envs:Fateful {SAC} steps=80"
     unbroken = advance(trainer(text), 24)
     middle = saved(unbroken, tmp_path / "middle")
-    assert 5000 in middle.arrays()["learner/quarantine/rows"][:, -2]
+    assert 5000 in middle.arrays()["learner/replay/quarantine/rows"][:, -2]
     resumed = advance(restored(trainer(text), middle))
     assert_same_state(saved(resumed, tmp_path / "resumed"), saved(advance(unbroken), tmp_path / "unbroken"))
 

@@ -56,7 +56,7 @@ class JaxEngine:
 
     @property
     def is_whole(self) -> bool:
-        """Environments on the host can be rewound until their rollout is complete, when learning begins."""
+        """Tell whether it can save. Environments on the host can be rewound until their rollout is complete."""
         if self._started_at is None:
             return True
         is_collecting = self.collector.steps < self._started_at + self._trial.settings.iteration_steps
@@ -96,7 +96,7 @@ class JaxEngine:
         return export_actor(self._trial, self.algorithm.actor, self.state.actor.params, self.collector.normalizer)
 
     def save(self) -> dict[str, Array]:
-        """After an error it does not call the environments, as they may stay broken."""
+        """Give the whole state. After an error this does not call the environments, as they may stay broken."""
         envs, store, collector = self._rewind_to or self.sampler.save(), self.sampler.frame_store, self.collector
         hidden_state = collector.hidden_state if collector.hidden_state.size else None
         learner = {"carry": self.state, "obs_rms": collector.normalizer.rms, "actor_hidden_state": hidden_state}
@@ -147,5 +147,5 @@ class JaxEngine:
             self._started_at = self._rewind_to = None
 
     def _one_blas_thread(self) -> AbstractContextManager[object]:
-        """Acting's products are too small to share out, and idle BLAS threads would spin on the simulator's cores."""
+        """Limit BLAS to one thread: acting's products are small, and idle threads spin on the simulator's cores."""
         return self._blas.limit(limits=1)

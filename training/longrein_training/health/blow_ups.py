@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
 
 
 class BlowUps:
-    """The size of a reward only decides whether to wait for its episode's end. The end decides whether it counts."""
+    """Judges rewards. A reward's size decides only whether to wait for its episode's end, and that end decides."""
 
     def __init__(self, envs: int, can_wait: bool) -> None:
         """A learner that cannot wait takes a pending record for a prize, unless the task has blown up before."""

@@ -19,7 +19,7 @@ _LOG_STD_LIMITS = (-10.0, 2.0)
 
 @dataclass(frozen=True)
 class Gaussian:
-    """The actor gives the mean. The standard deviation is a parameter, which does not depend on the observation."""
+    """A Gaussian whose mean the actor gives. Its standard deviation is a parameter, the same for any observation."""
 
     size: int
 
@@ -43,7 +43,7 @@ class Gaussian:
 
 @dataclass(frozen=True)
 class Categorical:
-    """The actor gives logits. A raw action is those plus Gumbel noise, whose largest is a draw from their softmax."""
+    """Choices by the actor's logits. A raw action adds Gumbel noise, so its largest is a draw from their softmax."""
 
     head: ChoiceHead
 
@@ -77,7 +77,7 @@ def distribution_for(head: Head) -> Distribution:
 
 
 class SquashedGaussian:
-    """The actor gives the mean, then the log standard deviation. The action is the tanh of the raw action."""
+    """The tanh of a Gaussian. The actor gives its mean, and then its log standard deviation."""
 
     def sample(self, dist_params: AnyArray, noise: AnyArray) -> AnyArray:
         size = noise.shape[-1]

@@ -42,7 +42,7 @@ class Model:
 
 @dataclass(frozen=True, eq=False)
 class Actor(Model, Generic[Kind]):
-    """Its outputs are the parameters of the `distribution`."""
+    """A model whose outputs are the parameters of an action distribution."""
 
     distribution: Kind
 

@@ -102,7 +102,7 @@ class GRU(Recurrent):
 
 
 class LSTM(Recurrent):
-    """The hidden state is the output, then the cell state."""
+    """An LSTM, whose hidden state is its output and then its cell state."""
 
     @property
     def state_size(self) -> int:

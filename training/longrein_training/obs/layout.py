@@ -27,7 +27,7 @@ class Layout:
     def __init__(
         self, groups: Sequence[Input], noisy: Sequence[Input], history: int, selections: Sequence[Selection]
     ) -> None:
-        """`noisy` are the groups that an environment gives a second time, with noise, after all `groups`."""
+        """Lay out a row. An environment gives the `noisy` groups a second time, with noise, after all `groups`."""
         self.groups, self.noisy, self.history = tuple(groups), tuple(noisy), history
         stored = self.groups + self.noisy
         widths = [1 if group.image else group.width for group in stored]

@@ -28,7 +28,7 @@ class RunningMeanStd(NamedTuple):
 
     @property
     def std(self) -> Array:
-        """The standard deviation, which is 0 for a feature that has not been seen to vary."""
+        """Give the standard deviation, which is 0 for a feature that has not been seen to vary."""
         std = np.sqrt(self.variance)
         return std * ((self.samples > 0) & (std > _RELATIVE_ROUNDING * np.abs(self.mean) + _ABSOLUTE_ROUNDING))
 
@@ -45,7 +45,7 @@ class RunningMeanStd(NamedTuple):
         return self.merge(size, mean, variance)
 
     def _clip_outliers(self, values: Array, features: Array, clip: Array) -> Array:
-        """What most of a large batch does is a change of scale, and so is whatever a constant feature does first."""
+        """Clip the outliers. What most of a large batch does is none, nor what a constant feature does first."""
         std, has_history = self.std[features], self.samples[features] > 0
         mean = np.where(has_history, self.mean[features], np.median(values, 0))
         distance = np.abs(values - mean)

@@ -22,7 +22,7 @@ from longrein_training.rollout.sampler import Sampler
 
 
 class HostActing:
-    """A small network costs less in NumPy than a call into JAX does."""
+    """Acts in NumPy, where a small network costs less than a call into JAX does."""
 
     def __init__(self, sampler: Sampler, normalizer: ObsNormalizer, actor: Actor[Any], head: Head) -> None:
         self._sampler, self._normalizer, self._actor, self._head = sampler, normalizer, actor, head

@@ -16,7 +16,7 @@ from longrein_training.trial_spec import TrialSpec
 
 
 class Rollout(NamedTuple):
-    """Each array is [time, env, ...], of NumPy or of JAX."""
+    """The steps of one iteration. Each array is [time, env, ...], of NumPy or of JAX."""
 
     obs: Observations
     next_rows: Any  # Read them as `next_obs`.

@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
 
 class Minibatches:
-    """A minibatch is a set of samples or, for recurrent networks, of environments with all their steps."""
+    """Splits a rollout into sets of samples or, for recurrent networks, of environments with all their steps."""
 
     def __init__(self, trial: TrialSpec, size: int, epochs: int) -> None:
         settings = trial.settings

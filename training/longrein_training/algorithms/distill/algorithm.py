@@ -23,7 +23,7 @@ class State(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """Each is [time, env, ...], or a minibatch of that."""
+    """What the losses take. Each array is [time, env, ...], or a minibatch of that."""
 
     obs: Observations
     memory: Memory

@@ -26,7 +26,7 @@ class State(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """Each is [time, env, ...], or a minibatch of that."""
+    """What the losses take. Each array is [time, env, ...], or a minibatch of that."""
 
     obs: Observations
     actor_memory: Memory

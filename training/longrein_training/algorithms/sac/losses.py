@@ -9,5 +9,5 @@ def actor_loss(q_values: tuple[Array, Array], log_prob: Array, temperature: Arra
 
 
 def temperature_loss(log_temperature: Array, entropy: Array, target_entropy: float) -> Array:
-    """The temperature falls while the entropy is above its target."""
+    """Give a loss that lowers the temperature while the entropy is above its target."""
     return log_temperature * (entropy - target_entropy)

@@ -9,7 +9,7 @@ from longrein_training.algorithms.sac.buffer import Transitions
 
 
 class Steps(NamedTuple):
-    """Each is [time, env, ...]. The first three are on the device if the environments are."""
+    """Steps as arrays [time, env, ...]. The first three are on the device if the environments are."""
 
     obs: Array
     next_obs: Array
