@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 import longrein
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 
 CALLS, TURNS = 200, 25
 NETWORKS = {

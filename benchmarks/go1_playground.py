@@ -12,7 +12,7 @@ import numpy as np
 import longrein
 from longrein.robots import gravity_direction, to_local
 from longrein_experiments.evaluation.episodes import run_episode
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 
 FIRST_SEED = 10_000
 

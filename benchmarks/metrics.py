@@ -13,8 +13,8 @@ import gymnasium
 from mujoco_playground._src.dm_control_suite.cartpole import Balance
 
 import longrein
+from longrein_training.envs.kinds import make_env
 from longrein_training.envs.mujoco.builtin import builtin_task
-from longrein_training.envs.sources import make_env
 
 
 class Filtered(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 from longrein_training.rendering.backends import find_backend
 from longrein_training.rendering.renderer import VideoRenderer
 from longrein_training.rendering.video import video_writer

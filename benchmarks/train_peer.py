@@ -12,8 +12,8 @@ def physics(env_id: str, steps: int) -> float:
     """On the model that Longrein steps, which is leaner than Gymnasium's."""
     from mujoco.batch import Batch
 
+    from longrein_training.envs.kinds import make_env
     from longrein_training.envs.mujoco.builtin import builtin_task
-    from longrein_training.envs.sources import make_env
     from longrein_training.process import stop_mujoco_timers
 
     stop_mujoco_timers()

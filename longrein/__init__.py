@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     from longrein_policy.policy import Policy as Policy
     from longrein_serving.client import Client as Client
     from longrein_serving.guard import serve_guard as serve_guard
-    from longrein_training.envs.mujoco.task import MujocoTask as MujocoTask
+    from longrein_training.envs.tasks.task import MujocoTask as MujocoTask
 
 _HOMES = {
     "Client": "longrein_serving.client",
     "InputError": "longrein_base.errors",
     "LongreinError": "longrein_base.errors",
-    "MujocoTask": "longrein_training.envs.mujoco.task",
+    "MujocoTask": "longrein_training.envs.tasks.task",
     "Policy": "longrein_policy.policy",
     "Trainable": "longrein_cluster.tuning.trainable",
     "Trainer": "longrein._trainer",

@@ -19,8 +19,8 @@ from longrein_training.configure.resolve import validate
 from longrein_training.configure.trial import describe_init_from
 from longrein_training.envs.guarded import replay
 from longrein_training.envs.interface import EnvMaker, EnvRequest
+from longrein_training.envs.kinds import make_env
 from longrein_training.envs.loading import CALLABLE, Env, name_of
-from longrein_training.envs.sources import make_env
 from longrein_training.health.rule import DivergedEpisode
 from longrein_training.migrations import Flat
 from longrein_training.settings.schema import MAX_AUTO_CPUS, Settings

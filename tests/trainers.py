@@ -8,7 +8,7 @@ from longrein_training.configure.keys import dotted
 from longrein_training.configure.resolve import resolve, validate
 from longrein_training.configure.text import read_assignments
 from longrein_training.envs.interface import EnvRequest
-from longrein_training.envs.sources import env_source
+from longrein_training.envs.kinds import prepare_env
 from longrein_training.obs.spec import choose_views
 from longrein_training.obs.view import Observations
 from longrein_training.rollout.sampler import Sampler
@@ -20,7 +20,7 @@ def settings(text):
 
 
 def source_of(env, kwargs, count, cpus):
-    return env_source(EnvRequest(validate({"env": env, "env_kwargs": kwargs, "num_envs": count}), cpus))
+    return prepare_env(EnvRequest(validate({"env": env, "env_kwargs": kwargs, "num_envs": count}), cpus))
 
 
 def sampler_of(envs, spec, count):

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 
 from longrein.robots.legged import Feet, gravity_direction, to_local
 from longrein_base.arrays import Array
-from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.envs.tasks.task import MujocoTask
 
 LEGS = ("FR", "FL", "RR", "RL")  # Each has a hip, a thigh and a calf joint, in that order.
 STANDING = np.tile([0, 0.85, -1.6], 4)  # Joint angles.

@@ -11,7 +11,7 @@ import mujoco
 import numpy as np
 from gymnasium import spaces
 
-from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.envs.tasks.task import MujocoTask
 
 Path("imported").touch()
 

@@ -23,7 +23,7 @@ from longrein_experiments.evaluation.targets import load_targets
 from longrein_experiments.evaluation.worker import Batch, play_batch
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 from policies import random_policy
 
 

@@ -15,7 +15,7 @@ from longrein_experiments.evaluation.episodes import run_episode
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
 from longrein_training.envs.interface import EnvRequest
-from longrein_training.envs.sources import env_source, make_env
+from longrein_training.envs.kinds import make_env, prepare_env
 from longrein_training.rendering import backends, meshes
 from longrein_training.rendering.camera import camera_for
 from longrein_training.rendering.renderer import VideoRenderer
@@ -127,7 +127,7 @@ def test_a_function_that_passes_its_arguments_on_gets_the_render_mode_and_has_a_
         return ForgetsWhenClosed(**kwargs)
 
     assert make_env("mine", {}, "rgb_array", maker=make).render_mode == "rgb_array"
-    assert env_source(EnvRequest(settings("env=mine"), maker=make)).spec.control_period == 0.05
+    assert prepare_env(EnvRequest(settings("env=mine"), maker=make)).spec.control_period == 0.05
 
 
 class ForgetsWhenClosed(PendulumEnv):

@@ -7,7 +7,7 @@ import pytest
 
 from evaluation.kit import CORRIDOR, by_hand, corridor_policy, fill, play_here
 from longrein import InputError, evaluate
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 from report.made_run import add_trial, make_run
 
 POLICIES = [corridor_policy(seed=seed) for seed in range(4)]

@@ -20,7 +20,7 @@ from longrein_policy.inputs import Input
 from longrein_training.checkpoint import Snapshot
 from longrein_training.configure.keys import dotted, flat_settings
 from longrein_training.configure.resolve import resolve
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 from policies import random_policy
 from report import made_run
 

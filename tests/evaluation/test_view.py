@@ -22,7 +22,7 @@ from longrein_experiments.viewing.live import Live
 from longrein_experiments.viewing.view import view
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 from policies import random_policy
 from report.made_run import add_trial, make_run
 

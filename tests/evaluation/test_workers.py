@@ -15,7 +15,7 @@ import pytest
 from commands import longrein, start, wait_for
 from evaluation.kit import CORRIDOR, assert_shows_motion, by_hand, corridor_policy, fill, saved
 from longrein import LongreinError, evaluate
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 from policies import random_policy
 
 

@@ -12,7 +12,7 @@ from longrein_training.configure.sweep import axes
 from longrein_training.configure.trial import make_trial_spec
 from longrein_training.engines.rllib.options import MAPPED, OPTIONS
 from longrein_training.envs.interface import EnvRequest
-from longrein_training.envs.sources import env_source
+from longrein_training.envs.kinds import prepare_env
 from longrein_training.settings.schema import ResourceSettings
 from trainers import settings
 
@@ -24,7 +24,7 @@ def config_of(text):
     from longrein_training.engines.rllib.config import make_config
 
     wanted = settings(f"{RLLIB} {text}")
-    trial = make_trial_spec(wanted, env_source(EnvRequest(wanted)).spec)
+    trial = make_trial_spec(wanted, prepare_env(EnvRequest(wanted)).spec)
     return make_config(trial, ALGORITHMS[wanted.algo](trial))
 
 

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import longrein
-from longrein_training.envs.mjx.source import single
+from longrein_training.envs.mjx.kind import single
 from toy_mjx import Counter
 
 HIDDEN = 37  # No array of a simulation has this size, so it tells the networks' products from the physics'.

@@ -8,7 +8,7 @@ import pytest
 import longrein
 from longrein_training.configure.resolve import validate
 from longrein_training.envs.interface import EnvRequest
-from longrein_training.envs.sources import env_source, make_env
+from longrein_training.envs.kinds import make_env, prepare_env
 from trainers import source_of, trainer
 
 XML = """
@@ -77,7 +77,7 @@ class Stiffer(Randomised):
 
 
 def robot(maker):
-    return env_source(EnvRequest(validate({"env": "own:Task", "num_envs": 2}), maker=maker)).spec.robot
+    return prepare_env(EnvRequest(validate({"env": "own:Task", "num_envs": 2}), maker=maker)).spec.robot
 
 
 def forces(actuators, action, model, data):

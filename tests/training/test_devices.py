@@ -12,7 +12,7 @@ import pytest
 from longrein_base.errors import InputError
 from longrein_experiments.evaluation.episodes import run_episode
 from longrein_policy.file import read_policy
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 from longrein_training.rendering.renderer import VideoRenderer
 from trainers import advance, opened, restored, saved, settings, trainer
 

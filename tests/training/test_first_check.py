@@ -13,7 +13,7 @@ import troubled_envs
 from longrein import InputError
 from longrein_experiments.evaluation.episodes import check_fit, run_episode
 from longrein_training.envs.importable import is_importable
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 from longrein_training.user_code import user_code
 from trainers import advance, assert_same_state, restored, saved, source_of, trainer
 

@@ -10,7 +10,7 @@ import longrein
 import toy_mjx
 import toy_physics
 from longrein_training.envs.interface import Acted, EnvRequest
-from longrein_training.envs.sources import env_source
+from longrein_training.envs.kinds import prepare_env
 from trainers import settings
 
 resets = []
@@ -52,7 +52,7 @@ def given_actions(act_params, obs, actor_state, episode_start, noise):
 
 
 def opened(text, maker):
-    envs = env_source(EnvRequest(settings(f"env=<callable>:Task {text}"), maker=maker)).open(0)
+    envs = prepare_env(EnvRequest(settings(f"env=<callable>:Task {text}"), maker=maker)).open(0)
     envs.reset()
     return envs
 

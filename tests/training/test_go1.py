@@ -8,8 +8,8 @@ import pytest
 
 from longrein.robots import Go1Walk, gravity_direction, to_local
 from longrein_base.errors import InputError
-from longrein_training.envs.mujoco.simulations import Simulations
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
+from longrein_training.envs.tasks.simulations import Simulations
 from trainers import source_of, trainer
 
 GO1 = "longrein.robots:Go1Walk"

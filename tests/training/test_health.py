@@ -12,8 +12,8 @@ import longrein
 from longrein import LongreinError
 from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.envs.gym.vector import GymEnvs
+from longrein_training.envs.kinds import make_env
 from longrein_training.envs.loading import load
-from longrein_training.envs.sources import make_env
 from longrein_training.health.divergences import Divergences
 from longrein_training.health.rule import DivergedEpisode, instability
 from trainers import advance, assert_same_state, restored, sampler_of, saved, source_of, trainer

@@ -17,7 +17,7 @@ from longrein_training.configure.memory import check_memory
 from longrein_training.configure.resolve import validate
 from longrein_training.configure.trial import make_trial_spec
 from longrein_training.envs.interface import EnvRequest
-from longrein_training.envs.sources import env_source
+from longrein_training.envs.kinds import prepare_env
 from longrein_training.migrations import upgrade_settings
 from longrein_training.obs.view import shifted
 from policies import random_policy
@@ -130,7 +130,7 @@ def test_an_inherited_actor_keeps_its_statistics_for_each_pixel(group):
 
 def test_what_a_released_run_or_an_mjx_task_took_as_a_vector_stays_one():
     wanted = settings("env=toy_images:Spot env_kwargs.layout=grey")
-    env, released = env_source(EnvRequest(wanted)).spec, validate(upgrade_settings(flat_settings(wanted), 1))
+    env, released = prepare_env(EnvRequest(wanted)).spec, validate(upgrade_settings(flat_settings(wanted), 1))
     assert make_trial_spec(wanted, env).obs.layout.width == 1
     assert make_trial_spec(released, env).obs.layout.width == 320
     assert make_trial_spec(wanted, replace(env, on_device=True)).obs.layout.width == 320

@@ -11,7 +11,7 @@ from longrein_policy.file import from_bytes, to_bytes
 from longrein_training.configure.memory import check_memory
 from longrein_training.configure.trial import make_trial_spec
 from longrein_training.envs.interface import EnvRequest
-from longrein_training.envs.sources import env_source
+from longrein_training.envs.kinds import prepare_env
 from toy_envs import ACTION_SPACES, Awkward, Nested
 from trainers import advance, settings, stored_obs, trainer
 
@@ -155,4 +155,4 @@ def test_only_the_critic_sees_privileged_groups_whatever_the_source(env, public)
 def test_an_impossible_trial_is_refused(text, message):
     wanted = settings(text)
     with pytest.raises(InputError, match=re.escape(message)):
-        check_memory(make_trial_spec(wanted, env_source(EnvRequest(wanted)).spec), 64e9)
+        check_memory(make_trial_spec(wanted, prepare_env(EnvRequest(wanted)).spec), 64e9)

@@ -16,8 +16,8 @@ from longrein_experiments.runs.metrics import MetricFiles
 from longrein_policy.inputs import Input
 from longrein_training.checkpoint import Snapshot
 from longrein_training.envs.gym.vector import GymEnvs
+from longrein_training.envs.kinds import make_env
 from longrein_training.envs.loading import load
-from longrein_training.envs.sources import make_env
 from longrein_training.history import History, to_columns
 from longrein_training.metrics import (
     MAX_METRICS,

@@ -6,8 +6,8 @@ import mujoco
 import numpy as np
 import pytest
 
+from longrein_training.envs.kinds import make_env
 from longrein_training.envs.mujoco.builtin import TASKS
-from longrein_training.envs.sources import make_env
 from trainers import source_of
 
 CHANGED = [

@@ -11,8 +11,8 @@ import pytest
 import curricula
 from longrein import InputError, LongreinError
 from longrein_training.envs import guarded
+from longrein_training.envs.kinds import make_env
 from longrein_training.envs.own_state import OwnState
-from longrein_training.envs.sources import make_env
 from trainers import advance, assert_same_state, restored, saved, source_of, trainer
 
 PPO = "num_envs=2 ppo.rollout=8 ppo.minibatch=16 ppo.epochs=1 network.hidden=4 steps=96"

@@ -16,8 +16,8 @@ import toy_physics
 from longrein_base.errors import InputError
 from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.envs.interface import Acted, EnvRequest
+from longrein_training.envs.kinds import make_env, prepare_env
 from longrein_training.envs.mjx.warp import contact_limits
-from longrein_training.envs.sources import env_source, make_env
 from trainers import advance, assert_same_state, restored, saved, settings, trainer
 
 SLIDE = "env=toy_physics:Slide domain_randomization=toy_physics:vary env_kwargs.wind=2 num_envs=4"
@@ -31,7 +31,7 @@ def given_actions(act_params, obs, actor_state, episode_start, noise):
 
 
 def opened(text, cpus=1):
-    envs = env_source(EnvRequest(settings(text), cpus)).open(0)
+    envs = prepare_env(EnvRequest(settings(text), cpus)).open(0)
     envs.reset()
     return envs
 
@@ -97,7 +97,7 @@ def test_a_run_resumes_bit_for_bit_on_native_physics_and_goes_on_with_another(tm
 def test_the_model_that_the_task_passes_is_the_one_simulated():
     env = make_env("toy_physics:Heavy", {})
     env.reset(seed=0)
-    assert env.task.engine == "native"
+    assert env.task.physics_name == "native"
     assert env.step([1.0])[0][3] == pytest.approx(10 / 4 * 0.005)
 
 
@@ -113,8 +113,8 @@ def test_a_simulation_that_mujoco_resets_as_unstable_has_diverged():
 )
 def test_what_native_physics_cannot_serve_is_named_and_auto_takes_jax(name, need):
     with pytest.raises(InputError, match=re.escape(need)):
-        env_source(EnvRequest(settings(f"env=toy_physics:{name} physics=native")))
-    spec = env_source(EnvRequest(settings(f"env=toy_physics:{name}"))).spec
+        prepare_env(EnvRequest(settings(f"env=toy_physics:{name} physics=native")))
+    spec = prepare_env(EnvRequest(settings(f"env=toy_physics:{name}"))).spec
     assert "physics=jax" in spec.route
     assert need in spec.warnings[0]
 
@@ -129,7 +129,7 @@ def test_what_native_physics_cannot_serve_is_named_and_auto_takes_jax(name, need
     ],
 )
 def test_auto_on_a_cpu(text, physics):
-    assert f"physics={physics}" in env_source(EnvRequest(settings(text))).spec.route
+    assert f"physics={physics}" in prepare_env(EnvRequest(settings(text))).spec.route
 
 
 def test_a_mistyped_impl_is_refused():

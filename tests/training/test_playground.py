@@ -12,7 +12,7 @@ import longrein
 from longrein_base.errors import InputError
 from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.envs.interface import Acted, EnvRequest
-from longrein_training.envs.sources import env_source, make_env
+from longrein_training.envs.kinds import make_env, prepare_env
 from longrein_training.rendering.renderer import VideoRenderer
 from trainers import advance, assert_same_state, restored, saved, settings, trainer
 
@@ -157,4 +157,4 @@ def test_cartpole_learns_and_is_filmed_on_the_cpu():
 )
 def test_a_mistake_is_named(text, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        env_source(EnvRequest(settings(text)))
+        prepare_env(EnvRequest(settings(text)))

@@ -16,7 +16,7 @@ from commands import SHARED
 from longrein_base.errors import InputError
 from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.configure.resolve import resolve
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 
 GO1 = "playground:Go1JoystickFlatTerrain"
 
@@ -62,7 +62,7 @@ def test_a_policy_that_brax_trained_on_a_gpu_walks_on_native_physics(tmp_path, m
     env = make_env(GO1, {})
     policy = longrein.load_policy(tmp_path / "go1.safetensors")
     episode = run_episode(policy, env, 0, 1000)
-    assert (env.task.engine, episode.length) == ("native", 1000)
+    assert (env.task.physics_name, episode.length) == ("native", 1000)
     assert episode.total_reward > 26  # Standing still earns about 19.
 
     joints, action = policy.robot.actuators, np.linspace(-1, 1, 12)

@@ -12,7 +12,7 @@ from longrein import InputError
 from longrein.robots import Go1Walk
 from longrein_training.envs.control_period import step_seconds
 from longrein_training.envs.interface import EnvRequest
-from longrein_training.envs.sources import env_source, make_env
+from longrein_training.envs.kinds import make_env, prepare_env
 from trainers import settings
 
 ARM = """
@@ -47,7 +47,7 @@ def arm(**members):
 
 
 def source(maker):
-    return env_source(EnvRequest(settings("env=mine num_envs=2"), maker=maker))
+    return prepare_env(EnvRequest(settings("env=mine num_envs=2"), maker=maker))
 
 
 def reset_to(angle, ctrl):

@@ -20,10 +20,10 @@ from longrein_training.configure.memory import check_memory
 from longrein_training.configure.trial import make_trial_spec, notes_on
 from longrein_training.engines import open_engine
 from longrein_training.envs.interface import EnvRequest
-from longrein_training.envs.sources import env_source
+from longrein_training.envs.kinds import prepare_env
 from longrein_training.health.rule import OVERFLOW_METRIC
 from longrein_training.history import History, Row, is_row_due
-from longrein_training.identity import Task, changes_between, identify_anew
+from longrein_training.identity import Task, changes_between, identify, identify_anew
 from longrein_training.identity.code import as_imported
 from longrein_training.identity.stored import task_of
 from longrein_training.learning_rate import LearningRate
@@ -53,18 +53,18 @@ class Training:
         if self.settings.engine == "jax":  # Making an MJX environment starts JAX.
             process.prepare_jax(self.settings.resources.learner_threads)
         seed_global_generators(self.seed)
-        source = env_source(request)
-        self.trial = make_trial_spec(self.settings, source.spec, sources)
+        prepared = prepare_env(request, identify)
+        self.trial = make_trial_spec(self.settings, prepared.spec, sources)
         check_memory(self.trial)
         seed_global_generators(self.seed)  # Again, as the first check runs for as many steps as fit its time.
-        self.engine = open_engine(self.trial, source, request)
+        self.engine = open_engine(self.trial, prepared, request)
         self.history, self._lr = History(), LearningRate(self.settings)
         self._metric_names = MetricNames.of_columns([], self.settings.objective)
         self._seconds_before, self._started = 0.0, math.nan
         self._warned: set[str] = set()
         self._is_recording = False  # Whether the engine has made an iteration that the history lacks.
         self._task, self._identify_anew = (
-            as_imported(source.spec.task),
+            as_imported(prepared.spec.task),
             partial(identify_anew, self.settings, request.maker),
         )
         self._stages: list[tuple[int, list[str]]] = []  # After the first: each one's first step, and what had changed.

@@ -27,8 +27,8 @@ from longrein_policy.policy import Policy
 from longrein_training.checkpoint import MANIFEST, Checkpoint
 from longrein_training.configure.resolve import validate
 from longrein_training.envs.importable import check_importable_env
+from longrein_training.envs.kinds import make_env
 from longrein_training.envs.loading import CALLABLE, is_provided
-from longrein_training.envs.sources import make_env
 from longrein_training.rendering.renderer import can_render
 from longrein_training.rendering.simulation import simulation_of
 from longrein_training.settings.schema import Settings

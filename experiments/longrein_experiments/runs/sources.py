@@ -148,8 +148,8 @@ def _describe_env(
 ) -> tuple[tuple[Input, ...], Head, float | None]:
     """While the environment is at hand, its robot goes into `robots`."""
     from longrein_training.envs.control_period import control_period
+    from longrein_training.envs.kinds import make_env
     from longrein_training.envs.robot import robot_of
-    from longrein_training.envs.sources import make_env
     from longrein_training.envs.spaces import head_of, inputs_of
 
     with make_env(name, env_kwargs) as env:

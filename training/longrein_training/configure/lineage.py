@@ -5,7 +5,7 @@ from functools import partial
 
 from longrein_base.errors import LongreinError
 from longrein_training import process
-from longrein_training.envs.mjx import playground
+from longrein_training.envs import playground
 from longrein_training.settings.schema import Settings
 
 

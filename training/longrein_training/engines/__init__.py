@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol, SupportsFloat
 if TYPE_CHECKING:
     from longrein_base.arrays import Array
     from longrein_policy.policy import Policy
-    from longrein_training.envs.interface import EnvRequest, EnvSource
+    from longrein_training.envs.interface import EnvRequest, PreparedEnv
     from longrein_training.health.divergences import Divergences
     from longrein_training.metrics import Totals
     from longrein_training.trial_spec import TrialSpec
@@ -69,5 +69,5 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-def open_engine(trial: "TrialSpec", source: "EnvSource", request: "EnvRequest") -> Engine:
+def open_engine(trial: "TrialSpec", source: "PreparedEnv", request: "EnvRequest") -> Engine:
     return resolve_name(ENGINES[trial.settings.engine].implementation)(trial, source, request)

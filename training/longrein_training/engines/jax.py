@@ -17,7 +17,7 @@ from longrein_training.algorithms import ALGORITHMS
 from longrein_training.devices import Devices
 from longrein_training.engines.compilation import compile_update
 from longrein_training.engines.export import export_actor
-from longrein_training.envs.interface import EnvRequest, EnvSource
+from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.health.divergences import Divergences
 from longrein_training.metrics import Totals
 from longrein_training.rollout.collector import Collector
@@ -29,7 +29,7 @@ from longrein_training.user_code import user_code
 
 
 class JaxEngine:
-    def __init__(self, trial: TrialSpec, source: EnvSource, request: EnvRequest) -> None:
+    def __init__(self, trial: TrialSpec, source: PreparedEnv, request: EnvRequest) -> None:
         settings, spec = trial.settings, ALGORITHMS[trial.settings.algo]
         self._trial, self._seed = trial, settings.seeds[0]
         self._devices, self._blas = Devices(settings), ThreadpoolController().select(user_api="blas")

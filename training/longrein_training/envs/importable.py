@@ -9,7 +9,7 @@ import gymnasium
 
 from longrein_base.errors import InputError
 from longrein_training.envs.loading import module_name
-from longrein_training.envs.mjx.playground import PREFIX
+from longrein_training.envs.playground import PREFIX
 
 _NOT_REGISTERED = 3
 _LOOK_UP = f"""

@@ -119,6 +119,6 @@ class EnvRequest:
 
 
 @dataclass(frozen=True)
-class EnvSource:
+class PreparedEnv:
     spec: EnvSpec
     open: Callable[[int], Envs]  # Takes the trial's seed.

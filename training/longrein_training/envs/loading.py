@@ -16,9 +16,9 @@ from gymnasium.envs.registration import load_env_creator
 
 from longrein_base.errors import InputError, did_you_mean, missing_extra
 from longrein_training import process
+from longrein_training.envs import playground
 from longrein_training.envs.interface import EnvMaker
-from longrein_training.envs.mjx import playground
-from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.health.rule import instability
 from longrein_training.user_code import user_code
 

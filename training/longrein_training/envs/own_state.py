@@ -30,8 +30,8 @@ import numpy as np
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
 from longrein_training.envs import plain_data
-from longrein_training.envs.mujoco.task import MujocoTask
 from longrein_training.envs.plain_data import GENERATORS, SCALARS, Codec, Json, NotPlainError, is_own, is_record
+from longrein_training.envs.tasks.task import MujocoTask
 
 _MISSING = object()
 _NO_STATE = {"spec", "_cached_spec", "_saved_kwargs", "mujoco_renderer"}  # Gymnasium's records, and its window.

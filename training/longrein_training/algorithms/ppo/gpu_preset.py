@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from longrein_training.envs.mjx.playground import tuned_ppo_config
+from longrein_training.envs.playground import tuned_ppo_config
 
 # Brax's own defaults, for what a task's config leaves out.
 _DEFAULTS = {"clipping_epsilon": 0.3, "gae_lambda": 0.95, "max_grad_norm": 1e9}

@@ -11,7 +11,7 @@ from longrein_training.engines.rllib.envs import FlatEnv, module_spaces
 from longrein_training.engines.rllib.options import MAPPED, passed_options, value_of
 from longrein_training.engines.rllib.runner import Runner
 from longrein_training.envs.interface import EnvMaker
-from longrein_training.envs.sources import make_env
+from longrein_training.envs.kinds import make_env
 from longrein_training.trial_spec import TrialSpec
 
 _ACTIVATIONS = {"gelu": "GELU", "leaky_relu": "LeakyReLU"}  # RLlib takes the others by our names.

@@ -19,7 +19,7 @@ from longrein_training.engines.rllib.export import module_policy
 from longrein_training.engines.rllib.fragments import healthy_part
 from longrein_training.engines.rllib.learner import on_learners
 from longrein_training.engines.rllib.runner import Runner, Sampled, SampleRequest
-from longrein_training.envs.interface import EnvRequest, EnvSource
+from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.health import watchdog
 from longrein_training.health.blow_ups import BlowUps
 from longrein_training.health.divergences import Divergences
@@ -34,7 +34,7 @@ _RUNNER_PATIENCE_SECONDS = 300
 
 
 class RllibEngine:
-    def __init__(self, trial: TrialSpec, source: EnvSource, request: EnvRequest) -> None:
+    def __init__(self, trial: TrialSpec, source: PreparedEnv, request: EnvRequest) -> None:
         self.trial, self.settings, self._seed = trial, trial.settings, trial.settings.seeds[0]
         self.algorithm = ALGORITHMS[self.settings.algo](trial)
         self.config = make_config(trial, self.algorithm, request.maker)

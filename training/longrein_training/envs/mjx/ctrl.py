@@ -32,7 +32,7 @@ class _Stop:
 def ctrl_function(task: MjxTask, state_shapes: Any) -> Callable[[Array, int], Array]:
     """It takes an action and a seed. The state is drawn at random, which exposes a `ctrl` that depends on it."""
     derived = task.physics.derived if task.physics else ()
-    step = replace(task, physics=Physics(_Stop(), task.env.mj_model, derived, Usage())).on_engine(task.env.step)
+    step = replace(task, physics=Physics(_Stop(), task.env.mj_model, derived, Usage())).with_physics(task.env.step)
 
     @jax.jit
     def until_physics(state: Any, action: jax.Array) -> jax.Array:

@@ -21,7 +21,7 @@ from longrein_training.envs.mjx.slim_data import OVERFLOW, STATE_FIELDS, Fields,
 _WARP_LIMITS = ("naconmax", "naccdmax", "njmax")
 
 
-class Engine(Protocol):
+class Simulator(Protocol):
     def advance(self, data: Fields, model_changes: Fields, substeps: int) -> Fields:
         """One simulation's fields after so many substeps, from its state alone. With none, after a `forward`."""
 
@@ -30,7 +30,7 @@ class Engine(Protocol):
 class Physics:
     """What the task's calls go to."""
 
-    engine: Engine
+    simulator: Simulator
     model: mujoco.MjModel
     derived: tuple[str, ...]  # The fields that the task gets beside the state.
     usage: Usage
@@ -55,7 +55,7 @@ class Physics:
         for name in (*STATE_FIELDS, OVERFLOW) if isinstance(data, SlimData) else STATE_FIELDS:
             fields[name] = jnp.asarray(getattr(data, name), fields[name].dtype).reshape(fields[name].shape)
         changes = _changes(model, self.model) | _changes(model.opt, self.model.opt, "opt.")
-        return SlimData(fields | self.engine.advance(fields, changes, substeps), self.usage)
+        return SlimData(fields | self.simulator.advance(fields, changes, substeps), self.usage)
 
     def _initial_fields(self) -> Fields:
         data = mujoco.MjData(self.model)

@@ -16,7 +16,7 @@ from mujoco.batch import MODEL_FIELDS, Batch, SimulationError
 from longrein_base.arrays import Array
 from longrein_training import process
 from longrein_training.envs.mjx.slim_data import OVERFLOW, STATE_FIELDS, Fields, UnsupportedError
-from longrein_training.envs.mujoco.simulations import INSTABILITIES
+from longrein_training.envs.tasks.simulations import INSTABILITIES
 from longrein_training.health.rule import instability
 
 Sizes = Mapping[str, int]  # Of the fields that lie side by side in a row.
@@ -24,7 +24,7 @@ Sizes = Mapping[str, int]  # Of the fields that lie side by side in a row.
 _KEPT_BY_MJX = ("body_invweight0", "dof_invweight0", "tendon_invweight0", "tendon_length0", "eq_data", "actuator_acc0")
 
 
-class NativeEngine:
+class NativeSimulator:
     """It keeps nothing between calls: the whole state comes with each, so a checkpoint needs only the task's."""
 
     def __init__(self, model: mujoco.MjModel, threads: int) -> None:

@@ -36,7 +36,7 @@ def repeated(step: Callable[..., Any], times: int, state: Any, action: Any) -> A
 @lru_cache(1)
 def _compiled(task: MjxTask) -> tuple[Any, Any]:
     """`reset` and `step`, each of which gives the state and whether it is unstable."""
-    reset, step = map(task.on_engine, (task.env.reset, task.env.step))
+    reset, step = map(task.with_physics, (task.env.reset, task.env.step))
 
     def checked(function: Callable[..., Any], *arguments: Any) -> tuple[Any, jax.Array]:
         state = jax.tree.map(jnp.asarray, function(*arguments))

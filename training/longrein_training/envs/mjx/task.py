@@ -13,10 +13,10 @@ from mujoco import mjx
 
 from longrein_base.errors import InputError
 from longrein_training.devices import full_precision
-from longrein_training.envs.mjx.interception import Engine, Physics, intercepted
-from longrein_training.envs.mjx.native import NativeEngine
-from longrein_training.envs.mjx.playground import Randomizer, batched
+from longrein_training.envs.mjx.interception import Physics, Simulator, intercepted
+from longrein_training.envs.mjx.native import NativeSimulator
 from longrein_training.envs.mjx.slim_data import DERIVED_FIELDS, Fields, UnsupportedError, Usage
+from longrein_training.envs.playground import Randomizer, batched
 from longrein_training.user_code import user_code
 
 _EPISODE_STEPS = 1000  # Where the config has no `episode_length`.
@@ -38,11 +38,11 @@ class MjxTask:
     env: Any  # A mujoco_playground.MjxEnv
     action_repeat: int
     max_steps: int  # In actions.
-    engine: str = "jax"
+    physics_name: str = "jax"
     physics: Physics | None = None  # What serves the task's calls, unless MJX's own does.
     warnings: tuple[str, ...] = ()
 
-    def on_engine(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def with_physics(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For JAX to trace. `function` is the task's `reset` or `step`, or a batched form of it."""
 
         def call(*arguments: Any) -> Any:
@@ -53,8 +53,8 @@ class MjxTask:
 
     def close(self) -> None:
         """End the engine's threads. JAX's caches would keep them for as long as the process lives."""
-        if self.physics and isinstance(self.physics.engine, NativeEngine):
-            self.physics.engine.close()
+        if self.physics and isinstance(self.physics.simulator, NativeSimulator):
+            self.physics.simulator.close()
 
 
 @lru_cache(1)  # Evaluation asks for the same one again and again.
@@ -63,25 +63,25 @@ def task_of(env: Any, name: str, request: PhysicsRequest) -> MjxTask:
     repeat = config.get("action_repeat", 1)
     task = MjxTask(env, repeat, -(-config.get("episode_length", _EPISODE_STEPS) // repeat))
     has_jax_model = env.mjx_model.impl == mjx.Impl.JAX
-    engine = _fastest_engine(env.mj_model, request, has_jax_model) if request.name == "auto" else request.name
-    if engine == "jax":
+    physics = _fastest_physics(env.mj_model, request, has_jax_model) if request.name == "auto" else request.name
+    if physics == "jax":
         if not has_jax_model:
             raise InputError(
                 f"physics=jax needs a model with impl=jax, and {name} has impl={env.mjx_model.impl.value}."
             )
         return task
     if request.devices > 1:
-        raise InputError(f"physics={engine} uses one device. Lower 'resources.gpus', or use physics=jax.")
+        raise InputError(f"physics={physics} uses one device. Lower 'resources.gpus', or use physics=jax.")
     try:
-        with user_code(f"Running {name} on physics={engine}"):
-            return _with_engine(task, engine, request)
+        with user_code(f"Running {name} on physics={physics}"):
+            return _with_simulator(task, physics, request)
     except InputError as error:
         if request.name != "auto" or not has_jax_model:
             raise
-        return replace(task, warnings=(f"physics=auto takes jax, not {engine}. {str(error).splitlines()[-1]}",))
+        return replace(task, warnings=(f"physics=auto takes jax, not {physics}. {str(error).splitlines()[-1]}",))
 
 
-def _fastest_engine(model: mujoco.MjModel, request: PhysicsRequest, has_jax_model: bool) -> str:
+def _fastest_physics(model: mujoco.MjModel, request: PhysicsRequest, has_jax_model: bool) -> str:
     if request.devices > 1 or not model.nv:
         return "jax"
     if jax.default_backend() != "cpu":
@@ -92,19 +92,19 @@ def _fastest_engine(model: mujoco.MjModel, request: PhysicsRequest, has_jax_mode
     return "native" if has_contacts or model.nv > _MOST_JAX_DOFS or not has_jax_model else "jax"
 
 
-def _with_engine(task: MjxTask, name: str, request: PhysicsRequest) -> MjxTask:
+def _with_simulator(task: MjxTask, name: str, request: PhysicsRequest) -> MjxTask:
     model = task.env.mj_model
-    engine: Engine = NativeEngine(model, request.threads) if name == "native" else _NoEngine()
-    usage = _trace(replace(task, physics=Physics(engine, model, DERIVED_FIELDS, Usage())), request.randomizer)
+    simulator: Simulator = NativeSimulator(model, request.threads) if name == "native" else _NoSimulator()
+    usage = _trace(replace(task, physics=Physics(simulator, model, DERIVED_FIELDS, Usage())), request.randomizer)
     if name == "warp":
-        from longrein_training.envs.mjx.warp import WarpEngine, limits_for_one
+        from longrein_training.envs.mjx.warp import WarpSimulator, limits_for_one
 
-        engine = WarpEngine(model, (request.warp_limits or limits_for_one)(usage.limits))
+        simulator = WarpSimulator(model, (request.warp_limits or limits_for_one)(usage.limits))
     derived = tuple(field for field in DERIVED_FIELDS if field in usage.fields)
-    return replace(task, engine=name, physics=Physics(engine, model, derived, usage))
+    return replace(task, physics_name=name, physics=Physics(simulator, model, derived, usage))
 
 
-class _NoEngine:
+class _NoSimulator:
     """Warp's can be made only once the task's contact limits are known."""
 
     def advance(self, data: Fields, model_changes: Fields, substeps: int) -> Fields:
@@ -123,7 +123,7 @@ def _trace(task: MjxTask, randomizer: Randomizer | None) -> Usage:
         return first, step(first, jnp.zeros((*keys.shape[:-1], task.env.action_size)))
 
     assert task.physics
-    first, second = jax.eval_shape(task.on_engine(first_states))
+    first, second = jax.eval_shape(task.with_physics(first_states))
     if isinstance(second.data, mjx.Data) or not task.physics.usage.has_stepped:
         raise UnsupportedError("does not step its data by mjx.step or mujoco_playground.step")
     if isinstance(first.data, mjx.Data):

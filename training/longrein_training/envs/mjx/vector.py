@@ -12,10 +12,10 @@ from longrein_base.arrays import Array
 from longrein_policy.inputs import Input
 from longrein_training.devices import Devices
 from longrein_training.envs.interface import Act, ActorState, RawRollout, Unrolled
-from longrein_training.envs.mjx.playground import Randomizer, batched
 from longrein_training.envs.mjx.single import repeated
 from longrein_training.envs.mjx.states import fits, from_named, is_key, is_unstable, named, without_weak_types
 from longrein_training.envs.mjx.task import MjxTask
+from longrein_training.envs.playground import Randomizer, batched
 from longrein_training.health.rule import OVERFLOW_METRIC, UNSTABLE, DivergedEpisode
 from longrein_training.metrics import Total, Totals, add_totals, success_in
 from longrein_training.streams import Stream, stream
@@ -44,7 +44,7 @@ class MjxEnvs:
         devices: Devices,
     ) -> None:
         self._task, self._inputs, self._count, self._seed, self._devices = task, inputs, count, seed, devices
-        reset, self._step = map(task.on_engine, batched(task.env, randomizer, self._keys(Stream.MODELS)))
+        reset, self._step = map(task.with_physics, batched(task.env, randomizer, self._keys(Stream.MODELS)))
         self._reset_some = lambda keys, ids=None: without_weak_types(reset(keys, ids))
         self._reset = jax.jit(lambda keys: devices.shard(self._reset_some(keys)))
         self._compiled = cache(lambda act, renews: jax.jit(partial(self._unroll, act, renews)))
@@ -138,7 +138,7 @@ class MjxEnvs:
 
     def _scalar_metrics(self, states: Any) -> dict[str, jax.Array]:
         """Those of `state.metrics` that are one number for each simulation."""
-        overflow = {OVERFLOW_METRIC: states.data.overflow} if self._task.engine == "warp" else {}
+        overflow = {OVERFLOW_METRIC: states.data.overflow} if self._task.physics_name == "warp" else {}
         return {
             jax.tree_util.keystr(path, simple=True, separator="/"): leaf.reshape(self._count).astype(jnp.float32)
             for path, leaf in jax.tree.leaves_with_path({**states.metrics, **overflow})

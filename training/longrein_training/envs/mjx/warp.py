@@ -36,7 +36,7 @@ def limits_for_one(asked: Mapping[str, int]) -> dict[str, int]:
     return contact_limits(asked, USUAL_NUM_ENVS, 1, most=_CONTACTS_ALONE)
 
 
-class WarpEngine:
+class WarpSimulator:
     def __init__(self, model: mujoco.MjModel, limits: Mapping[str, int]) -> None:
         process.quiet_warp()
         self._model = _with_wide_masks(put_model(model, impl="warp")).tree_replace({"opt._impl.warn_overflow": 0})

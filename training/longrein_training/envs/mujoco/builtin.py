@@ -10,7 +10,7 @@ import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_training.envs.mujoco.lean_physics import with_listed_contacts
-from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.envs.tasks.task import MujocoTask
 
 
 def _inside(values: Array, limits: tuple[float, float]) -> Array:

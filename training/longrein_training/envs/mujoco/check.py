@@ -10,7 +10,7 @@ import mujoco
 from gymnasium.spaces import Box
 
 from longrein_base.errors import InputError
-from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.envs.tasks.task import MujocoTask
 
 _HOOKS = {
     name: list(inspect.signature(hook).parameters)

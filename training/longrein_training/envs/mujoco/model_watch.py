@@ -8,7 +8,7 @@ from mujoco.batch import MODEL_FIELDS
 
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
-from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.envs.tasks.task import MujocoTask
 
 _OPTIONS = sorted(name for name in MODEL_FIELDS if name.startswith("opt."))
 _ALIGNMENT = 64  # Of the arrays in a model's buffer.

@@ -7,7 +7,7 @@ import numpy as np
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError, did_you_mean
 from longrein_policy.inputs import Input
-from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.envs.tasks.task import MujocoTask
 
 
 def half_widths(task: MujocoTask, inputs: Sequence[Input]) -> dict[Input, Array]:

@@ -10,10 +10,10 @@ import numpy as np
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
 from longrein_training.envs.mujoco.noise import check_noise, half_widths
-from longrein_training.envs.mujoco.simulations import Simulations
-from longrein_training.envs.mujoco.task import MujocoTask
 from longrein_training.envs.own_state import OwnState
 from longrein_training.envs.spaces import arrays_of
+from longrein_training.envs.tasks.simulations import Simulations
+from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.health.rule import instability
 from longrein_training.user_code import user_code
 

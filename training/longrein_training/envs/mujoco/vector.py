@@ -9,9 +9,9 @@ from longrein_policy.inputs import Input
 from longrein_training import process
 from longrein_training.envs.interface import Step
 from longrein_training.envs.mujoco.noise import half_widths
-from longrein_training.envs.mujoco.simulations import Simulations
-from longrein_training.envs.mujoco.task import MujocoTask
 from longrein_training.envs.own_state import OwnState
+from longrein_training.envs.tasks.simulations import Simulations
+from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.health.rule import DivergedEpisode, is_finite, may_skip, not_finite, raised
 from longrein_training.metrics import MetricLog, Totals, success_in, totals_of
 from longrein_training.streams import Stream, stream

@@ -12,7 +12,7 @@ from typing import Any
 
 from longrein_base.errors import InputError, did_you_mean, missing_extra
 from longrein_training import process
-from longrein_training.envs.mjx.menagerie import robots_on_demand
+from longrein_training.envs.menagerie import robots_on_demand
 from longrein_training.user_code import user_code
 
 PREFIX = "playground:"

@@ -15,9 +15,9 @@ from mujoco.batch import Batch, SimulationError
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError, did_you_mean
 from longrein_training.envs.mujoco.check import check_task
-from longrein_training.envs.mujoco.delay_lines import DelayLines
 from longrein_training.envs.mujoco.model_watch import ModelWatch
-from longrein_training.envs.mujoco.task import MujocoTask
+from longrein_training.envs.tasks.delay_lines import DelayLines
+from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.health.rule import UNSTABLE, instability
 from longrein_training.metrics import REWARD_PREFIX
 

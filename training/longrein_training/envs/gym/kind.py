@@ -15,10 +15,10 @@ from longrein_training.envs.gym.normalizers import refuse_normalizers
 from longrein_training.envs.gym.replayable import keeps_own_state
 from longrein_training.envs.gym.vector import GymEnvs
 from longrein_training.envs.importable import is_importable
-from longrein_training.envs.interface import EnvRequest, EnvSource
+from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.envs.loading import Env, load, wrappers_of
 from longrein_training.envs.mujoco import builtin
-from longrein_training.envs.mujoco import source as mujoco_source
+from longrein_training.envs.mujoco import kind as mujoco_kind
 from longrein_training.envs.own_state import OwnState
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
@@ -36,7 +36,7 @@ def single(made: Env, name: str) -> Env:
     return made
 
 
-def batched(made: Env, request: EnvRequest) -> EnvSource:
+def batched(made: Env, request: EnvRequest) -> PreparedEnv:
     """Gymnasium's own MuJoCo tasks go on to batched MuJoCo."""
     settings = request.settings
     name, env_kwargs = settings.env, settings.env_kwargs
@@ -55,7 +55,7 @@ def batched(made: Env, request: EnvRequest) -> EnvSource:
         is_builtin = name in builtin.TASKS and not request.maker
         unsupported = builtin.unsupported_arguments(made, env_kwargs) if is_builtin else []
         if is_builtin and not unsupported:
-            return mujoco_source.batched(builtin.builtin_task(name, made, env_kwargs), request)
+            return mujoco_kind.batched(builtin.builtin_task(name, made, env_kwargs), request)
         spec = replace(spec, robot=robot_of(lambda: made))
     own.revert(classes=False)  # It may share objects with later environments, such as a dict in `env_kwargs`.
 
@@ -72,7 +72,7 @@ def batched(made: Env, request: EnvRequest) -> EnvSource:
     spec = replace(
         spec, route=route, warnings=tuple(warnings), has_time_limit=has_time_limit, uses_global_generators=draws
     )
-    return EnvSource(spec, lambda seed: GymEnvs(make, spec.inputs, count, seed, processes, skip_errors, draws))
+    return PreparedEnv(spec, lambda seed: GymEnvs(make, spec.inputs, count, seed, processes, skip_errors, draws))
 
 
 @contextmanager

@@ -5,16 +5,16 @@ from functools import partial
 
 from longrein_training import process
 from longrein_training.envs.global_draws import may_draw
-from longrein_training.envs.interface import EnvRequest, EnvSource
+from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.envs.loading import Env, load
 from longrein_training.envs.mujoco.noise import half_widths
-from longrein_training.envs.mujoco.simulations import Simulations
 from longrein_training.envs.mujoco.single import TaskEnv
-from longrein_training.envs.mujoco.task import MujocoTask
 from longrein_training.envs.mujoco.vector import MujocoEnvs
 from longrein_training.envs.own_state import OwnState, twin_of
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
+from longrein_training.envs.tasks.simulations import Simulations
+from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.user_code import user_code
 
 
@@ -26,7 +26,7 @@ def single(task: MujocoTask, name: str) -> Env:
     return TaskEnv(task)
 
 
-def batched(task: MujocoTask, request: EnvRequest) -> EnvSource:
+def batched(task: MujocoTask, request: EnvRequest) -> PreparedEnv:
     settings, generators = request.settings, process.global_generators_state()
     own = OwnState(task)
     with user_code(f"Running {type(task).__name__}"), own.reverted_afterwards(), process.global_generators_kept():
@@ -46,4 +46,4 @@ def batched(task: MujocoTask, request: EnvRequest) -> EnvSource:
     noisy = tuple(half_widths(task, inputs)) if settings.engine == "jax" else ()  # A TaskEnv adds it in place.
     spec = replace(spec, robot=robot, inputs=inputs, noisy=noisy, warnings=warnings, uses_global_generators=draws)
     twin = twin_of(partial(load, settings.env, settings.env_kwargs, maker=request.maker))
-    return EnvSource(spec, lambda seed: MujocoEnvs(task, spec.inputs, count, seed, threads, skip_errors, twin))
+    return PreparedEnv(spec, lambda seed: MujocoEnvs(task, spec.inputs, count, seed, threads, skip_errors, twin))

@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from longrein_training.envs.interface import EnvRequest, EnvSource
+from longrein_training.envs import playground
+from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.envs.loading import Env, load_function
-from longrein_training.envs.mjx import playground
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
 from longrein_training.settings.schema import Settings
@@ -32,7 +32,7 @@ def single(made: object, name: str, physics: str = "auto") -> Env:
     return _single(task_of(made, name, PhysicsRequest(physics)), name)
 
 
-def batched(made: object, request: EnvRequest) -> EnvSource:
+def batched(made: object, request: EnvRequest) -> PreparedEnv:
     from longrein_training.devices import Devices
     from longrein_training.envs.mjx.task import PhysicsRequest, task_of
     from longrein_training.envs.mjx.vector import MjxEnvs
@@ -46,11 +46,11 @@ def batched(made: object, request: EnvRequest) -> EnvSource:
     task = task_of(
         made, settings.env, PhysicsRequest(settings.asked_physics, request.cpus, devices.count, randomizer, limits)
     )
-    route = _ROUTES[task.engine].format(f"{request.cpus} thread{'s' * (request.cpus > 1)}")
+    route = _ROUTES[task.physics_name].format(f"{request.cpus} thread{'s' * (request.cpus > 1)}")
     one = _single(task, settings.env)
-    spec = spec_of(one, f"{route} (physics={task.engine})", settings)
+    spec = spec_of(one, f"{route} (physics={task.physics_name})", settings)
     spec = replace(spec, robot=robot_of(lambda: one), on_device=True, warnings=spec.warnings + task.warnings)
-    return EnvSource(spec, lambda seed: MjxEnvs(task, spec.inputs, settings.num_envs, seed, randomizer, devices))
+    return PreparedEnv(spec, lambda seed: MjxEnvs(task, spec.inputs, settings.num_envs, seed, randomizer, devices))
 
 
 def _single(task: "MjxTask", name: str) -> Env:

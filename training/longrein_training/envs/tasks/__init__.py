@@ -1,0 +1,1 @@
+"""What the author of a robot task works with: `MujocoTask`, and the `Simulations` that its hooks are given."""
