@@ -17,6 +17,7 @@ from longrein_training.configure.changes import check_changeable
 from longrein_training.configure.keys import dotted, flat_settings
 from longrein_training.configure.resolve import validate
 from longrein_training.configure.trial import describe_init_from
+from longrein_training.engines import ENGINES
 from longrein_training.envs.guarded import replay
 from longrein_training.envs.interface import EnvMaker, EnvRequest
 from longrein_training.envs.kinds import make_env
@@ -25,8 +26,6 @@ from longrein_training.health.rule import DivergedEpisode
 from longrein_training.migrations import Flat
 from longrein_training.settings.schema import MAX_AUTO_CPUS, Settings
 from longrein_training.trainer import Training
-
-_NO_RLLIB_ACTORS = {"rllib.num_env_runners": 0, "rllib.num_learners": 0, "resources.gpus": "auto"}
 
 
 class Trainer:
@@ -47,7 +46,7 @@ class Trainer:
         *,
         overrides: Mapping[str, Any] | None = None,
     ) -> None:
-        """`experiment` is a dict of settings or an experiment file. `env` may also be a class or a function."""
+        """Open a trial from a dict of settings or an experiment file. `env` may also be a class or a function."""
         env = {**(experiment if isinstance(experiment, Mapping) else {}), **(overrides or {})}.get("env")
         maker = env if callable(env) else None
         given = read_given(
@@ -94,21 +93,21 @@ class Trainer:
 
     @property
     def steps(self) -> int:
-        """Environment steps so far."""
+        """Count the environment steps so far."""
         return self._trainer.steps
 
     @property
     def done(self) -> bool:
-        """Whether the setting `steps` has been reached."""
+        """Tell whether the setting `steps` has been reached."""
         return self._trainer.done
 
     @property
     def first_diverged(self) -> DivergedEpisode | None:
-        """The trial's first episode that diverged: its `cause`, `length`, `actions`, and `seed` or `state`."""
+        """Give the first episode that diverged, with its `cause`, `length`, `actions`, and `seed` or `state`."""
         return self._trainer.engine.divergences.first
 
     def replay_diverged(self) -> Iterator[tuple[Env, Any]]:
-        """Play that episode in a new environment. Gives it and its observation, at the start and after each step."""
+        """Replay `first_diverged` in a new environment. Yield that and its observation at the start and each step."""
         if not (episode := self.first_diverged):
             raise InputError("No episode of this trial has diverged.")
         settings = self._trainer.settings
@@ -116,7 +115,7 @@ class Trainer:
             yield from replay(env, episode)
 
     def step(self) -> dict[str, float]:
-        """Collect one rollout and learn from it. Gives `steps` and the iteration's metrics."""
+        """Collect one rollout and learn from it. Give `steps` and the iteration's metrics."""
         self._check_open()
         if self.done and self._trainer.settings.lr_schedule == "linear" and not self._told_of_end:
             self._told_of_end = True
@@ -127,7 +126,7 @@ class Trainer:
         return row | dict.fromkeys(sorted(self._columns - row.keys()), math.nan)
 
     def policy(self) -> Policy:
-        """The deterministic policy as it is now."""
+        """Give the deterministic policy as it is now."""
         return self._trainer.policy()
 
     def save(self, path: Pathlike) -> None:
@@ -148,15 +147,11 @@ class Trainer:
         self.close()
 
     def _open(self, settings: Settings, sources: Mapping[str, Policy], maker: EnvMaker | None) -> None:
-        if settings.engine == "rllib":
-            settings = validate(flat_settings(settings) | _NO_RLLIB_ACTORS)
-        cpus = settings.resources.cpus
-        request = EnvRequest(
-            settings,
-            min(process.usable_cpus(), MAX_AUTO_CPUS) if cpus == "auto" else min(process.usable_cpus(), cpus),
-            maker,
-            subprocesses=cpus != "auto",
-        )
+        if in_one_process := ENGINES[settings.engine].in_one_process:
+            settings = validate({**flat_settings(settings), **in_one_process})
+        asked_cpus = settings.resources.cpus
+        cpus = min(process.usable_cpus(), MAX_AUTO_CPUS if asked_cpus == "auto" else asked_cpus)
+        request = EnvRequest(settings, cpus, maker, subprocesses=asked_cpus != "auto")
         self._columns: set[str] = set()
         self._maker = maker
         with process.paused_gc(), process.global_generators_kept():

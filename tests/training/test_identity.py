@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import longrein
-from longrein_training.identity import changes_between, identify_anew
+from longrein_training.identity import changes_between, identify_anew, identify_arguments
 from longrein_training.identity.model import model_values
 from trainers import opened, settings
 
@@ -181,6 +181,69 @@ def test_of_a_script_only_what_its_environment_uses_counts(tmp_path):
     first, *others = map(json.loads, lines)
     named = [[], ["the code of distance"], ["the code of distance"], ["the code of Match.reward"]]
     assert [changes_between(first, other, dict) for other in others] == named
+
+
+def task_of_script(tmp_path, source, **variables):
+    """Identify the ENV of a script that runs in this process."""
+    file = tmp_path / f"script{len(list(tmp_path.iterdir()))}.py"
+    file.write_text(f"import argparse, dataclasses, functools, numpy as np\nfrom toy_envs import Toy\n{source}")
+    names = {"__name__": "__main__", **variables}
+    exec(compile(file.read_text(), str(file), "exec"), names)
+    return identify_anew(settings("env=X"), names["ENV"])
+
+
+READS = "\nclass ENV(Toy):\n    def reward(self, action):\n        "
+TAKES = "class Goal(Toy):\n    def __init__(self, goal):\n        super().__init__()\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"GOAL = np.array([0.5]){READS}return GOAL[0]",
+        f"{READS}return self.goal[0]\n    goal = [0.5]",
+        f"WEIGHTS = dict(goal=0.5){READS}terms = dict()\n        terms[0] = WEIGHTS['goal']",
+        f"GOAL = 0.5{READS}pass\n    def paid(self, goal=GOAL): return goal",
+        f"CONFIG = dataclasses.make_dataclass('Config', ['goal'])(0.5){READS}return CONFIG.goal",
+        f"TERMS = dict(goal=lambda action: action - 0.5){READS}return TERMS",
+        f"def goal(action): return action - 0.5\nTERMS = [goal]{READS}return TERMS",
+        f"{TAKES}args = argparse.Namespace(goal=0.5)\nENV = lambda: Goal(args.goal)",
+        f"{TAKES}ENV = lambda: Goal('0.5')",
+        f"{TAKES}ENV = functools.partial(Goal, goal=np.array([0.5]))",
+    ],
+    ids=range(10),
+)
+def test_a_script_changes_its_task_through_any_data_that_the_environment_reads(tmp_path, source):
+    first, same, other = (task_of_script(tmp_path, text) for text in (source, source, source.replace("0.5", "0.7")))
+    assert same == first
+    assert changes_between(first, other, dict)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"{TAKES}args = argparse.Namespace(goal=1, steps=0.5)\nENV = lambda: Goal(args.goal)",
+        f"SEEN = [0.5]{READS}SEEN.append(action)",
+        f"COUNTS = np.array([0.5]){READS}COUNTS[0] += 1",
+        f"{READS}self.best['reward'] = action\n    best = dict(reward=0.5)",
+        f"API_KEY = 'key-0.5'{READS}return len(API_KEY)",
+    ],
+    ids=range(5),
+)
+def test_a_scripts_other_options_state_and_secrets_are_no_part_of_its_task(tmp_path, source):
+    assert task_of_script(tmp_path, source) == task_of_script(tmp_path, source.replace("0.5", "0.7"))
+
+
+def test_a_log_that_the_environment_is_handed_is_no_part_of_its_task(tmp_path):
+    source, log = f"{TAKES}ENV = lambda: Goal(LOG)", []
+    before = task_of_script(tmp_path, source, LOG=log)
+    log.append(1)
+    assert task_of_script(tmp_path, source, LOG=log) == before
+
+
+def test_a_rotated_key_is_no_change_to_the_task():
+    old = identify_arguments({"api_key": "old-key", "goal": 1})
+    assert identify_arguments({"api_key": "new-key", "goal": 1}) == old
+    assert identify_arguments({"api_key": "old-key", "goal": 2}) != old
 
 
 MATCH = """

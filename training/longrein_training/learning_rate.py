@@ -13,7 +13,9 @@ _FAR_ABOVE, _FOR_ITERATIONS = 8, 20
 
 
 class LearningRate:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, can_adapt: bool = True) -> None:
+        """`can_adapt` tells whether a warning may advise the adaptive schedule."""
+        self._can_adapt = can_adapt
         self._settings, self._target_kl = settings, settings.algorithm.kl_target
         self._adapted = settings.lr
         self._high_kls: list[float] = []
@@ -26,7 +28,7 @@ class LearningRate:
         return self._settings.lr
 
     def observe(self, metrics: Mapping[str, float]) -> None:
-        """After each iteration."""
+        """Take in an iteration's KL divergence, and move the adaptive rate toward its target."""
         if self._target_kl is None or "kl" not in metrics:
             return
         kl, lr = metrics["kl"], self._settings.lr
@@ -38,13 +40,14 @@ class LearningRate:
 
     @property
     def warning(self) -> str | None:
+        """Give a warning if the KL divergence has long been far above its target."""
         if len(self._high_kls) < _FOR_ITERATIONS:
             return None
         algo = self._settings.algo
         if self._settings.lr_schedule == "adaptive":
             remedy = f"Lower '{algo}.epochs'"
         else:
-            remedy = "Set lr_schedule=adaptive, or lower 'lr'" if self._settings.engine == "jax" else "Lower 'lr'"
+            remedy = "Set lr_schedule=adaptive, or lower 'lr'" if self._can_adapt else "Lower 'lr'"
         return (
             f"the KL divergence of {_FOR_ITERATIONS} updates in a row was about {np.median(self._high_kls):.2g}, far "
             f"above the {self._target_kl:g} of '{algo}.target_kl'. Such steps can end exploration early. {remedy}."
@@ -56,6 +59,6 @@ class LearningRate:
         return {"lr/first": np.array(self._settings.lr), "lr/adapted": np.array(self._adapted)}
 
     def restore(self, saved: Mapping[str, Array]) -> None:
-        """A resume that gives another `lr` starts from that."""
+        """Go on with the adapted rate, unless the resume gives another `lr`."""
         goes_on = "lr/first" in saved and saved["lr/first"] == self._settings.lr
         self._adapted = float(saved["lr/adapted"]) if goes_on else self._settings.lr

@@ -34,17 +34,22 @@ Totals = dict[str, Total]
 
 
 def column_of(metric: str) -> str:
-    """Reward terms, which Playground's tasks name as a MujocoTask's are named, have columns of their own."""
+    """Name the column of an environment's metric. Reward terms keep their own prefix."""
     return metric if metric.startswith(REWARD_PREFIX) else ENV_PREFIX + metric
 
 
 def total_of(values: Array) -> Total:
-    """NaN and infinity count as not reported."""
+    """Sum the values. NaN and infinity count as not reported."""
     total = float(values.sum())
     if math.isfinite(total):
         return Total(total, values.size)
     finite = values[np.isfinite(values)]
     return Total(float(finite.sum()), finite.size)
+
+
+def as_totals(values: Mapping[str, float]) -> Totals:
+    """Count each value as one sample. NaN stands for a metric that is missing, such as a loss in SAC's warm-up."""
+    return {name: Total(0, 0) if math.isnan(value) else Total(value, 1) for name, value in values.items()}
 
 
 def add_totals(*parts: Mapping[str, Total]) -> Totals:
@@ -65,14 +70,14 @@ def success_in(metrics: Mapping[str, Value]) -> Value | None:
 
 
 def episode_success(last_info: object) -> float:
-    """NaN if the `info` of an episode's last step does not tell."""
+    """Read an episode's success from the `info` of its last step, or give NaN if that does not tell."""
     if not isinstance(last_info, Mapping):
         return math.nan
     return _number(success_in({key: value for key, value in last_info.items() if not math.isnan(_number(value))}))
 
 
 def _number(value: object) -> float:
-    """NaN for anything but one number, which may be in an array or a tensor."""
+    """Give the one number that a value is or that an array or tensor holds, or else NaN."""
     if getattr(value, "shape", None) in ((), (1,)) and hasattr(value, "item"):
         value = value.item()
     with suppress(OverflowError):  # A Python int has no bound.
@@ -87,7 +92,7 @@ class MetricLog:
         self._values: defaultdict[object, list[Any]] = defaultdict(list)
 
     def add_info(self, info: object, depth: int = 1, prefix: str = "") -> None:
-        """The numbers in one environment's `info`. Those in a nested dict are named OUTER/INNER."""
+        """Add the numbers in one environment's `info`. Those in a nested dict are named OUTER/INNER."""
         if not isinstance(info, _MAPPINGS):  # Some environments give None.
             return
         for key, value in info.items():
@@ -101,12 +106,12 @@ class MetricLog:
                 self._values[name].append(number)
 
     def add_batch(self, metrics: Mapping[str, Array], count: int) -> None:
-        """For each name, `count` values or one for all. They are copied, since they may be a view of the simulation."""
+        """Add `count` values for each name, or one for all. They are copied, as they may be views of the simulation."""
         for name, values in metrics.items():
             self._values[name].append(np.full(count, values, np.float64))
 
     def take(self) -> dict[str, Array]:
-        """Every value since the last call, by name."""
+        """Give every value since the last call, by name."""
         taken, self._values = self._values, defaultdict(list)
         return {str(name): np.array(values, np.float64).ravel() for name, values in taken.items()}
 
@@ -129,7 +134,7 @@ class MetricNames:
         return cls(name.removeprefix(ENV_PREFIX) for name in wanted if name.startswith((ENV_PREFIX, REWARD_PREFIX)))
 
     def admit(self, reported: Mapping[str, Total]) -> Totals:
-        """The totals within the limits, in order. What cannot be printed in a name is written as an escape."""
+        """Give the totals that are within the limits, in order. An unprintable character in a name is escaped."""
         admitted: Totals = {}
         for name in sorted(reported):
             total = reported[name]

@@ -11,46 +11,36 @@ from typing import SupportsFloat
 import numpy as np
 
 from longrein_base.errors import DivergedError, LongreinError
-from longrein_base.redaction import redacted_text
 from longrein_policy.policy import Policy
 from longrein_training import process
 from longrein_training.checkpoint import Checkpoint, Snapshot, source_file
 from longrein_training.configure.keys import flat_settings
 from longrein_training.configure.memory import check_memory
 from longrein_training.configure.trial import make_trial_spec, notes_on
-from longrein_training.engines import open_engine
+from longrein_training.engines import ENGINES, open_engine
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.kinds import prepare_env
-from longrein_training.health.rule import OVERFLOW_METRIC
 from longrein_training.history import History, Row, is_row_due
-from longrein_training.identity import Task, changes_between, identify, identify_anew
-from longrein_training.identity.code import as_imported
-from longrein_training.identity.stored import task_of
+from longrein_training.identity import identify, identify_anew
 from longrein_training.learning_rate import LearningRate
-from longrein_training.metrics import (
-    ENV_PREFIX,
-    LIMIT_WARNING,
-    MetricNames,
-    Total,
-    Totals,
-    column_of,
-    means,
-)
+from longrein_training.metrics import LIMIT_WARNING, Totals, as_totals, means
+from longrein_training.stages import Stages
 from longrein_training.state import Subtree
 from longrein_training.streams import seed_global_generators
-
-_LONG_EPISODE = 5000  # Steps.
+from longrein_training.trial_warnings import TrialWarnings
 
 
 class Training:
-    def __init__(self, request: EnvRequest, sources: Mapping[str, Policy], tell: Callable[[str], None]) -> None:
-        """The settings are the request's, with one seed, and `sources` the policies that they name, by key.
+    """Steps an engine, and keeps the learning rate, history, stages and warnings in step with it."""
 
-        `tell` shows the user a note or a warning.
+    def __init__(self, request: EnvRequest, sources: Mapping[str, Policy], tell: Callable[[str], None]) -> None:
+        """Open the trial of the request's settings, which have one seed.
+
+        `sources` are the policies that the settings name, by key. `tell` shows the user a note or a warning.
         """
         self.settings, self._tell = request.settings, tell
         (self.seed,) = self.settings.seeds
-        if self.settings.engine == "jax":  # Making an MJX environment starts JAX.
+        if ENGINES[self.settings.engine].uses_jax:  # Making an MJX environment starts JAX.
             process.prepare_jax(self.settings.resources.learner_threads)
         seed_global_generators(self.seed)
         prepared = prepare_env(request, identify)
@@ -58,18 +48,12 @@ class Training:
         check_memory(self.trial)
         seed_global_generators(self.seed)  # Again, as the first check runs for as many steps as fit its time.
         self.engine = open_engine(self.trial, prepared, request)
-        self.history, self._lr = History(), LearningRate(self.settings)
-        self._metric_names = MetricNames.of_columns([], self.settings.objective)
+        self.history = History(self.settings.objective)
+        self._lr = LearningRate(self.settings, ENGINES[self.settings.engine].adaptive_lr)
+        self._stages = Stages(prepared.spec.task, partial(identify_anew, self.settings, request.maker))
+        self._warnings = TrialWarnings(self.trial, tell)
         self._seconds_before, self._started = 0.0, math.nan
-        self._warned: set[str] = set()
         self._is_recording = False  # Whether the engine has made an iteration that the history lacks.
-        self._task, self._identify_anew = (
-            as_imported(prepared.spec.task),
-            partial(identify_anew, self.settings, request.maker),
-        )
-        self._stages: list[tuple[int, list[str]]] = []  # After the first: each one's first step, and what had changed.
-        self._trained_on: Task = self._task
-        self._changes: list[str] = []  # From `_trained_on` to `_task`.
 
     @property
     def steps(self) -> int:
@@ -81,7 +65,7 @@ class Training:
 
     @property
     def seconds(self) -> float:
-        """Wall time since the first step, with that of earlier launches."""
+        """Give the wall time since the first step, with that of earlier launches."""
         return self._seconds_before + (0 if math.isnan(self._started) else time.monotonic() - self._started)
 
     def describe(self, gpus: float = 0) -> None:
@@ -90,15 +74,16 @@ class Training:
             self._tell(note)
 
     def progress(self) -> Row:
+        """Give the counters, and the statistics of the recent episodes."""
         statistics = self.engine.statistics() | {"diverged": self.engine.divergences.count}
         return {"steps": self.steps, "seconds": self.seconds, **statistics}
 
     def step(self) -> Row:
-        """One iteration, and its metrics. If too many episodes diverge, it raises after the whole iteration."""
+        """Run one iteration and give its metrics. If too many episodes diverge, raise after the whole iteration."""
         self._check_whole()
         if math.isnan(self._started):
             self._started = time.monotonic()
-        if self._changes:
+        if self._stages.changes:
             self._start_stage()
         steps_before, lr = self.steps, self._lr.at(self.steps)
         if self.trial.env.uses_global_generators:
@@ -112,21 +97,22 @@ class Training:
             raise
         self._is_recording = False
         self.engine.divergences.check(self.settings.health.max_diverged)
-        self._warn_of_health(latest)
+        self._warn(latest)
         return latest | means(totals)
 
     def policy(self) -> Policy:
+        """Give the deterministic policy as it is now, with a record of where it comes from."""
         score = self.engine.statistics()["return_mean"]
         origin = {"tool": "longrein", "tool_version": version("longrein"), "algo": self.settings.algo}
         progress = {"seed": self.seed, "steps": self.steps, "return_mean": None if math.isnan(score) else score}
-        if self._stages:
-            progress["stage_start"] = self._stages[-1][0]
+        if self._stages.latest_start is not None:
+            progress["stage_start"] = self._stages.latest_start
         if self.settings.asked_physics != "auto":
             origin["physics"] = self.settings.asked_physics
         return replace(self.engine.policy(), origin=origin | progress)
 
     def snapshot(self) -> Snapshot:
-        """Write it before the next step, which changes some of its arrays."""
+        """Give what a checkpoint holds. Write it before the next step, which changes some of its arrays."""
         self._check_whole()
         arrays, policy = self.engine.save(), self.policy()
         for name, array in Subtree(arrays, "learner").items():
@@ -136,12 +122,7 @@ class Training:
         settings = flat_settings(self.settings) | {key: source_file(key) for key in sources}
         details = {key: policy.origin[key] for key in ("algo", "seed", "steps", "return_mean")}
         details["diverged"] = self.engine.divergences.count
-        details |= {
-            "stage_start": policy.origin.get("stage_start", 0),
-            "stages": self._stages,
-            "task": self._trained_on,
-        }
-        details |= {"seconds": self.seconds, "settings": settings}
+        details |= self._stages.save() | {"seconds": self.seconds, "settings": settings}
         return Snapshot(self.history.save() | self._lr.save() | arrays, policy, details, sources)
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -149,11 +130,7 @@ class Training:
         saved, self._is_recording = checkpoint.arrays(), False
         self.history.restore(saved)
         self._lr.restore(saved)
-        self._metric_names = MetricNames.of_columns(self.history.names, self.settings.objective)
-        trained_on = task_of(checkpoint, self.settings.env)
-        self._changes = changes_between(trained_on, self._task, self._identify_anew)
-        self._trained_on = trained_on if self._changes else self._task
-        self._stages = [(start, changes) for start, changes in checkpoint.manifest.get("stages", ())]
+        self._stages.restore(checkpoint, self.settings.env)
         self._seconds_before, self._started = checkpoint.manifest["seconds"], math.nan
         for warning in self.engine.restore(saved):
             self._tell(f"Warning: {warning}")
@@ -164,10 +141,12 @@ class Training:
     def _record(self, metrics: Mapping[str, SupportsFloat], steps_before: int, lr: float) -> tuple[Row, Totals]:
         """Add an iteration to the history. Give its columns that are not averaged, and those that are."""
         # JAX runs the update in the background, so whatever does not need its result comes first.
-        env_totals, latest = self._env_metrics(), self.progress()
+        reported, latest = self.engine.take_env_metrics(), self.progress()
+        self._warnings.check_env_metrics(reported)
+        env_totals = self.history.admit(reported)
         values = {name: float(value) for name, value in metrics.items()}
         self._lr.observe(values)
-        totals = {name: _single(value) for name, value in values.items()} | env_totals
+        totals = as_totals(values) | env_totals
         latest |= {"seconds": self.seconds, "lr": lr}
         self.history.add(totals)
         if self.done or is_row_due(steps_before, self.steps):
@@ -185,46 +164,12 @@ class Training:
         if self.trial.env.uses_global_generators:
             seed_global_generators(self.seed, self.steps)
         self.engine.start_stage()
-        self._tell(f"The task has changed ({', '.join(self._changes)}), so a new stage starts.")
-        self._stages = [*(stage for stage in self._stages if stage[0] < self.steps), (self.steps, self._changes)]
-        self._trained_on, self._changes = self._task, []
+        self._tell(f"The task has changed ({', '.join(self._stages.changes)}), so a new stage starts.")
+        self._stages.start(self.steps)
 
-    def _warn_once(self, subject: str, warning: str) -> None:
-        if subject not in self._warned:
-            self._warned.add(subject)
-            self._tell(f"Warning: {redacted_text(warning, self.settings.env_kwargs)}")
-
-    def _warn_of_health(self, row: Row) -> None:
-        if first := self.engine.divergences.first:
-            self._warn_once(
-                "diverged",
-                "an episode diverged. Such episodes end there, nothing is learnt from that step, and `diverged` counts "
-                f"them. Trainer.load(...).first_diverged gives this one. {first}",
-            )
-        if warning := self._lr.warning:
-            self._warn_once("kl", warning)
-        is_endless = not (self.trial.env.has_time_limit or row["episodes"] or row["diverged"])
-        if is_endless and (self.done or self.steps >= _LONG_EPISODE * self.settings.num_envs):
-            self._warn_once(
-                "endless",
-                f"no episode has ended in {self.steps // self.settings.num_envs:,} steps of each environment, so there "
-                "is no return to show. If it has no end of its own, set env_kwargs.max_episode_steps.",
-            )
-
-    def _env_metrics(self) -> Totals:
-        reported = self.engine.take_env_metrics()
-        if reported.get(OVERFLOW_METRIC, Total(0, 0))[0]:
-            self._warn_once(
-                "overflow",
-                "Warp ran out of room for contacts or constraints and dropped some, so bodies may sink in. "
-                f"Raise the task's naconmax or njmax. `{ENV_PREFIX}{OVERFLOW_METRIC}` shows how often it happens.",
-            )
-        admitted = self._metric_names.admit(reported)
-        if self._metric_names.overflowed:
-            self._warn_once("metrics", LIMIT_WARNING)
-        return {column_of(name): total for name, total in admitted.items()}
-
-
-def _single(value: float) -> Total:
-    """NaN stands for a metric that this iteration does not have, such as a loss during SAC's warm-up."""
-    return Total(0, 0) if math.isnan(value) else Total(value, 1)
+    def _warn(self, progress: Row) -> None:
+        self._warnings.check_episodes(progress, self.engine.divergences.first)
+        if self._lr.warning:
+            self._warnings.warn_once("kl", self._lr.warning)
+        if self.history.has_dropped_metrics:
+            self._warnings.warn_once("metrics", LIMIT_WARNING)

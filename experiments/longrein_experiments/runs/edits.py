@@ -10,7 +10,7 @@ from longrein_experiments.runs.evaluations import Result
 from longrein_experiments.runs.records import Run, Trial
 from longrein_training.identity import ARGUMENTS, Task, changes_between, identify_anew, identify_arguments
 from longrein_training.identity.code import CODE
-from longrein_training.identity.stored import task_of
+from longrein_training.stages import task_of
 from longrein_training.trial_spec import TrialSpec
 
 

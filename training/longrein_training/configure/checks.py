@@ -4,22 +4,16 @@ from collections.abc import Iterable
 
 from longrein_base.errors import InputError
 from longrein_training.algorithms import ALGORITHMS, algorithms_that
-from longrein_training.engines.rllib import options as rllib
+from longrein_training.configure.keys import ENGINE_SECTIONS
+from longrein_training.engines import ENGINES
 from longrein_training.settings.schema import Settings
 
 
 def check_combination(settings: Settings) -> None:
+    """Refuse settings that are each valid, but do not go together."""
+    _check_engine(settings)
     algorithm, name = ALGORITHMS[settings.algo], settings.algo.upper()
-    network, devices = settings.network, settings.resources.devices
-    if settings.engine == "rllib":
-        rllib.check_rllib(settings)
-    elif settings.rllib:
-        raise InputError(f"'rllib.{next(iter(settings.rllib))}' needs engine=rllib.")
-    elif devices > 1 and not algorithm.several_devices:
-        others = algorithms_that(lambda other: other.several_devices)
-        raise InputError(f"{name} uses at most one GPU. Lower 'resources.gpus', or use {others}.")
-    elif settings.num_envs % devices:
-        raise InputError(f"'num_envs' is {settings.num_envs}, which {devices} GPUs cannot share evenly.")
+    network = settings.network
     if settings.lr_schedule == "adaptive" and settings.algorithm.kl_target is None:
         others = algorithms_that(lambda other: "target_kl" in other.settings.model_fields)
         raise InputError(f"lr_schedule=adaptive follows a KL divergence, which {name} does not measure. Use {others}.")
@@ -37,19 +31,38 @@ def check_combination(settings: Settings) -> None:
         raise InputError("'network.memory' takes its width from the last of 'network.hidden', which is empty.")
 
 
+def _check_engine(settings: Settings) -> None:
+    engine, devices = ENGINES[settings.engine], settings.resources.devices
+    for section in ENGINE_SECTIONS:
+        options = getattr(settings, section)
+        if options and section != settings.engine:
+            raise InputError(f"'{section}.{next(iter(options))}' needs engine={section}.")
+    engine.check(settings)
+    if settings.lr_schedule == "adaptive" and not engine.adaptive_lr:
+        raise InputError(f"engine={settings.engine} cannot honour lr_schedule=adaptive. Use another, or engine=jax.")
+    if engine.spans_nodes:  # It shares out its GPUs itself.
+        return
+    if devices > 1 and not ALGORITHMS[settings.algo].several_devices:
+        others = algorithms_that(lambda other: other.several_devices)
+        raise InputError(f"{settings.algo.upper()} uses at most one GPU. Lower 'resources.gpus', or use {others}.")
+    if settings.num_envs % devices:
+        raise InputError(f"'num_envs' is {settings.num_envs}, which {devices} GPUs cannot share evenly.")
+
+
 def why_unread(settings: Settings, key: str) -> str | None:
-    """Why no trial reads the setting, or None if one does."""
+    """Say why no trial reads the setting, or give None if one does."""
     section = key.partition(".")[0]
     if section in ALGORITHMS and section not in _algorithms_used(settings):
         return f"'algo' is {' or '.join(_algorithms_used(settings))}"
     if section == "evaluate" and key != "evaluate.every" and not _evaluates(settings):
         return "'evaluate.every' is not set"
-    if settings.engine == "rllib" and not rllib.reads(key):
-        return "'engine' is rllib"
+    if not ENGINES[settings.engine].reads(key):
+        return f"'engine' is {settings.engine}"
     return None
 
 
 def unread_warnings(settings: Settings, given: Iterable[str]) -> list[str]:
+    """Give a warning for each reason that some of the given keys are not read."""
     by_reason: dict[str, list[str]] = {}
     for key in given:
         if reason := why_unread(settings, key):
@@ -62,6 +75,7 @@ def _evaluates(settings: Settings) -> bool:
 
 
 def _algorithms_used(settings: Settings) -> list[str]:
+    """List the algorithms that a trial of the run may have."""
     swept = settings.sweep.params.get("algo")
     if swept is None:
         return [settings.algo]

@@ -11,14 +11,16 @@ from pydantic.fields import FieldInfo
 
 from longrein_base.errors import InputError, did_you_mean
 from longrein_training.algorithms import ALGORITHMS
+from longrein_training.engines import ENGINES
 from longrein_training.migrations import Flat
 from longrein_training.settings.fields import SOURCE, Section, Word, setting
 from longrein_training.settings.schema import Settings
 
 MAX_DEPTH = 20
 RANGES = ("uniform", "loguniform", "randint", "choice")
-# Each entry of these has a key of its own, such as `env_kwargs.g`.
-_OPEN_SECTIONS = ("env_kwargs", "evaluate.env_kwargs", "rllib", "sweep.params")
+ENGINE_SECTIONS = [name for name in ENGINES if name in Settings.model_fields]  # They hold an engine's own options.
+_FREE_SECTIONS = ("env_kwargs", "evaluate.env_kwargs", *ENGINE_SECTIONS)  # Their entries may have any name.
+_OPEN_SECTIONS = (*_FREE_SECTIONS, "sweep.params")  # Each entry has a key of its own, such as `env_kwargs.g`.
 
 _ADDED: dict[str, Any] = {
     "algo": (Annotated[Literal[*ALGORITHMS], Word], setting("ppo", f"One of {', '.join(ALGORITHMS)}.", fixed=True)),
@@ -48,7 +50,7 @@ class AmbiguousFloat(float):
 
 
 def takes(key: str, kind: type) -> bool:
-    """Whether `kind` is a part of the setting's type."""
+    """Tell whether `kind` is a part of the setting's type."""
 
     def mentions(annotation: Any) -> bool:
         return kind in (annotation, get_origin(annotation)) or any(map(mentions, get_args(annotation)))
@@ -57,7 +59,7 @@ def takes(key: str, kind: type) -> bool:
 
 
 def dotted(given: Mapping[Any, Any], prefix: str = "") -> Flat:
-    """Nested or dotted keys, as dotted ones with plain values. Refuses keys that do not exist."""
+    """Give nested or dotted settings by dotted key, with plain values. Refuse keys that do not exist."""
     flat: Flat = {}
     for name, value in given.items():
         key = f"{prefix}{name}"
@@ -76,22 +78,28 @@ def dotted(given: Mapping[Any, Any], prefix: str = "") -> Flat:
 
 
 def flat_settings(settings: Settings) -> Flat:
-    """As they are stored."""
+    """Give the settings by dotted key, as they are stored."""
     legacy = settings.legacy.model_dump(exclude_defaults=True)
     return dotted(settings.model_dump(exclude={"legacy"})) | {f"legacy.{name}": value for name, value in legacy.items()}
 
 
 def sources(settings: Settings) -> dict[str, str]:
-    """The policies that the settings name, by key."""
+    """Give the policies that the settings name, by key."""
     return {key: source for key in SOURCES if (source := attrgetter(key)(settings))}
 
 
 def is_fixed(key: str) -> bool:
-    """Whether the setting shapes the saved state."""
-    return key in FIXED or key.startswith(("sweep.params.", "rllib.twin_q", "rllib.model_config"))
+    """Tell whether the setting shapes the saved state."""
+    return key in FIXED or key.startswith("sweep.params.") or any(key.startswith(one.fixed) for one in ENGINES.values())
+
+
+def is_placement(key: str) -> bool:
+    """Tell whether the setting decides what a trial occupies on a cluster."""
+    return key.startswith("resources.") or any(key.startswith(engine.placement) for engine in ENGINES.values())
 
 
 def nested(flat: Flat) -> dict[str, Any]:
+    """Turn dotted keys into nested dicts. Below `sweep.params`, a key stays dotted."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *path, last = key.split(".", 2) if key.startswith("sweep.params.") else key.split(".")
@@ -99,24 +107,26 @@ def nested(flat: Flat) -> dict[str, Any]:
         for name in path:
             if not isinstance(branch.get(name, {}), dict):
                 raise InputError(f"The setting {key!r} lies below {name!r}, which is already {branch[name]!r}.")
-            branch[name] = branch = dict(branch.get(name, {}))
+            branch[name] = dict(branch.get(name, {}))  # A copy, as it may be a value of `flat`.
+            branch = branch[name]
         branch[last] = value
     return tree
 
 
 def _is_swept_section(key: str, value: Any) -> bool:
+    """Tell whether a value below `sweep.params` holds further keys, and is no range for this one."""
     return (key in SECTIONS or key in _OPEN_SECTIONS) and isinstance(value, Mapping) and not value.keys() & RANGES
 
 
 def _check_key(key: str) -> None:
-    if key not in FIELDS and not key.startswith(("env_kwargs.", "evaluate.env_kwargs.", "rllib.")):
+    if key not in FIELDS and not any(key.startswith(f"{section}.") for section in _FREE_SECTIONS):
         misplaced = [known for known in FIELDS if known.rpartition(".")[2] == key.rpartition(".")[2]]
         hint = f" Did you mean {misplaced[0]!r}?" if misplaced else did_you_mean(key, [*FIELDS, *SECTIONS])
         raise InputError(f"Unknown setting {key!r}.{hint}")
 
 
 def _plain(value: Any, key: str, depth: int = 0) -> Any:
-    """The value as JSON can hold it."""
+    """Convert a value to the types that JSON can hold, or refuse it."""
     if depth > MAX_DEPTH:
         raise InputError(f"The setting {key!r} is nested more than {MAX_DEPTH} deep.")
     if isinstance(value, AmbiguousFloat):  # As text, a whole-number setting refuses it with the right spelling.

@@ -12,6 +12,7 @@ from longrein_training.configure.checks import check_combination
 from longrein_training.configure.keys import SECTIONS, AllSettings, dotted, nested
 from longrein_training.configure.lineage import inherited_names
 from longrein_training.configure.state_features import with_state_counted
+from longrein_training.engines import ENGINES
 from longrein_training.migrations import Flat
 from longrein_training.settings.schema import Settings
 
@@ -34,14 +35,14 @@ def resolve(
 
 
 def validate(flat: Flat) -> Settings:
-    """With no preset, as for settings that were stored."""
+    """Check settings as they are, with no preset, as those that were stored must be."""
     settings = parse(flat)
     check_combination(settings)
     return with_state_counted(settings)
 
 
 def parse(flat: Flat) -> Settings:
-    """Checks each setting alone."""
+    """Check each setting by itself, but not whether they go together."""
     try:
         return AllSettings.model_validate(nested(flat))
     except ValidationError as error:
@@ -53,6 +54,7 @@ def parse(flat: Flat) -> Settings:
 
 
 def _preset(settings: Settings, inherited: list[str]) -> Flat:
+    """Give the preset's entries that match `env`, or one of the names that it has `inherited`."""
     presets = {"auto": {}, **ALGORITHMS[settings.algo].presets.get(settings.engine, {}), "none": {}}
     if on_gpu := _gpu_preset(settings):
         presets["gpu"] = {"*": on_gpu}
@@ -72,10 +74,11 @@ def _preset(settings: Settings, inherited: list[str]) -> Flat:
 
 
 def _gpu_preset(settings: Settings) -> Flat:
-    return ALGORITHMS[settings.algo].gpu_preset(settings.env) if settings.engine == "jax" else {}
+    return ALGORITHMS[settings.algo].gpu_preset(settings.env) if ENGINES[settings.engine].uses_jax else {}
 
 
 def _explain(key: str, problem: ErrorDetails, flat: Flat) -> str:
+    """Put one of pydantic's problems into the user's terms."""
     if problem["type"] == "missing":
         return f"The setting {key!r} is needed, such as env=Hopper-v5."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")

@@ -9,8 +9,7 @@ import numpy as np
 
 from longrein_base.errors import InputError, did_you_mean
 from longrein_training.configure.checks import why_unread
-from longrein_training.configure.keys import RANGES, SOURCES
-from longrein_training.engines.rllib.options import PLACEMENT
+from longrein_training.configure.keys import RANGES, SOURCES, is_placement
 from longrein_training.migrations import Flat
 from longrein_training.settings.schema import Settings
 
@@ -19,6 +18,8 @@ MAX_TRIALS = 10_000
 
 @dataclass(frozen=True)
 class Axis:
+    """The values that a sweep tries for one setting."""
+
     kind: str  # grid, or one of RANGES.
     values: list[Any]  # The choices, or a range's two ends, both included.
 
@@ -32,7 +33,7 @@ class Axis:
 
 
 def axes(settings: Settings) -> dict[str, Axis]:
-    """The checked search space."""
+    """Check the search space, and give its axes by key."""
     sweep = settings.sweep
     space = {key: _axis(key, form) for key, form in sweep.params.items()}
     for key in space:
@@ -57,7 +58,7 @@ def configuration_count(settings: Settings, space: dict[str, Axis]) -> int:
 
 
 def configurations(settings: Settings) -> list[Flat]:
-    """The whole grid once for each sample. Draws depend on the position alone, so more samples only add."""
+    """List the whole grid once for each sample. A draw depends only on its position, so more samples only add."""
     space = axes(settings)
     grid = {key: axis.values for key, axis in space.items() if axis.kind == "grid"}
     points = (point for _ in range(settings.sweep.samples) for point in itertools.product(*grid.values()))
@@ -70,11 +71,8 @@ def configurations(settings: Settings) -> list[Flat]:
 
 def _axis(key: str, form: Any) -> Axis:
     name = f"'sweep.params.{key}'"
-    if (
-        key.partition(".")[0] in ("seeds", "sweep", "resources", "engine", "objective", "track")
-        or key in SOURCES
-        or key.removeprefix("rllib.") in PLACEMENT
-    ):
+    is_run_wide = key.partition(".")[0] in ("seeds", "sweep", "engine", "objective", "track")
+    if is_run_wide or is_placement(key) or key in SOURCES:
         raise InputError(f"{name}: {key!r} cannot be swept; it holds for the whole run.")
     kind, values = next(iter(form.items())) if isinstance(form, dict) and len(form) == 1 else ("grid", form)
     if kind not in ("grid", *RANGES) or not isinstance(values, list) or not values:

@@ -1,9 +1,12 @@
 """An engine runs a trial's environments and its algorithm: our own on JAX, or RLlib's."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Protocol, SupportsFloat
+from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
+
+from longrein_training.engines.rllib import options as rllib
+from longrein_training.settings.schema import Settings
 
 if TYPE_CHECKING:
     from longrein_base.arrays import Array
@@ -20,13 +23,39 @@ class EngineSpec:
 
     implementation: str  # MODULE:CLASS of the Engine.
     modules: tuple[str, ...] = ()  # Those that it needs from the extra of its own name.
+    libraries: tuple[str, ...] = ()  # Those of the extra whose versions can change its results.
+    uses_jax: bool = True
     images: bool = True  # Whether its networks have convolutions.
     critic_obs: bool = True  # Whether its critic can read other groups than the actor.
+    adaptive_lr: bool = True
+    names_metrics_at_once: bool = True  # Whether its first iteration has all its metrics, even before any update.
+    spans_nodes: bool = False  # Whether a trial has processes on several nodes, with at most one GPU in each.
+    check: Callable[[Settings], None] = lambda settings: None  # Refuses whatever else it cannot honour.
+    reads: Callable[[str], bool] = lambda key: True  # Whether it reads the setting of a dotted key.
+    # Its own options are the section of the settings that has its name. These are dotted keys:
+    fixed: tuple[str, ...] = ()  # Options that shape the saved state.
+    placement: tuple[str, ...] = ()  # Options that decide what a trial occupies.
+    in_one_process: Mapping[str, Any] = field(default_factory=dict)  # Settings with which it starts no other process.
 
 
 ENGINES = {
     "jax": EngineSpec(f"{__name__}.jax:JaxEngine"),
-    "rllib": EngineSpec(f"{__name__}.rllib.engine:RllibEngine", ("torch", "tree"), images=False, critic_obs=False),
+    "rllib": EngineSpec(
+        f"{__name__}.rllib.engine:RllibEngine",
+        modules=("torch", "tree"),
+        libraries=("torch",),
+        uses_jax=False,
+        images=False,
+        critic_obs=False,
+        adaptive_lr=False,
+        names_metrics_at_once=False,
+        spans_nodes=True,
+        check=rllib.check,
+        reads=rllib.reads,
+        fixed=("rllib.twin_q", "rllib.model_config"),
+        placement=tuple(f"rllib.{name}" for name in rllib.PLACEMENT),
+        in_one_process={"rllib.num_env_runners": 0, "rllib.num_learners": 0, "resources.gpus": "auto"},
+    ),
 }
 
 

@@ -9,10 +9,12 @@ from types import FunctionType
 
 import gymnasium
 
+from longrein_base.redaction import redacted
 from longrein_training.envs.interface import EnvMaker
 from longrein_training.envs.loading import load, module_name, wrappers_of
 from longrein_training.identity.code import CODE, user_code_of
 from longrein_training.identity.model import MODEL, model_values
+from longrein_training.identity.values import plain_value
 from longrein_training.settings.schema import Settings
 
 Task = Mapping[str, str]  # A digest for each part of a task, by the part's name.
@@ -30,7 +32,8 @@ def identify(settings: Settings, made: object, maker: EnvMaker | None = None) ->
 
 
 def identify_arguments(env_kwargs: Mapping[str, object]) -> dict[str, str]:
-    return {ARGUMENTS: _digest(_text(env_kwargs))}
+    """Identify a task's arguments. A secret, such as a key that is rotated, is no part of the task."""
+    return {ARGUMENTS: _digest(_text(redacted(env_kwargs)))}
 
 
 def identify_anew(settings: Settings, maker: EnvMaker | None = None) -> Task:
@@ -57,10 +60,10 @@ def changes_between(before: Task, now: Task, again: Callable[[], Task]) -> list[
     return list(dict.fromkeys("the model" if part.startswith(MODEL) else part for part in changed))
 
 
-def _bound_to(maker: EnvMaker | None) -> list[object]:
-    """List the arguments that a partial holds, or the numbers that a lambda does."""
+def _bound_to(maker: EnvMaker | None) -> object:
+    """Give the arguments that a partial holds, or the numbers that a function does, as plain data."""
     if isinstance(maker, partial):
-        return [*maker.args, *sorted(maker.keywords.items())]
+        return redacted(plain_value((maker.args, maker.keywords)))
     if not isinstance(maker, FunctionType):
         return []
     values = [*maker.__code__.co_consts, *inspect.getclosurevars(maker).nonlocals.values()]

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from longrein_training.identity.script import SCRIPT, script_code
+from longrein_training.identity.script import script_code
 from longrein_training.identity.syntax import parsed
+from longrein_training.identity.values import SCRIPT
 
 CODE = "the code of "
-_PROVIDED = re.compile(r"longrein(_(cluster|policy|serving|training))?|gymnasium|mujoco_playground")
+_PROVIDED = re.compile(r"longrein(_(base|cluster|experiments|policy|serving|training))?|gymnasium|mujoco_playground")
 _MODULE_NAME = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
 _first_seen: dict[str, tuple[object, str]] = {}  # By part, the spec of an imported module, and its digest back then.
 
@@ -28,7 +29,8 @@ def user_code_of(named: list[str], objects: Iterable[object], env_kwargs: Mappin
     waiting += named + [value.partition(":")[0] for value in env_kwargs.values() if _names_a_function(value)]
     seen = {SCRIPT}
     while waiting:
-        if (name := waiting.pop()) in seen or not _MODULE_NAME.fullmatch(name):
+        name = waiting.pop()
+        if name in seen or not _MODULE_NAME.fullmatch(name):
             continue
         seen.add(name)
         package = name.rpartition(".")[0]
@@ -55,6 +57,7 @@ def _names_a_function(value: object) -> bool:
 
 
 def _users_file(name: str, homes: set[str]) -> Path | None:
+    """Find a module's source without importing it, unless it is installed and not in one of the `homes`."""
     top, *below = name.split(".")
     try:
         spec = None if _PROVIDED.fullmatch(top) else importlib.util.find_spec(top)

@@ -1,15 +1,22 @@
 """The part of a running script or notebook that a task uses."""
 
+import ast
 import dis
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from longrein_base.redaction import redacted
 from longrein_training.identity.syntax import parsed
+from longrein_training.identity.values import SCRIPT, fields_of, plain_value
 
-SCRIPT = "__main__"
+Definition = type | FunctionType
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
+_CHANGING_METHODS = ("add", "append", "clear", "extend", "fill", "insert", "pop", "remove", "setdefault", "update")
 
 
 def script_code(objects: Iterable[object]) -> tuple[dict[str, bytes], list[str]]:
@@ -17,79 +24,114 @@ def script_code(objects: Iterable[object]) -> tuple[dict[str, bytes], list[str]]
 
     The script as a whole is no part of the task, since it also holds the training loop.
     """
-    definitions: dict[str, tuple[bytes, dict[str, object]]] = {}
-    assigned: set[str] = set()
+    definitions, modules = _reachable_from(objects)
+    functions = [defined for defined in definitions if isinstance(defined, FunctionType)]
+    steps = [step for function in functions for step in _instructions(function.__code__)]
+    state = _changed_by(steps)  # What the code changes is no part of the task.
+    attributes = {step.argval for step in steps if step.opname in _ATTRIBUTE_READS and f".{step.argval}" not in state}
+    contents: defaultdict[str, list[bytes]] = defaultdict(list)  # Lambdas share a name.
+    for defined in definitions:
+        data = {name: plain_value(value, attributes) for name, value in _used_by(defined).items() if name not in state}
+        syntax, _ = _syntax(defined)
+        contents[defined.__qualname__].append(syntax + json.dumps(redacted(data), sort_keys=True).encode())
+    return {name: b"".join(sorted(parts)) for name, parts in contents.items()}, modules
+
+
+def _reachable_from(objects: Iterable[object]) -> tuple[list[Definition], list[str]]:
+    """Find the script's classes and functions that the objects are, hold or use, and the modules of all others."""
+    definitions: list[Definition] = []
     modules: list[str] = []
     waiting: list[Any] = list(objects)
     waiting += [held for one in waiting for held in getattr(one, "__dict__", {}).values()]
     seen: dict[int, object] = {}
     while waiting:
-        if id(one := waiting.pop()) in seen:
+        one = waiting.pop()
+        if isinstance(one, str | int | float) or id(one) in seen:
             continue
         seen[id(one)] = one
         if isinstance(one, ModuleType):
             modules.append(one.__name__)
-        elif isinstance(one, partial):
-            waiting.append(one.func)
-        elif isinstance(one, MethodType | staticmethod | classmethod):
-            waiting.append(one.__func__)
-        elif isinstance(one, property):
-            waiting.append(one.fget)
         elif not isinstance(one, type | FunctionType):
-            waiting.append(type(one))
+            waiting += _parts_of(one)
         else:
             modules.append(one.__module__ or "")
             waiting += one.__bases__ if isinstance(one, type) else []
             if one.__module__ == SCRIPT:
-                syntax, imported, used = _definition(one)
-                definitions[one.__qualname__] = syntax, used
-                assigned |= _assigned_by(one, used) if isinstance(one, FunctionType) else set()
-                modules += imported
-                waiting += used.values()
-    parts = {}
-    for name, (syntax, used) in definitions.items():  # What the code assigns to is its state, and no part of the task.
-        constants = {key: value if _is_constant(value) else None for key, value in used.items() if key not in assigned}
-        parts[name] = syntax + ascii(sorted(constants.items())).encode()
-    return parts, modules
+                definitions.append(one)
+                modules += _syntax(one)[1]
+                waiting += _used_by(one).values()
+    return definitions, modules
 
 
-def _definition(defined: type | FunctionType) -> tuple[bytes, list[str], dict[str, object]]:
-    """Give the syntax of a class or function, what it imports, and its members or the outer names that it reads."""
+def _parts_of(value: object) -> list[object]:
+    """List whatever in a value may be or hold code."""
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, dict):
+        return [type(value), *value.values()]
+    if isinstance(value, list | tuple):
+        return [type(value), *value]
+    return [type(value), *fields_of(value).values()]
+
+
+def _used_by(defined: Definition) -> dict[str, object]:
+    """Give a class's members, with a dot in front, or a function's defaults and the outer variables that it reads."""
     if isinstance(defined, type):
         members = vars(defined).items()
-        return b"", [], {f".{name}": value for name, value in members if name == "__init__" or name[:2] != "__"}
-    read = (name for operation, name in _operations(defined.__code__) if operation == "LOAD_GLOBAL")
-    used = {name: defined.__globals__[name] for name in read if name in defined.__globals__}
-    used |= inspect.getclosurevars(defined).nonlocals
-    if defined.__name__ == "<lambda>":  # Its source would be the whole statement around it.
-        return b"", [], used
+        return {f".{name}": value for name, value in members if name in ("__init__", "__call__") or name[:2] != "__"}
+    read = (step.argval for step in _instructions(defined.__code__) if step.opname == "LOAD_GLOBAL")
+    variables = {name: defined.__globals__[name] for name in read if name in defined.__globals__}
+    defaults = {name: parameter.default for name, parameter in inspect.signature(defined).parameters.items()}
+    return defaults | variables | dict(inspect.getclosurevars(defined).nonlocals)
+
+
+def _syntax(defined: Definition) -> tuple[bytes, list[str]]:
+    """Give a function's syntax and the modules that it imports. A class has none beside its members'."""
+    if isinstance(defined, type):
+        return b"", []
     try:
-        source = inspect.getsource(defined).encode()
-    except OSError:  # It was typed at the prompt.
-        return b"", [], used
-    return *parsed(b"if 1:\n" + source if source[:1].isspace() else source, ""), used
+        source = _lambdas_beside(defined) if defined.__name__ == "<lambda>" else inspect.getsource(defined)
+    except (OSError, SyntaxError):  # It was typed at the prompt, or in a notebook's cell that is not plain Python.
+        return b"", []
+    is_indented = source[:1].isspace()
+    return parsed(f"if 1:\n{source}".encode() if is_indented else source.encode(), "")
 
 
-def _assigned_by(function: FunctionType, used: Mapping[str, object]) -> set[str]:
-    """Name the variables that a function may change, and the attributes, with a dot in front."""
-    stores = [(operation, name) for operation, name in _operations(function.__code__) if operation.startswith("STORE")]
-    names = {name for operation, name in stores if operation in ("STORE_GLOBAL", "STORE_DEREF")}
-    names |= {f".{name}" for operation, name in stores if operation == "STORE_ATTR"}
-    if any(operation == "STORE_SUBSCR" for operation, _ in stores):
-        names |= {name for name, value in used.items() if isinstance(value, dict)}
+def _lambdas_beside(function: FunctionType) -> str:
+    """Give the source of the lambdas on this one's line. `inspect.getsource` would give the whole statement."""
+    lines, _ = inspect.findsource(function)
+    lambdas = (node for node in ast.walk(ast.parse("".join(lines))) if isinstance(node, ast.Lambda))
+    return "\n".join(ast.unparse(node) for node in lambdas if node.lineno == function.__code__.co_firstlineno)
+
+
+def _changed_by(steps: list[dis.Instruction]) -> set[str]:
+    """Name the variables that the instructions assign or change in place, and the attributes, with a dot in front."""
+
+    def start(step: dis.Instruction) -> object:
+        return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+    def changes_in_place(step: dis.Instruction) -> bool:
+        return step.opname == "STORE_SUBSCR" or (step.opname in _ATTRIBUTE_READS and step.argval in _CHANGING_METHODS)
+
+    # In `a.b[c] = d` and `a.b.append(c)`, the reads of `a` and `b` start where the change does, and that of `c` not.
+    starts = {start(step) for step in steps if changes_in_place(step)}
+    names = set()
+    for step in steps:
+        is_changed = step.opname.startswith("STORE") or start(step) in starts
+        if is_changed and step.opname.endswith(("_GLOBAL", "_DEREF")):
+            names.add(step.argval)
+        elif is_changed and step.opname.endswith("_ATTR"):
+            names.add(f".{step.argval}")
     return names
 
 
-def _operations(code: CodeType) -> Iterator[tuple[str, Any]]:
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the instructions of a function and of those inside it."""
     for instruction in dis.get_instructions(code):
-        yield instruction.opname, instruction.argval
+        yield instruction
         if isinstance(instruction.argval, CodeType):
-            yield from _operations(instruction.argval)
-
-
-def _is_constant(value: object) -> bool:
-    if isinstance(value, dict):
-        value = tuple(value.items())
-    if isinstance(value, tuple):
-        return all(map(_is_constant, value))
-    return isinstance(value, str | int | float)
+            yield from _instructions(instruction.argval)

@@ -1,11 +1,11 @@
-"""What the RLlib engine can honour. Checked without importing RLlib, so that mistakes show before Ray starts."""
+"""What the RLlib engine can honour. It is checked without RLlib, so that mistakes show before Ray starts."""
 
+from operator import attrgetter
 from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
 from longrein_base.errors import InputError, did_you_mean
-from longrein_training.configure.keys import FIELDS
 from longrein_training.settings.fields import NonNegative, Number, Positive, Whole
 from longrein_training.settings.schema import Settings
 
@@ -118,12 +118,17 @@ def reads(key: str) -> bool:
 
 
 def value_of(settings: Settings, key: str) -> Any:
-    section, _, name = key.rpartition(".")
-    return getattr(getattr(settings, section) if section else settings, name)
+    return attrgetter(key)(settings)
+
+
+def _is_default(settings: Settings, key: str) -> bool:
+    path, _, name = key.rpartition(".")
+    section = value_of(settings, path) if path else settings
+    return bool(getattr(section, name) == type(section).model_fields[name].default)
 
 
 def passed_options(settings: Settings) -> dict[str, Any]:
-    """The `rllib` section, with its values in their types."""
+    """Give the `rllib` section, with its values in their types."""
     known, options = OPTIONS[settings.algo], {}
     for name, value in settings.rllib.items():
         if ours := (_DERIVED | MAPPED[settings.algo]).get(name):
@@ -141,16 +146,15 @@ def passed_options(settings: Settings) -> dict[str, Any]:
     return options
 
 
-def check_rllib(settings: Settings) -> None:
+def check(settings: Settings) -> None:
+    """Refuse the settings that this engine cannot honour."""
     if settings.algo not in OPTIONS:
         raise InputError(f"The RLlib engine has {' and '.join(OPTIONS)}, not {settings.algo}. Use engine=jax.")
     options = passed_options(settings)
     for key in _REFUSED:
         applies = key.rpartition(".")[0] in ("", "network", settings.algo)
-        if applies and value_of(settings, key) != FIELDS[key].default:
+        if applies and not _is_default(settings, key):
             raise InputError(f"The RLlib engine cannot honour {key!r}. Leave it out, or use engine=jax.")
-    if settings.lr_schedule == "adaptive":
-        raise InputError("The RLlib engine cannot honour lr_schedule=adaptive. Use another, or engine=jax.")
     if not settings.network.hidden:
         raise InputError("RLlib's networks need at least one layer in 'network.hidden'.")
     for name in options.get("model_config", ()):

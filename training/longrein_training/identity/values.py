@@ -1,0 +1,46 @@
+"""The data that a task's code is given, as plain values that are the same in every process."""
+
+import argparse
+import hashlib
+from collections.abc import Container
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+
+import numpy as np
+
+SCRIPT = "__main__"
+_MAX_DEPTH = 5
+_logs: dict[int, object] = {}  # Lists and dicts that were once empty, by id. What fills them is state, not the task.
+
+
+def plain_value(value: object, attributes: Container[str] | None = None, depth: int = 0) -> object:
+    """Give the numbers, text and arrays in a value as JSON can hold them, and None in place of anything else.
+
+    Of an object, only the `attributes` count, as a script's options also hold those of its training loop.
+    Without `attributes`, all fields of a dataclass count.
+    """
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | dict) and not value:
+        _logs[id(value)] = value
+    if depth > _MAX_DEPTH or id(value) in _logs:
+        return None
+    if hasattr(type(value), "__array_namespace__"):
+        array = np.asarray(value)
+        return hashlib.sha256(array.astype(np.float32).tobytes()).hexdigest() if array.dtype.kind in "biuf" else None
+    if isinstance(value, list | tuple):
+        return [plain_value(item, attributes, depth + 1) for item in value]
+    if isinstance(value, dict):
+        entries = {str(key): item for key, item in value.items() if isinstance(key, str | int | float)}
+    elif attributes is None:
+        entries = fields_of(value) if is_dataclass(value) else {}
+    else:
+        entries = {name: item for name, item in fields_of(value).items() if name in attributes}
+    return {name: plain_value(item, attributes, depth + 1) for name, item in entries.items()} or None
+
+
+def fields_of(value: object) -> dict[str, object]:
+    """Give the attributes of an object that holds options: a namespace, a dataclass or one of the script's own."""
+    is_namespace = isinstance(value, SimpleNamespace | argparse.Namespace)
+    holds_options = is_namespace or is_dataclass(type(value)) or type(value).__module__ == SCRIPT
+    return getattr(value, "__dict__", {}) if holds_options else {}

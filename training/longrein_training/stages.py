@@ -1,0 +1,58 @@
+"""A trial's stages. A new one starts with the first step on a task that differs from its checkpoint's."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from longrein_policy.file import read_policy
+from longrein_training.checkpoint import Checkpoint
+from longrein_training.configure.keys import nested
+from longrein_training.envs.loading import module_name
+from longrein_training.identity import Task, changes_between, identify_arguments
+from longrein_training.identity.code import CODE, as_imported
+
+
+class Stages:
+    def __init__(self, task: Task, identify_anew: Callable[[], Task]) -> None:
+        """`task` is that of today's environment, and `identify_anew` gives that of another instance of it."""
+        self._task: Task = as_imported(task)
+        self._identify_anew = identify_anew
+        self._trained_on = self._task
+        self._later: list[tuple[int, list[str]]] = []  # Each stage but the first: its first step, and what had changed.
+        self.changes: list[str] = []  # From the task that was trained on to today's.
+
+    @property
+    def latest_start(self) -> int | None:
+        """Give the step at which the current stage started, or None in the first stage."""
+        return self._later[-1][0] if self._later else None
+
+    def start(self, steps: int) -> None:
+        """Start a stage on today's task. It replaces one that started at the same step."""
+        earlier = [stage for stage in self._later if stage[0] < steps]
+        self._later = [*earlier, (steps, self.changes)]
+        self._trained_on, self.changes = self._task, []
+
+    def save(self) -> dict[str, Any]:
+        """Give the entries for a checkpoint's manifest."""
+        return {"stage_start": self.latest_start or 0, "stages": self._later, "task": self._trained_on}
+
+    def restore(self, checkpoint: Checkpoint, env: str) -> None:
+        trained_on = task_of(checkpoint, env)
+        self.changes = changes_between(trained_on, self._task, self._identify_anew)
+        self._trained_on = trained_on if self.changes else self._task
+        self._later = [(start, changes) for start, changes in checkpoint.manifest.get("stages", ())]
+
+
+def task_of(checkpoint: Checkpoint, env: str) -> Task:
+    """Read a checkpoint's task. Before format 3, it held only the arguments and a hash of the file of `env`."""
+    if "task" in checkpoint.manifest:
+        return checkpoint.manifest["task"]
+    settings, module = checkpoint.settings, module_name(env)
+    env_kwargs = nested(settings).get("env_kwargs", {}) if settings else read_policy(checkpoint.policy).env_kwargs
+    task = identify_arguments(env_kwargs)
+    stored, file = checkpoint.manifest.get("env_source_hash"), getattr(sys.modules.get(module), "__file__", None)
+    if stored and file and Path(file).is_file() and hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] != stored:
+        task[CODE + module] = stored
+    return task
