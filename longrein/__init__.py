@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from longrein._convert import export as export
     from longrein._convert import load_policy as load_policy
+    from longrein._evaluate import evaluate as evaluate
     from longrein._serve import serve_app as serve_app
     from longrein._trainer import Trainer as Trainer
     from longrein_base.errors import InputError as InputError
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from longrein_cluster.tuning.experiment import resume as resume
     from longrein_cluster.tuning.experiment import train as train
     from longrein_cluster.tuning.trainable import Trainable as Trainable
-    from longrein_experiments.evaluation.job import evaluate as evaluate
     from longrein_experiments.runs.status import status as status
     from longrein_policy.policy import Policy as Policy
     from longrein_serving.client import Client as Client
@@ -33,7 +33,7 @@ _HOMES = {
     "Policy": "longrein_policy.policy",
     "Trainable": "longrein_cluster.tuning.trainable",
     "Trainer": "longrein._trainer",
-    "evaluate": "longrein_experiments.evaluation.job",
+    "evaluate": "longrein._evaluate",
     "export": "longrein._convert",
     "load_policy": "longrein._convert",
     "resume": "longrein_cluster.tuning.experiment",

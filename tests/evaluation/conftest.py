@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from evaluation.kit import InThisProcess
 from longrein_training.rendering.backends import find_backend
 
 
@@ -17,6 +18,14 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     yield folder
     sys.modules.pop("own_envs", None)
+
+
+@pytest.fixture
+def here(project, monkeypatch):
+    """`evaluate` runs its episodes in the test's process."""
+    monkeypatch.setattr("longrein._evaluate.local_pool", lambda workers: InThisProcess())
+    monkeypatch.setattr("longrein._evaluate.connect", lambda *_, **__: pytest.fail("Ray was started"))
+    monkeypatch.setattr("longrein_experiments.evaluation.worker.watch_reads", lambda: None)  # It cannot be undone.
 
 
 @pytest.fixture(params=["opengl", "ray casting"])

@@ -1,15 +1,18 @@
 """Policies, videos and evaluation folders, made without Ray."""
 
 import io
+from concurrent.futures import Executor, Future
+from dataclasses import replace
 
 import av
 import numpy as np
+import psutil
 
 from longrein_base.storage import Location
 from longrein_experiments.evaluation.folder import Folder
 from longrein_experiments.evaluation.selection import select
 from longrein_experiments.evaluation.targets import load_targets
-from longrein_experiments.evaluation.worker import play_batch
+from longrein_experiments.evaluation.worker import run_chunk
 from longrein_policy.file import save_policy
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input
@@ -45,25 +48,33 @@ def saved(policy, path):
 def fill(
     source, out, episodes, videos=0, seed=0, max_steps=None, each=None, env_kwargs=None, stop_at=None, **import_options
 ):
-    """Do in this process what `evaluate` does in its workers, up to the seed `stop_at`. Gives the seeds played."""
+    """Do in this process what `evaluate` does in its workers, up to the seed `stop_at`. Gives the seeds run."""
     targets = load_targets(select(Location.parse(source), each), env_kwargs or {}, max_steps, import_options)
     folder, seeds = Folder(Location.parse(out), targets, range(seed, seed + episodes), videos, False), []
-    for batch in folder.missing(workers=2):
-        results, failure = play_batch(batch)
-        assert failure is None
-        for played in (played for played in results if stop_at is None or played.episode.seed < stop_at):
-            seeds.append(played.episode.seed)
-            folder.add(batch.target, played)
+    for chunk in folder.missing(workers=2):
+        wanted = tuple(seed for seed in chunk.seeds if stop_at is None or seed < stop_at)
+        result = run_chunk(replace(chunk, seeds=wanted))
+        assert result.failure is None
+        seeds += [rendered.episode.seed for rendered in result.episodes]
+        folder.add(chunk.target, result)
     folder.save()
     return sorted(seeds)
 
 
-def play_here(folder, *_):
-    """In place of `job._play`, which starts processes."""
-    for batch in folder.missing(workers=1):
-        for played in play_batch(batch)[0]:
-            folder.add(batch.target, played)
-    folder.save()
+class InThisProcess(Executor):
+    """Runs each call as it is submitted."""
+
+    def submit(self, fn, /, *args, **kwargs):
+        future = Future()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def by_hand(policy, env, seed):

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from commands import FIXTURES
-from evaluation.kit import CORRIDOR, by_hand, corridor_policy, fill, pendulum_policy, play_here, saved
+from evaluation.kit import CORRIDOR, by_hand, corridor_policy, fill, pendulum_policy, saved
 from longrein import InputError, evaluate
 from longrein._cli.group import cli
 from longrein_base.errors import LongreinError
@@ -20,17 +20,13 @@ from longrein_base.storage import Location
 from longrein_experiments.evaluation.records import read_records
 from longrein_experiments.evaluation.scores import summarize
 from longrein_experiments.evaluation.targets import load_targets
-from longrein_experiments.evaluation.worker import Batch, play_batch
+from longrein_experiments.evaluation.worker import Chunk, run_chunk
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input
 from longrein_training.envs.kinds import make_env
 from policies import random_policy
 
-
-@pytest.fixture(autouse=True)
-def no_ray(project, monkeypatch):
-    monkeypatch.setattr("longrein_experiments.evaluation.job.connect", lambda *_, **__: pytest.fail("Ray was started"))
-    monkeypatch.setattr("longrein_experiments.evaluation.job._play", play_here)
+pytestmark = pytest.mark.usefixtures("here")
 
 
 def column(name, file="out/episodes.parquet"):
@@ -88,9 +84,9 @@ def test_an_endless_environment_is_cut_and_the_user_is_told(capsys):
 def test_a_faulty_environment_is_named_and_earlier_episodes_are_kept():
     source = Location.parse(saved(corridor_policy(), "p.safetensors"))
     (target,) = load_targets([("p", source)], {"trouble": "raise"}, None, {"env": CORRIDOR})
-    played, failure = play_batch(Batch(target, (0, 1, 2)))
-    assert [result.episode.seed for result in played] == [0]
-    assert all(part in failure for part in ('own_envs.py", line', "the wheel came off", "--skip-errors"))
+    result = run_chunk(Chunk(target, (0, 1, 2)))
+    assert [rendered.episode.seed for rendered in result.episodes] == [0]
+    assert all(part in result.failure for part in ('own_envs.py", line', "the wheel came off", "--skip-errors"))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +105,7 @@ def test_an_episode_that_diverges_is_counted_with_its_cause(trouble, cause, caps
         evaluate("p.safetensors", "out", episodes=1, seed=1, **options)
 
 
-def test_an_interrupted_evaluation_plays_only_what_is_missing_and_a_finished_one_plays_all():
+def test_an_interrupted_evaluation_runs_only_what_is_missing_and_a_finished_one_runs_all():
     options = {"env": "own_envs:Drawn", "episodes": 5, "videos": 2}
     saved(corridor_policy(), "p.safetensors")
     assert fill("p.safetensors", "out", stop_at=3, **options) == [0, 1, 2]
@@ -122,7 +118,7 @@ def test_an_interrupted_evaluation_plays_only_what_is_missing_and_a_finished_one
     assert len(result.videos) == 2
 
 
-def test_another_policy_in_the_same_folder_is_played_anew_and_nothing_is_lost():
+def test_another_policy_in_the_same_folder_is_evaluated_anew_and_nothing_is_lost():
     options = {"env": "own_envs:Drawn", "episodes": 3, "videos": 1}
     fill(saved(corridor_policy(seed=0), "p.safetensors"), "out", stop_at=2, **options)
     first = column("return")
@@ -136,9 +132,9 @@ def test_an_interrupted_evaluation_does_not_go_on_with_another_model_or_package(
     model = Path(gymnasium.__file__).with_name("envs").joinpath("mujoco/assets/half_cheetah.xml").read_text()
     saved(random_policy(env="HalfCheetah-v5", env_kwargs={"xml_file": "./robot.xml"}), "p.safetensors")
     options = {"episodes": 2, "max_steps": 2, "stop_at": 1}
-    for gravity, played in (("-9.81", [0]), ("-9.81", []), ("-3", [0])):
+    for gravity, seeds in (("-9.81", [0]), ("-9.81", []), ("-3", [0])):
         Path("robot.xml").write_text(model.replace("-9.81", gravity))
-        assert fill("p.safetensors", "out", **options) == played
+        assert fill("p.safetensors", "out", **options) == seeds
     (tmp_path / "simulator-2.0.dist-info").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     assert fill("p.safetensors", "out", **options) == [0]
@@ -176,7 +172,7 @@ def test_the_command_reads_env_kwargs_as_train_does(text, value, monkeypatch):
         calls.append(env_kwargs)
         raise InputError("enough")
 
-    monkeypatch.setattr("longrein_experiments.evaluation.evaluate", record)
+    monkeypatch.setattr("longrein._evaluate.evaluate", record)
     with pytest.raises(InputError, match="enough"):
         cli(["evaluate", "p", "--out", "out", "--gpus", "1", "--env-kwargs", f"{{scale: {text}}}"])
     assert calls == [{"scale": value}]

@@ -6,18 +6,12 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from commands import wait_for
-from longrein_experiments.evaluation.processes import LocalExecutor, WorkerLost
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from evaluation.kit import has_ended
+from longrein_experiments.evaluation.pool import WorkerLost
+from longrein_experiments.evaluation.processes import local_pool
 
 
 def test_a_crash_costs_only_its_own_call_and_ends_the_simulator_that_it_forked(tmp_path):
@@ -36,7 +30,7 @@ def test_a_crash_costs_only_its_own_call_and_ends_the_simulator_that_it_forked(t
             time.sleep(0.01)
         return os.environ["CUDA_VISIBLE_DEVICES"]
 
-    with LocalExecutor(2, attempts=2) as executor:
+    with local_pool(2, attempts=2) as executor:
         other, crashed = executor.submit(outlast), executor.submit(crash)
         error = crashed.exception()
         (tmp_path / "go").touch()
@@ -48,7 +42,7 @@ def test_a_crash_costs_only_its_own_call_and_ends_the_simulator_that_it_forked(t
 
 
 def test_a_process_is_used_again_and_cancelling_ends_it_in_the_middle_of_a_call(tmp_path):
-    executor = LocalExecutor(1)
+    executor = local_pool(1)
     pid = executor.submit(os.getpid).result()
     with pytest.raises(ZeroDivisionError):
         executor.submit(divmod, 1, 0).result()
@@ -64,9 +58,9 @@ def test_a_process_is_used_again_and_cancelling_ends_it_in_the_middle_of_a_call(
 def test_the_users_script_is_not_imported_again(tmp_path):
     script = Path(tmp_path, "script.py")
     script.write_text("""
-from longrein_experiments.evaluation.processes import LocalExecutor
+from longrein_experiments.evaluation.processes import local_pool
 print("imported", flush=True)
-with LocalExecutor(1) as executor:
+with local_pool(1) as executor:
     print(executor.submit(abs, -3).result())
 """)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)

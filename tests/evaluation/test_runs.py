@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from evaluation.kit import CORRIDOR, by_hand, corridor_policy, fill, play_here
+from evaluation.kit import CORRIDOR, by_hand, corridor_policy, fill
 from longrein import InputError, evaluate
 from longrein_training.envs.kinds import make_env
 from report.made_run import add_trial, make_run
@@ -31,8 +31,7 @@ def run(project):
         ("run/trials/c0-s0", "checkpoint", {"c0-s0@1000": 0, "c0-s0@2000": 1}),
     ],
 )
-def test_each_policy_gets_its_own_score_and_a_run_may_name_its_module(run, source, each, expected, monkeypatch):
-    monkeypatch.setattr("longrein_experiments.evaluation.job._play", play_here)
+def test_each_policy_gets_its_own_score_and_a_run_may_name_its_module(run, source, each, expected, here):
     result, returns = evaluate(source, "out", episodes=1, videos=0, each=each), {}
     for name, index in expected.items():
         random.seed(0)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from commands import FIXTURES
-from evaluation.kit import decode, play_here, saved
+from evaluation.kit import decode, saved
 from longrein import InputError, LongreinError, Trainer, evaluate, export
 from longrein_experiments.evaluation.episodes import run_episode
 from longrein_experiments.evaluation.periodic import evaluate_policy
@@ -26,11 +26,6 @@ from report import made_run
 
 MODULE, RETURN = "evaluation.scored_envs", "eval/return_mean"
 PRIVATE = {"api_key": "hunter2", "server": {"url": "tcp://me:hunter3@host", "length": 7}}
-
-
-@pytest.fixture
-def here(project, monkeypatch):
-    monkeypatch.setattr("longrein_experiments.evaluation.job._play", play_here)
 
 
 def policy_for(name, **env_kwargs):
@@ -58,13 +53,13 @@ def edit(file, scale):
 
 @pytest.fixture
 def editable(project, monkeypatch):
-    monkeypatch.setattr("longrein_experiments.evaluation.local.usable_cpus", lambda: 1)
+    monkeypatch.setattr("longrein._evaluate.usable_cpus", lambda: 1)
     edit("helper.py", 1)
     edit("scale.txt", 1)
 
 
 @pytest.mark.slow
-def test_a_finished_evaluation_is_played_and_filmed_again_and_the_earlier_one_is_kept(editable):
+def test_a_finished_evaluation_is_run_and_rendered_again_and_the_earlier_one_is_kept(editable):
     first = scored("Edited", episodes=2, videos=1)
     edit("helper.py", 100)
     second = scored("Edited", episodes=2, videos=1)
@@ -111,7 +106,7 @@ def test_an_episode_lasts_as_long_as_its_environment_declares(here, name):
     assert column("ending") == ["truncated"]
 
 
-def test_an_episode_does_not_depend_on_those_that_its_worker_played_before(here):
+def test_an_episode_does_not_depend_on_those_that_its_worker_ran_before(here):
     scored("Curriculum", episodes=12)
     assert column("return") == [11] * 12
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from evaluation.kit import CORRIDOR, by_hand, corridor_policy, pendulum_policy, play_here, saved
+from evaluation.kit import CORRIDOR, by_hand, corridor_policy, pendulum_policy, saved
 from longrein import InputError, LongreinError, evaluate
 from longrein._cli.group import cli
 from longrein_experiments.evaluation.conditions import applied, grid, read_vary
@@ -19,8 +19,7 @@ from report.made_run import add_trial, make_run
 
 
 @pytest.fixture(autouse=True)
-def in_this_process(project, monkeypatch):
-    monkeypatch.setattr("longrein_experiments.evaluation.job._play", play_here)
+def in_this_process(here, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # The command sets it, and this takes it back.
 
 
@@ -28,7 +27,7 @@ def page():
     return Path("out/index.html").read_text()
 
 
-def test_each_condition_is_played_on_the_same_seeds(capsys):
+def test_each_condition_is_evaluated_on_the_same_seeds(capsys):
     policy = pendulum_policy(env_kwargs={"g": 1, "max_episode_steps": 20})
     command = ["evaluate", saved(policy, "p.safetensors"), "--out", "out", "--episodes", "2", "--videos", "0", "--json"]
     cli([*command, "--vary", "g=5,12", "--vary", "max_episode_steps=3,6,9"], standalone_mode=False)

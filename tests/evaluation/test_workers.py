@@ -5,7 +5,6 @@ import json
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -13,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from commands import longrein, start, wait_for
-from evaluation.kit import CORRIDOR, assert_shows_motion, by_hand, corridor_policy, fill, saved
+from evaluation.kit import CORRIDOR, assert_shows_motion, by_hand, corridor_policy, fill, has_ended, saved
 from longrein import LongreinError, evaluate
 from longrein_training.envs.kinds import make_env
 from policies import random_policy
@@ -24,7 +23,7 @@ def address(request):
     return "local" if request.param == "local" else request.getfixturevalue("ray_address")
 
 
-def test_a_headless_worker_scores_and_films(project, address, monkeypatch):
+def test_a_headless_worker_scores_and_renders(project, address, monkeypatch):
     for name in ("DISPLAY", "MUJOCO_GL"):
         monkeypatch.delenv(name, raising=False)
     policy = random_policy(env="HalfCheetah-v5", env_kwargs={"max_episode_steps": 10})
@@ -77,20 +76,22 @@ def test_local_workers_end_with_a_command_that_is_killed(project, tmp_path):
     with start("evaluate", "p.safetensors", "--env", CORRIDOR, "--out", "out", "--episodes", 1, "--seed", 5) as process:
         try:
             wait_for((tmp_path / "seeds").exists)
-            (worker,) = psutil.Process(process.pid).children(recursive=True)  # And no Ray.
+            children = psutil.Process(process.pid).children(recursive=True)
+            commands = [" ".join(child.cmdline()) for child in children]
         finally:
             process.kill()
-    with suppress(psutil.NoSuchProcess):
-        wait_for(lambda: worker.status() == psutil.STATUS_ZOMBIE, timeout=30)
+    (worker,) = (command for command in commands if "resource_tracker" not in command)  # And no Ray.
+    assert "loky" in worker
+    wait_for(lambda: all(has_ended(child.pid) for child in children), timeout=30)
 
 
-def test_an_episode_that_hangs_is_played_again(project, address, tmp_path):
+def test_an_episode_that_hangs_is_run_again(project, address, tmp_path):
     (tmp_path / "hold").touch()
     saved(corridor_policy(env_kwargs={"diary": str(tmp_path)}), "p.safetensors")
     options = {"env": CORRIDOR, "episodes": 1, "videos": 0, "seed": 5, "address": address}
     script = f"""
-import longrein, longrein_experiments.evaluation.worker as worker
-worker.HANG_SECONDS = 1
+import longrein, longrein_experiments.evaluation.job as job
+job.HANG_SECONDS = 1
 longrein.evaluate("p.safetensors", "out", **{options})
 """
     with subprocess.Popen([sys.executable, "-c", script]) as process:

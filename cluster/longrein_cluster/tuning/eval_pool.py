@@ -87,7 +87,7 @@ class EvalPool:
         from ray._private.state import available_resources_per_node
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        from longrein_experiments.evaluation.processes import WORKER_VARIABLES
+        from longrein_experiments.evaluation.pool import WORKER_VARIABLES
 
         free = available_resources_per_node()
         nodes = {node["NodeID"]: node_of(node["Resources"]) for node in ray.nodes() if node["Alive"]}

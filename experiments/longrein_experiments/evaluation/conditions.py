@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,14 @@ def grid(vary: Any) -> list[Condition]:
         if repeated := [value for index, value in enumerate(values) if value in values[:index]]:
             raise InputError(f"--vary gives {name}={value_text(redacted({name: repeated[0]})[name])} twice.")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def check_env_kwargs(env_kwargs: Any) -> None:
+    """Refuse anything but a mapping from names to plain values."""
+    with suppress(TypeError, ValueError):
+        json.dumps(dict(**env_kwargs))
+        return
+    raise InputError(f"--env-kwargs takes names with plain values, as in {{g: 5}}; not {redacted(env_kwargs)!r}.")
 
 
 def applied(env_kwargs: Mapping[str, Any], condition: Condition) -> dict[str, Any]:

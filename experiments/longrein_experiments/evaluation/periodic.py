@@ -2,15 +2,15 @@
 
 import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 
 from longrein_base.errors import LongreinError
 from longrein_base.storage import Location
 from longrein_experiments.evaluation.folder import Folder
+from longrein_experiments.evaluation.records import Record
 from longrein_experiments.evaluation.scores import check_health, summarize
 from longrein_experiments.evaluation.targets import load_targets
-from longrein_experiments.evaluation.worker import play_batch
+from longrein_experiments.evaluation.worker import run_chunk
 from longrein_experiments.runs.evaluations import Result, Video
 from longrein_experiments.runs.objective import EVAL_PREFIX
 from longrein_training.health import watchdog
@@ -33,36 +33,47 @@ def evaluate_policy(policy: bytes, settings: Settings) -> Outcome:
     watchdog.start(seconds(settings.health.hang_timeout))
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            file = Location.parse(scratch) / "policy.safetensors"
-            file.write_bytes(policy)
-            return _played(file, settings, Path(scratch))
+            return _evaluate_in(Location.parse(scratch), policy, settings)
     except LongreinError as error:
         return Outcome(Result(error=str(error)))
     finally:
         watchdog.start(None)
 
 
-def _played(policy: Location, settings: Settings, scratch: Path) -> Outcome:
-    asked, location = settings.evaluate, Location.parse(scratch)
-    sources = [("The policy", policy)]
-    changes = settings.evaluation_changes
-    targets = load_targets(
-        sources, changes, None, {"env": settings.env}, settings.health.skip_errors, settings=settings
+def _evaluate_in(scratch: Location, policy: bytes, settings: Settings) -> Outcome:
+    """Fill a folder as `longrein evaluate` would, so that both follow the same rules."""
+    file = scratch / "policy.safetensors"
+    file.write_bytes(policy)
+    (target,) = load_targets(
+        [("The policy", file)],
+        settings.evaluation_changes,
+        max_steps=None,
+        import_options={"env": settings.env},
+        skip_errors=settings.health.skip_errors,
+        settings=settings,
     )
-    folder, warning = Folder(location, targets, range(asked.episodes), asked.videos, False), None
-    for batch in folder.missing(workers=1):
-        episodes, failure = play_batch(batch)
-        if failure:
-            raise LongreinError(failure)
-        for played in episodes:
-            folder.add(batch.target, played)
-            if played.problem:
-                warning = f"a video of an evaluation failed, though its episode counts. {played.problem}"
+    folder = Folder(scratch, [target], range(settings.evaluate.episodes), settings.evaluate.videos, full_quality=False)
+    warning = None
+    for chunk in folder.missing(workers=1):
+        result = run_chunk(chunk)
+        if result.failure:
+            raise LongreinError(result.failure)
+        folder.add(target, result)
+        for episode in result.episodes:
+            if episode.problem:
+                warning = f"a video of an evaluation failed, though its episode counts. {episode.problem}"
     records = folder.records()
     check_health(records)
     if cut := [record.length for record in records if record.ending == "cut"]:
         warning = f"an evaluation cut episodes at {cut[0]:,} steps. evaluate.env_kwargs.max_episode_steps sets a limit."
-    score = summarize(records, location)
+    with_video = {record.video: record for record in records if record.video}
+    videos = tuple(Video(record.seed, record.total_reward, record.length) for record in with_video.values())
+    files = tuple((scratch / name).read_bytes() for name in with_video)
+    return Outcome(Result(_columns(records, scratch), videos), files, warning)
+
+
+def _columns(records: list[Record], folder: Location) -> dict[str, float]:
+    score = summarize(records, folder)
     figures = {
         "return_mean": score.return_mean,
         "return_std": score.return_std,
@@ -70,7 +81,4 @@ def _played(policy: Location, settings: Settings, scratch: Path) -> Outcome:
         "diverged": score.diverged,
     }
     figures |= {name: mean for name, mean in score.metrics.items() if name not in figures}
-    columns = {EVAL_PREFIX + name: float(value) for name, value in figures.items()}
-    filmed = {record.video: record for record in records if record.video}
-    videos = tuple(Video(record.seed, record.total_reward, record.length) for record in filmed.values())
-    return Outcome(Result(columns, videos), tuple((scratch / name).read_bytes() for name in filmed), warning)
+    return {EVAL_PREFIX + name: float(value) for name, value in figures.items()}

@@ -6,81 +6,41 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import loky
 
-from longrein_base.errors import LongreinError
-from longrein_training.process import NO_GPU, ONE_XLA_THREAD
+from longrein_experiments.evaluation.pool import WORKER_VARIABLES, Pool, has_ended
+from longrein_training.process import NO_GPU
 
-WORKER_VARIABLES = {
-    "SDL_VIDEODRIVER": "offscreen",  # Not "dummy", with which highway-env draws nothing.
-    "SDL_AUDIODRIVER": "dummy",
-    **ONE_XLA_THREAD,
-}
 _LOCAL_VARIABLES = {
     "PYTHONUNBUFFERED": "1",  # What a process printed just before it crashed must reach the log.
     "PYTHONSAFEPATH": "1",  # A file in the working folder must not stand in for a module that loky imports.
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # loky would take a compiled task for a leak, and replace its process.
 }
-_POLL_SECONDS = 0.2
 
 
-class WorkerLost(LongreinError):
-    """The process of a call crashed, hung or was killed at every attempt."""
+def local_pool(size: int, attempts: int = 4) -> Pool:
+    """Make a pool of processes that see no GPU. They end with this one, also after `kill -9`."""
+    return Pool(_Process, size, attempts)
 
 
-class LocalExecutor(Executor):
-    """Runs calls in up to `workers` processes that see no GPU, and repeats a call whose process is lost.
-
-    A process starts only when the others are busy. It ends with this one, also after `kill -9`.
-    `shutdown(cancel_futures=True)` stops the calls that are running too.
-    """
-
-    def __init__(self, workers: int, attempts: int = 4) -> None:
-        self._threads, self._attempts = ThreadPoolExecutor(workers), attempts
-        self._is_cancelled = False
-        self._workers: dict[int, _Worker] = {}  # By the thread that waits for its calls.
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return self._threads.submit(self._call, partial(fn, *args, **kwargs))
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """End the processes. This always waits, so that none outlives the executor."""
-        self._is_cancelled |= cancel_futures
-        self._threads.shutdown(cancel_futures=cancel_futures)
-        while self._workers:
-            self._workers.popitem()[1].end()
-
-    def _call(self, call: Callable[[], Any]) -> Any:
-        thread = threading.get_ident()
-        for _ in range(self._attempts):
-            if thread not in self._workers:
-                self._workers[thread] = _Worker(lambda: self._is_cancelled)
-            with suppress(BrokenExecutor):
-                return self._workers[thread].call(call)
-            code = self._workers.pop(thread).end()
-        raise WorkerLost(f"Its process was lost {self._attempts} times, last with exit code {code}.")
-
-
-class _Worker:
-    """One process, in a pool of its own, because loky fails every call of a pool that loses a process.
+class _Process:
+    """One process, in a loky executor of its own, because loky fails every call of one that loses a process.
 
     Unlike `multiprocessing`, loky does not import the user's script again.
     """
 
-    def __init__(self, is_cancelled: Callable[[], bool]) -> None:
+    def __init__(self, cancelled: threading.Event) -> None:
         threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
         variables = threads | WORKER_VARIABLES | _LOCAL_VARIABLES | NO_GPU
         self._pool = loky.ProcessPoolExecutor(1, initializer=_prepare_worker, initargs=(os.getpid(),), env=variables)
-        self._is_cancelled = is_cancelled
+        self._cancelled = cancelled
         self._process: BaseProcess | None = None
 
-    def call(self, call: Callable[[], Any]) -> Any:
+    def run(self, call: Callable[[], Any]) -> Any:
         if not self._process:
             pid = self._result_of(os.getpid)
             self._process = next((child for child in multiprocessing.active_children() if child.pid == pid), None)
@@ -94,9 +54,7 @@ class _Worker:
 
     def _result_of(self, call: Callable[[], Any]) -> Any:
         future = self._pool.submit(call)
-        while not wait([future], _POLL_SECONDS).done:
-            if self._is_cancelled():
-                raise CancelledError
+        while not has_ended(future, self._cancelled):
             if self._process and not self._process.is_alive():
                 self._kill_group()  # loky does not notice the loss while a forked simulator holds the process's pipe.
         return future.result()
@@ -117,5 +75,5 @@ def _prepare_worker(owner: int) -> None:
 
 def _end_with(owner: int) -> None:
     while os.getppid() == owner:
-        time.sleep(_POLL_SECONDS)
+        time.sleep(0.2)
     os.killpg(0, signal.SIGKILL)

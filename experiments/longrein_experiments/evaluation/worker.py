@@ -1,4 +1,4 @@
-"""What a worker does. It returns videos as bytes, since it may share neither disk nor credentials."""
+"""Runs a chunk of episodes in a worker. Videos return as bytes, since a worker may share no disk or credentials."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -18,11 +18,11 @@ from longrein_training.process import seed_global_generators
 from longrein_training.rendering.renderer import VideoRenderer, needs_render_mode
 from longrein_training.user_code import user_code
 
-HANG_SECONDS = 600  # Longer than a trial's default, since no setting raises it.
-
 
 @dataclass(frozen=True)
-class Batch:
+class Chunk:
+    """Some episodes of one target, which a worker runs in one call."""
+
     target: EvalTarget
     seeds: tuple[int, ...]
     video: bool = False
@@ -30,50 +30,57 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Played:
+class RenderedEpisode:
+    """An episode, with its video if one was asked for."""
+
     episode: Episode
     video: bytes | None = None
-    renderer: str | None = None
+    method: str | None = None  # What drew the video.
     problem: str | None = None  # Why there is no video.
+
+
+@dataclass(frozen=True)
+class ChunkResult:
+    episodes: list[RenderedEpisode]  # Those that ended.
+    failure: str | None = None  # What stopped the rest.
     files_read: Digests = field(default_factory=dict)
 
 
-def play_watched(batch: Batch, gpu: bool, hang_seconds: float) -> tuple[list[Played], str | None]:
-    """For a worker's own process, which ends if the environment hangs."""
+def run_in_worker(chunk: Chunk, gpu: bool, hang_seconds: float) -> ChunkResult:
+    """Run a chunk, and note the files that it reads. An environment that hangs ends this process."""
     watchdog.start(hang_seconds)
     watch_reads()
     try:
-        episodes, failure = play_batch(batch, gpu)
+        result = run_chunk(chunk, gpu)
     finally:
         watchdog.start(None)
-    files = files_read()
-    return [replace(played, files_read=files) for played in episodes], failure
+    return replace(result, files_read=files_read())
 
 
-def play_batch(batch: Batch, gpu: bool = False) -> tuple[list[Played], str | None]:
-    """The episodes that ended, and what stopped the rest."""
-    target, played = batch.target, []
-    doing = f"Playing {target.env}" + ("" if target.skip_errors else " (--skip-errors would end just the episode)")
+def run_chunk(chunk: Chunk, gpu: bool = False) -> ChunkResult:
+    """Run a chunk's episodes until one raises an error. No text in the result holds a secret."""
+    target, episodes = chunk.target, []
+    hint = "" if target.skip_errors else " (--skip-errors would end just the episode)"
 
     def shown(text: str | None) -> str | None:
         return text and redacted_text(text, target.policy.env_kwargs)
 
     try:
-        with user_code(doing), ExitStack() as stack:
-            period, render_mode = _video_format(target) if batch.video else (None, None)
+        with user_code(f"Evaluating {target.env}{hint}"), ExitStack() as stack:
+            period, render_mode = _video_format(target) if chunk.video else (None, None)
             env = None
-            for seed in batch.seeds:
+            for seed in chunk.seeds:
                 if env is None or not _forgets_at_reset(target, env):
                     stack.close()
                     seed_global_generators(0)
                     env = stack.enter_context(target.make_env(render_mode))
                 seed_global_generators(seed)
-                one = _play_episode(batch, env, seed, gpu, period)
-                episode = replace(one.episode, cause=shown(one.episode.cause))
-                played.append(replace(one, episode=episode, problem=shown(one.problem)))
+                rendered = _run_and_render(chunk, env, seed, gpu, period)
+                episode = replace(rendered.episode, cause=shown(rendered.episode.cause))
+                episodes.append(replace(rendered, episode=episode, problem=shown(rendered.problem)))
     except LongreinError as error:
-        return played, shown(str(error))
-    return played, None
+        return ChunkResult(episodes, shown(str(error)))
+    return ChunkResult(episodes)
 
 
 def _video_format(target: EvalTarget) -> tuple[float, str | None]:
@@ -87,13 +94,15 @@ def _forgets_at_reset(target: EvalTarget, env: gymnasium.Env[Any, Any]) -> bool:
     return is_provided(target.env) or type(env).__module__.startswith("longrein_training.")
 
 
-def _play_episode(batch: Batch, env: gymnasium.Env[Any, Any], seed: int, gpu: bool, period: float | None) -> Played:
-    target = batch.target
-    if not batch.video:
-        return Played(run_episode(target.policy, env, seed, target.max_steps, skip_errors=target.skip_errors))
-    video_renderer = VideoRenderer(env, batch.full_quality, gpu, period)
+def _run_and_render(
+    chunk: Chunk, env: gymnasium.Env[Any, Any], seed: int, gpu: bool, period: float | None
+) -> RenderedEpisode:
+    target = chunk.target
+    if not chunk.video:
+        return RenderedEpisode(run_episode(target.policy, env, seed, target.max_steps, skip_errors=target.skip_errors))
+    renderer = VideoRenderer(env, chunk.full_quality, gpu, period)
     try:
-        episode = run_episode(target.policy, env, seed, target.max_steps, video_renderer.capture, target.skip_errors)
+        episode = run_episode(target.policy, env, seed, target.max_steps, renderer.capture, target.skip_errors)
     finally:
-        video = video_renderer.finish()
-    return Played(episode, video, video_renderer.method, video_renderer.problem)
+        video = renderer.finish()
+    return RenderedEpisode(episode, video, renderer.method, renderer.problem)

@@ -9,8 +9,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from longrein_base.errors import InputError, missing_extra
-from longrein_base.redaction import redacted, redacting_errors
+from longrein_base.redaction import redacting_errors
 from longrein_base.storage import Location
+from longrein_experiments.evaluation.conditions import check_env_kwargs
 from longrein_experiments.evaluation.selection import select
 from longrein_experiments.evaluation.targets import load_targets
 from longrein_experiments.runs.sources import load_source
@@ -37,8 +38,7 @@ def view(
     on_ready: Callable[[str], None],
 ) -> NoReturn:
     """Until it is interrupted. `on_ready` gets the page's address. Without a port, the first free one from 8080."""
-    if not (isinstance(env_kwargs, Mapping) and all(isinstance(name, str) for name in env_kwargs)):
-        raise InputError(f"--env-kwargs takes names with plain values, as in {{g: 5}}; not {redacted(env_kwargs)!r}.")
+    check_env_kwargs(env_kwargs)
     if port:
         _check_free(port)
     if not (find_spec("viser") and find_spec("mjviser")):
@@ -49,7 +49,7 @@ def view(
     if watch:
         wait_for_checkpoint(origin)
     (target,) = load_targets(select(origin, None), env_kwargs, None, import_options)
-    with redacting_errors(target.policy.env_kwargs), user_code(f"Playing {target.env}"), target.make_env() as env:
+    with redacting_errors(target.policy.env_kwargs), user_code(f"Showing {target.env}"), target.make_env() as env:
         live = Live(target.policy, env, seed)
         follower = Follower(target.policy, origin, partial(load_source, origin, env_kwargs, **import_options), env)
         if watch:
