@@ -10,8 +10,8 @@ class Shown(gymnasium.Env):
 
     action_space = spaces.Box(-1, 1, (1,))
 
-    def __init__(self, unit=1.0, fixed=None, width=2, share=1.0):
-        self.unit, self.fixed, self.share = unit, fixed, share
+    def __init__(self, unit=1.0, fixed=None, width=2, share=1.0, other_unit=1.0):
+        self.unit, self.fixed, self.share, self.other_unit = unit, fixed, share, other_unit
         self.observation_space = spaces.Box(-np.inf, np.inf, (width,))
 
     def reset(self, *, seed=None, options=None):
@@ -28,7 +28,7 @@ class Shown(gymnasium.Env):
         observation = np.zeros(self.observation_space.shape)
         observation[0], drawn = self.np_random.uniform(-1, 1, 2)
         self.shown = drawn * (self.np_random.random() < self.share) if self.fixed is None else self.fixed
-        observation[1] = self.shown * self.unit
+        observation[:2] = observation[0] * self.other_unit, self.shown * self.unit
         return observation.astype(np.float32)
 
 
@@ -62,7 +62,14 @@ class Explosive(Shown):
 
 
 class Fateful(Shown):
-    """Each step pays 1, but the fifth: that is a prize of 5,000, or the start of a blow-up that ends in NaN."""
+    """Each step pays 1, but the fifth: that is a prize of 5,000, or the start of a blow-up.
+
+    That ends in NaN, unless the environment's own check has caught it while it is finite.
+    """
+
+    def __init__(self, is_caught=False):
+        super().__init__()
+        self.is_caught = is_caught
 
     def step(self, action):
         observation, _, _, truncated, info = super().step(action)
@@ -70,6 +77,8 @@ class Fateful(Shown):
             self.is_lucky = self.np_random.random() < 0.6
         if self.is_lucky or self.age < 5:
             return observation, 5000.0 if self.age == 5 else 1.0, False, truncated, info
+        if truncated and self.is_caught:
+            return observation + 1e6, -(100.0**self.age), True, False, info
         return observation, np.nan if truncated else -(100.0**self.age), False, False, info
 
 
@@ -78,8 +87,8 @@ class Lottery(gymnasium.Env):
 
     observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
 
-    def __init__(self, unit=1.0):
-        self.unit = unit
+    def __init__(self, unit=1.0, length=10):
+        self.unit, self.length = unit, length
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -89,7 +98,7 @@ class Lottery(gymnasium.Env):
     def step(self, action):
         self.age += 1
         reward = 5000.0 * (self.np_random.random() < 1 / 200) if action else 1.0
-        return self.np_random.random(1, np.float32), reward * self.unit, self.age == 10, False, {}
+        return self.np_random.random(1, np.float32), reward * self.unit, self.age == self.length, False, {}
 
 
 class Camera(Shown):

@@ -65,12 +65,18 @@ def test_an_input_that_never_varied_moves_no_action(fixed, more):
     assert abs(actions[3] - actions[0]) > 1e-5
 
 
+def test_an_input_that_is_zero_but_for_rounding_moves_no_action():
+    policy = advance(trainer(f"env=unusual_envs:Shown env_kwargs.unit=6e-8 {QUICK}"), 64).policy()
+    assert policy.act([0.5, 0.001]) == policy.act([0.5, 0])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("unit", [1e-8, 1e8])
-def test_an_input_is_learnt_in_any_unit(unit):
-    assert (
-        score(advance(trainer(f"env=unusual_envs:Shown env_kwargs.unit={unit} {LEARN}")).policy(), Shown(unit)) > -0.7
-    )
+@pytest.mark.parametrize(("unit", "other"), [(1e-6, 1e8), (1e-12, 1e-9)])
+def test_an_input_is_learnt_in_any_unit(unit, other):
+    policy = advance(
+        trainer(f"env=unusual_envs:Shown env_kwargs.unit={unit} env_kwargs.other_unit={other} {LEARN}")
+    ).policy()
+    assert score(policy, Shown(unit, other_unit=other)) > -0.7
 
 
 @pytest.fixture(scope="module")

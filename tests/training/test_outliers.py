@@ -22,7 +22,7 @@ def statistics(data, batch, update=RunningMeanStd.update_without_outliers):
 @pytest.mark.parametrize(("batch", "row"), [(512, 7), (512, 3000), (4, 1), (1, 3000)])
 @pytest.mark.parametrize("outlier", [1e3, -1e6, 1e30])
 def test_a_lone_observation_hardly_moves_the_statistics_in_any_unit(batch, row, outlier):
-    units = np.array([1, 1e-8, 1e8])
+    units = np.array([1, 1e-6, 1e8])
     data = np.random.default_rng(0).normal(size=(3072, 3))
     data[row] = outlier
     np.testing.assert_allclose(statistics(data * units, batch).std, units, rtol=0.1)
@@ -75,14 +75,18 @@ def test_a_prize_in_an_endless_episode_is_cleared_in_time():
     assert verdicts[21].is_cleared.all() and not verdicts[20].is_cleared.any()
 
 
-@pytest.mark.parametrize("more", ["", "sac.n_step=3", "sac.critic=distributional", "engine=rllib"])
+@pytest.mark.parametrize(
+    "more", ["", "sac.n_step=3", "sac.critic=distributional", "env_kwargs.is_caught=true", "engine=rllib"]
+)
 def test_sacs_buffer_gets_every_prize_in_full_and_nothing_of_a_blow_up(more):
     text = f"env=unusual_envs:Fateful {SAC} sac.warmup=999 {more}"
     running = advance(trainer(text), 4 * 40)
     rewards = running.snapshot().arrays["learner/replay/rows/0"][:, -2]
     running.close()
     assert rewards.max() >= 5000 and rewards.min() > 0
-    if "n_step" not in more:
+    if "is_caught" in more:
+        assert 0 < np.count_nonzero(rewards == 5000) < running.progress()["episodes"]
+    elif "n_step" not in more:
         assert np.count_nonzero(rewards == 5000) == running.progress()["episodes"] > 0 < running.progress()["diverged"]
 
 
@@ -96,9 +100,11 @@ def test_a_resume_keeps_a_prize_that_waits_for_its_episodes_end(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("unit", [1e-12, 1])
-def test_ppo_prefers_a_rare_prize_that_is_worth_more_in_any_unit(unit):
-    running = advance(trainer(f"env=unusual_envs:Lottery env_kwargs.unit={unit} steps=30000 seeds=1"))
+@pytest.mark.parametrize(("unit", "length"), [(1e-12, 10), (1, 1)])
+def test_ppo_prefers_a_rare_prize_that_is_worth_more_in_any_unit(unit, length):
+    running = advance(
+        trainer(f"env=unusual_envs:Lottery env_kwargs.unit={unit} env_kwargs.length={length} steps=30000 seeds=1")
+    )
     assert running.policy().step(Lottery().reset()[0])[0] == 1
 
 

@@ -9,7 +9,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from longrein_training.algorithms.ppo.algorithm import Samples
-from longrein_training.algorithms.ppo.losses import gae, policy_loss, value_loss
+from longrein_training.algorithms.ppo.losses import gae, policy_loss, standardize, value_loss
 from longrein_training.nn.models import Memory
 from longrein_training.nn.optimizer import Adam, TrainState
 from longrein_training.obs.statistics import RunningMeanStd
@@ -47,8 +47,8 @@ def test_advantages_match_their_definition():
 )
 def test_the_clip_stops_only_the_gain(ratios, loss, gradient):
     """The advantages 7 and 3 are standardised to 1 and -1."""
-    advantage = jnp.array([7.0, 3.0])
-    (found, kl), grads = jax.value_and_grad(policy_loss, has_aux=True)(np.log(ratios), advantage, 1, 0.2)
+    advantage = standardize(jnp.array([7.0, 3.0]), 1)
+    (found, kl), grads = jax.value_and_grad(policy_loss, has_aux=True)(np.log(ratios), advantage, 0.2)
     assert found == pytest.approx(loss, abs=1e-6)
     np.testing.assert_allclose(grads, gradient, atol=1e-6)
     assert kl == pytest.approx(np.mean(np.array(ratios) - 1 - np.log(ratios)), abs=1e-6)
@@ -58,9 +58,20 @@ def test_a_step_that_diverged_has_no_advantage_and_no_gradient():
     reward, value, next_value = np.array([[1.0, 99], [4, 2], [2, 99]])
     never, diverged = np.zeros(2, bool), np.array([False, True])
     assert gae(steps(reward, never, diverged, ~diverged), value, next_value, 0.5, 0.5).tolist() == [-2, 0]
-    actor_grads, _ = jax.grad(policy_loss, has_aux=True)(jnp.zeros(2), jnp.array([7.0, 0]), ~diverged, 0.2)
-    critic_grads = jax.grad(value_loss)(jnp.zeros(2), jnp.ones(2), ~diverged)
-    np.testing.assert_allclose([actor_grads, critic_grads], [[-0.5, 0], [-0.5, 0]])
+    np.testing.assert_allclose(jax.grad(value_loss)(jnp.zeros(2), jnp.ones(2), ~diverged), [-0.5, 0])
+    ppo = trainer("env=toy_envs:Toy num_envs=1").engine.algorithm
+    obs, params = Observations(np.ones((2, 1), np.float32), np.float32([[0], [1]])), ppo.initial_state.actor.params
+
+    def actor_grads(second_action):
+        actions = np.float32([[1], [second_action]])
+        samples = Samples(obs, None, None, actions, np.zeros(2), np.array([7.0, 0]), None, ~diverged)
+        return ravel_pytree(jax.grad(ppo.actor_loss, has_aux=True)(params, samples, 0)[0])[0]
+
+    assert actor_grads(0).any() and (actor_grads(0) == actor_grads(0.5)).all()
+
+
+def test_a_minibatch_with_unusually_small_advantages_is_not_scaled_up_in_full():
+    np.testing.assert_allclose(standardize(jnp.array([7.0, 3.0]), 100**2), [2 / 30, -2 / 30])
 
 
 def test_the_value_loss_is_half_the_mean_squared_error():
@@ -77,7 +88,7 @@ def test_the_actors_loss_subtracts_the_entropy_bonus_and_the_critic_learns_the_r
     )
     old_log_prob = np.array([-0.5, -2.0]) - np.log([1.5, 1.1])
     batch = Samples(obs, None, None, raw_action, old_log_prob, np.array([1.0, -1.0]), np.array([2.0, 4.0]), 1)
-    loss, metrics = ppo.actor_loss(actor, batch)
+    loss, metrics = ppo.actor_loss(actor, batch, 0)
     entropy = 0.5 * np.log(2 * np.pi * np.e)
     assert (metrics["actor_loss"], metrics["entropy"]) == pytest.approx((-0.05, entropy), 1e-5)
     assert loss == pytest.approx(-0.05 - 0.5 * entropy)

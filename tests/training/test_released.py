@@ -25,7 +25,8 @@ from longrein_training.configure.resolve import resolve
 from longrein_training.migrations import Migration, upgrade_arrays
 from trainers import advance, opened, restored, trainer
 
-ADDED_SINCE = r"blow_ups/|envs/(default/|own|\d+/(start|own|earlier_))"  # Arrays that earlier versions lack.
+# Arrays that earlier versions lack.
+ADDED_SINCE = r"blow_ups/|learner/carry/advantage_|envs/(default/|own|\d+/(start|own|earlier_))"
 SLOW = ("ppo-mjx", "rllib-ppo", "rllib-sac", "ppo-lstm", "ppo-builtin", "sac-init-from")
 
 
@@ -49,7 +50,7 @@ def assert_pinned(arrays, checkpoint, but=()):
     """The tolerance is for other kinds of CPU. An update moves a weight a hundred times as far."""
     pinned = checkpoint.arrays()
     names = [name for name in arrays if name.startswith(("learner/", "episodes/", "recent/", "steps"))]
-    names = [name for name in names if not name.startswith(but)]
+    names = [name for name in names if not (name.startswith(but) or re.match(ADDED_SINCE, name))]
     assert "learner/carry/actor/params/layers_0/kernel" in names
     for name in names:
         np.testing.assert_allclose(arrays[name], pinned[name], rtol=1e-4, atol=1e-5, err_msg=name)

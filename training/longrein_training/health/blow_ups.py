@@ -1,6 +1,6 @@
 """Telling a simulation that blows up from a rare prize. Both give a record reward, but only a blow-up then diverges."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -33,15 +33,26 @@ class BlowUps:
         self._episode_peaks = np.zeros(envs)
         self._steps_since_doubled = np.zeros(envs, np.int64)
 
-    def judge(self, reward: Array, done: Array, diverged: Array, envs: slice = slice(None)) -> tuple[Array, Verdict]:
-        """Give the rewards without those of blow-ups, and the verdict. Each argument is [time, env]."""
+    def judge(
+        self,
+        reward: Array,
+        done: Array,
+        diverged: Array,
+        envs: slice = slice(None),
+        is_wild: Callable[[], Array | bool] = lambda: False,
+    ) -> tuple[Array, Verdict]:
+        """Give the rewards without those of blow-ups, and the verdict. Each array is [time, env].
+
+        An environment may end a blow-up itself while it is still finite. `is_wild` tells that by the last observation.
+        """
         size, episode_peaks = np.abs(reward), self._episode_peaks[envs]
         if np.isnan(self._peak):
             self._peak = float(np.median(size))
         is_record = size > _RECORD * self._peak
-        ends_well, ends_badly = _fates(done, diverged)
-        is_open, goes_on = ~(ends_well | ends_badly), ~done.any(0)
         had_record = episode_peaks > _RECORD * self._peak
+        is_in_doubt = done.any() and (is_record.any() or had_record.any())
+        ends_well, ends_badly = _fates(done, diverged | is_wild() if is_in_doubt else diverged)
+        is_open, goes_on = ~(ends_well | ends_badly), ~done.any(0)
         self._has_blown_up |= bool((ends_badly & is_record).any() or (ends_badly[0] & had_record).any())
 
         open_peaks = np.maximum(np.where(is_open, size, 0).max(0), goes_on * episode_peaks)

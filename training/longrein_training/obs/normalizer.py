@@ -14,6 +14,7 @@ from longrein_training.obs.statistics import FAR, RunningMeanStd
 from longrein_training.obs.view import View
 from longrein_training.settings.schema import Settings
 
+_WILD = 10_000  # Standard deviations from the mean, which only a simulation that blows up reaches.
 _INHERITED_SAMPLES = 1e6  # Where an inherited normaliser adapts, it weighs this much against the first batches.
 
 
@@ -67,6 +68,12 @@ class ObsNormalizer:
         if self._inherited:
             is_constant[self._inherited.columns] = False
         return np.repeat(is_constant[view.columns], view.sizes)
+
+    def is_wild(self, rows: Array) -> Array:
+        """Tell which of a rollout's rows [..., width] are far beyond all that is usual."""
+        rms = self.rms if self.rms.samples.any() else self.rms.update_without_outliers(rows)
+        has_scale = (rms.std > 0) & ~self._layout.is_image
+        return np.any(has_scale & (np.abs(np.asarray(rows) - rms.mean) > _WILD * rms.std), -1)
 
     def update(self, rows: Array, is_suspect: Array | bool = False, frames: Frames = NO_FRAMES, envs: int = 0) -> None:
         """Take in rows [..., width]. For the images, the last row of each of the `envs` stands for all."""

@@ -9,8 +9,7 @@ from longrein_base.arrays import Array
 CLIP = 10.0  # Standard deviations from the mean, at which a network's input is clipped.
 FAR = 100  # Standard deviations from the mean, beyond which a value is an outlier.
 _ENOUGH_SAMPLES = 256  # For a batch to show a change of scale.
-# A feature that varies by no more than the rounding of float32, or of a float64 simulation around zero, is constant.
-_RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 1e-7, 1e-11
+_ROUNDING = 2e-7  # Of float32, relative to a number's size.
 
 
 class RunningMeanStd(NamedTuple):
@@ -28,9 +27,12 @@ class RunningMeanStd(NamedTuple):
 
     @property
     def std(self) -> Array:
-        """Give the standard deviation, which is 0 for a feature that has not been seen to vary."""
-        std = np.sqrt(self.variance)
-        return std * ((self.samples > 0) & (std > _RELATIVE_ROUNDING * np.abs(self.mean) + _ABSOLUTE_ROUNDING))
+        """Give the standard deviation, which is 0 for a feature that has varied by no more than rounding.
+
+        Around zero, that is the rounding of the widest feature, as where a joint is locked and the others move.
+        """
+        std = np.sqrt(self.variance) * (self.samples > 0)
+        return std * (std > _ROUNDING * np.maximum(np.abs(self.mean), min(std.max(), 1)))
 
     def update_without_outliers(self, batch: Array, is_suspect: Array | bool = False) -> "RunningMeanStd":
         """Update as if each outlier lay at the clip, where the networks see it, or in a suspect row at the mean."""

@@ -1,5 +1,6 @@
 """Collecting a rollout that an algorithm can learn from as it is."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +63,9 @@ class Collector:
         """Act with the actor's `params` and the exploration `noise` [time, env, size]."""
         first_hidden_state = self.hidden_state
         raw, self.hidden_state = self._act(params, first_hidden_state, noise)
-        reward, verdict = self.blow_ups.judge(raw.reward, raw.done, raw.diverged)
+        next_rows = self._layout.next_rows(raw.obs, raw.next_obs)
+        is_wild = partial(self.normalizer.is_wild, next_rows)
+        reward, verdict = self.blow_ups.judge(raw.reward, raw.done, raw.diverged, is_wild=is_wild)
         frames = self.sampler.frame_store.frames
 
         rows, is_suspect = raw.obs, verdict.is_suspect
@@ -72,7 +75,7 @@ class Collector:
 
         return Rollout(
             obs=Observations(raw.obs, self.normalizer.stats, frames),
-            next_rows=self._layout.next_rows(raw.obs, raw.next_obs),
+            next_rows=next_rows,
             actor_memory=Memory(first_hidden_state, raw.episode_start),
             dist_params=raw.dist_params,
             raw_action=raw.raw_action,

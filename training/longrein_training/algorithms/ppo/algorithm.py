@@ -1,11 +1,13 @@
 """PPO: collect a rollout, estimate advantages, then take epochs of gradient steps on the clipped loss."""
 
+from functools import partial
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from longrein_training.algorithms.ppo.losses import gae, policy_loss, value_loss
+from longrein_training.algorithms.ppo.losses import gae, policy_loss, standardize, value_loss
 from longrein_training.algorithms.ppo.settings import PPOSettings
 from longrein_training.algorithms.protocol import Algorithm
 from longrein_training.nn.distributions import distribution_for
@@ -23,6 +25,7 @@ class State(NamedTuple):
     actor: TrainState
     critic: TrainState
     critic_hidden_state: Array  # [env, size]
+    advantage_variance: Array  # A moving average over the rollouts.
 
 
 class Samples(NamedTuple):
@@ -52,6 +55,7 @@ class PPO(Algorithm[State, Batch]):
             actor=TrainState.create(actor_params),
             critic=TrainState.create(critic_params),
             critic_hidden_state=self.critic.initial_hidden_state(trial.settings.num_envs),
+            advantage_variance=jnp.zeros(()),
         )
         self.reward_scaler = RewardScaler(trial.settings.num_envs, self.gamma)
         self.minibatches = Minibatches(trial, self.settings.minibatch, self.settings.epochs)
@@ -81,20 +85,22 @@ class PPO(Algorithm[State, Batch]):
             weight=rollout.weight,
         )
 
+        advantage_variance = 0.9 * state.advantage_variance + 0.1 * advantage.var()
+        actor_loss = partial(self.actor_loss, advantage_variance=advantage_variance)
         adam = Adam(lr, self.settings.max_grad_norm, epsilon=1e-5)
         minimize = self.minibatches.minimize
-        actor, actor_metrics = minimize(self.actor_loss, state.actor, samples, batch.order, adam)
+        actor, actor_metrics = minimize(actor_loss, state.actor, samples, batch.order, adam)
         critic, critic_metrics = minimize(self.critic_loss, state.critic, samples, batch.order, adam)
 
         explained_variance = 1 - advantage.var() / (samples.returns.var() + 1e-8)
         metrics = actor_metrics | critic_metrics | {"explained_variance": explained_variance}
-        return State(actor, critic, critic_hidden_state), metrics
+        return State(actor, critic, critic_hidden_state, advantage_variance), metrics
 
-    def actor_loss(self, params: Params, samples: Samples) -> tuple[Array, Metrics]:
+    def actor_loss(self, params: Params, samples: Samples, advantage_variance: Array) -> tuple[Array, Metrics]:
         dist_params = self.actor(params, samples.obs, samples.actor_memory)
         log_prob = self.distribution.log_prob(params, dist_params, samples.raw_action)
-        log_ratio = log_prob - samples.log_prob
-        loss, kl = policy_loss(log_ratio, samples.advantage, samples.weight, self.settings.clip)
+        advantage = samples.weight * standardize(samples.advantage, advantage_variance)
+        loss, kl = policy_loss(log_prob - samples.log_prob, advantage, self.settings.clip)
         entropy = self.distribution.entropy(params, dist_params)
         metrics = {"actor_loss": loss, "entropy": entropy, "kl": kl}
         return loss - self.settings.entropy * entropy, metrics

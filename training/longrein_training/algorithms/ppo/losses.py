@@ -7,6 +7,7 @@ from jax import Array
 from longrein_training.rollout.collector import Rollout
 
 _MAX_LOG_RATIO = 20  # Keeps a stray sample from overflowing.
+_LEAST_STD = 0.3  # Of the usual one.
 
 
 def gae(rollout: Rollout, value: Array, next_value: Array, gamma: float, gae_lambda: float) -> Array:
@@ -27,11 +28,16 @@ def gae(rollout: Rollout, value: Array, next_value: Array, gamma: float, gae_lam
     return advantages
 
 
-def policy_loss(log_ratio: Array, advantage: Array, weight: Array, clip: float) -> tuple[Array, Array]:
+def standardize(advantage: Array, usual_variance: Array) -> Array:
+    """Standardise a minibatch's advantages. One that misses a rare prize is not scaled up to outweigh those with it."""
+    std = jnp.maximum(advantage.std(), _LEAST_STD * jnp.sqrt(usual_variance))
+    return (advantage - advantage.mean()) / (std + 1e-8)
+
+
+def policy_loss(log_ratio: Array, advantage: Array, clip: float) -> tuple[Array, Array]:
     """Give the clipped surrogate loss, and an estimate of the KL divergence from the old policy."""
     log_ratio = jnp.minimum(log_ratio, _MAX_LOG_RATIO)
     ratio = jnp.exp(log_ratio)
-    advantage = weight * (advantage - advantage.mean()) / (advantage.std() + 1e-8)
     unclipped = ratio * advantage
     clipped = ratio.clip(1 - clip, 1 + clip) * advantage
     approx_kl = (ratio - 1 - log_ratio).mean()
