@@ -6,40 +6,44 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
+from http.client import HTTPConnection, HTTPException
 from typing import NoReturn
+from urllib.parse import urlsplit
 
 import ray
 from ray import serve
-from ray.serve.context import _get_global_client  # No public call tells where a running Serve listens.
 
 from longrein_base.errors import LongreinError
-from longrein_serving import fast_proxy
+from longrein_serving import fast_proxy, ray_internals
 from longrein_serving.access import check_exposure, reserved_port
-from longrein_serving.deployment import COORDINATOR, FULL_PRIORITY, application
+from longrein_serving.deployment import application
 from longrein_serving.progress import Progress, reported_progress
 from longrein_serving.spec import ServeSpec
 
 _STATUS_SECONDS = 3
 _DRAIN_SECONDS = 20
-# Serve would kill a proxy that is slow to start, and on a busy machine the next would be no quicker.
-_PATIENCE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "600", "RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S": "600"}
-_GUARD = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "longrein_serving.guard.serve_guard"}
-_ROUTES = "the proxy to reach the replicas"
 _RAY_ERRORS = (RuntimeError, TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException)
 
 
 @dataclass(frozen=True)
 class Server:
-    url: str
+    host: str
+    port: int
     app_name: str
+    route_prefix: str  # Empty for the root.
     fallback: str | None  # Why the fast proxy is not used.
+
+    @property
+    def url(self) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        bracketed = f"[{host}]" if ":" in host else host
+        return f"http://{bracketed}:{self.port}{self.route_prefix}"
 
     def follow(self, report: Callable[[str], None], watch: bool) -> NoReturn:
         """Report new versions and changes of health for as long as the application exists."""
-        coordinator = serve.get_deployment_handle(COORDINATOR, self.app_name) if watch else None
+        coordinator = serve.get_deployment_handle("coordinator", self.app_name) if watch else None
         known = "RUNNING"
         while True:
             if coordinator and known == "RUNNING":
@@ -48,7 +52,7 @@ class Server:
                         report(line)
             else:
                 time.sleep(_STATUS_SECONDS)
-            while not _head_answers():  # A call now would block, and with it Ctrl-C.
+            while not _head_answers():  # While the head is away, a call into Ray blocks, and so does Ctrl-C.
                 time.sleep(_STATUS_SECONDS)
             try:
                 app = serve.status().applications.get(self.app_name)
@@ -67,30 +71,35 @@ def launch(
 ) -> Iterator[Server]:
     """Serve until the block ends, then drain. `own_ray` says that Ray ends next, so Serve need not be shut down."""
     with ExitStack() as stack:
-        name, prefix = "longrein", ""
         with _starting(report) as progress:
-            if running := _get_global_client(raise_if_no_controller_running=False):
-                fallback: str | None = "this cluster's Serve was already running, so its own proxy and port apply"
-                host, port = running.http_config.host, running.http_config.port
-                if not host:
-                    raise LongreinError("This cluster's Ray Serve runs with HTTP turned off.")
-                check_exposure(host, no_auth)
-                apps = serve.status().applications
-                if name in apps:
-                    name = next(f"{name}-{n}" for n in count(2) if f"{name}-{n}" not in apps)
-                prefix = f"/{name}"
+            if address := ray_internals.running_serve_address():
+                server = _beside_running_serve(*address, no_auth)
             else:
                 port = stack.enter_context(reserved_port(host, port))
                 folder = tempfile.mkdtemp(prefix="lr-", dir="/tmp")  # Short, because it holds Unix sockets.
                 stack.callback(_stop_serve, folder, own_ray)
-                fallback = fast_proxy.obstacle(host)
-                env = {} if fallback else stack.enter_context(fast_proxy.controller_env(spec.replicas, folder))
+                server = Server(host, port, "longrein", "", fast_proxy.obstacle(host))
+                env = ray_internals.CONTROLLER_ENV
+                if not server.fallback:
+                    env = env | stack.enter_context(ray_internals.haproxy_controller_env(spec.replicas, folder))
                 _start_serve(host, port, env, progress)
-            stack.callback(_drain, name)
-            app = application(spec, {} if fallback else fast_proxy.REPLICA_ENV)
-            _deploy(serve.RunTarget(app, name, prefix or "/"), progress)
-        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        yield Server(f"http://{f'[{reachable}]' if ':' in reachable else reachable}:{port}{prefix}", name, fallback)
+            stack.callback(_drain, server.app_name)
+            _deploy(spec, server, progress)
+        yield server
+
+
+def _beside_running_serve(host: str | None, port: int, no_auth: bool) -> Server:
+    """Choose a free application name and route on a Serve that someone else started."""
+    if not host:
+        raise LongreinError("This cluster's Ray Serve runs with HTTP turned off.")
+    check_exposure(host, no_auth)
+    taken = serve.status().applications
+    name, number = "longrein", 1
+    while name in taken:
+        number += 1
+        name = f"longrein-{number}"
+    fallback = "this cluster's Serve was already running, so its own proxy and port apply"
+    return Server(host, port, name, f"/{name}", fallback)
 
 
 @contextmanager
@@ -104,20 +113,21 @@ def _starting(report: Callable[[str], None]) -> Iterator[Progress]:
 
 def _start_serve(host: str, port: int, env: dict[str, str], progress: Progress) -> None:
     progress.waiting_for("Serve's controller and proxy to start")
-    controller = {"runtime_env": {"env_vars": _PATIENCE | _GUARD | FULL_PRIORITY | env}}
+    controller = {"runtime_env": {"env_vars": env}}
     try:
         serve.start(http_options={"host": host, "port": port}, controller_options=controller)
     except TimeoutError:  # Serve's calls give up after a minute, whatever the load, while the start goes on.
         progress.wait(lambda: None if "HEALTHY" in serve.status().proxies.values() else "Serve's proxy to start")
 
 
-def _deploy(target: serve.RunTarget, progress: Progress) -> None:
+def _deploy(spec: ServeSpec, server: Server, progress: Progress) -> None:
     progress.waiting_for("Serve to take the application")
+    app = application(spec, from_command=True, behind_haproxy=not server.fallback)
+    target = serve.RunTarget(app, server.app_name, server.route_prefix or "/")
     with suppress(TimeoutError):
         serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
-    progress.wait(lambda: _missing_replicas(target.name))
-    progress.waiting_for(_ROUTES)
-    progress.wait(_missing_routes)
+    progress.wait(lambda: _missing_replicas(server.app_name))
+    progress.wait(lambda: "the proxy to reach the replicas" if _proxy_lacks_route(server) else None)
 
 
 def _missing_replicas(name: str) -> str | None:
@@ -128,14 +138,17 @@ def _missing_replicas(name: str) -> str | None:
     return None if app.status == "RUNNING" else f"the replicas to start ({running} running)"
 
 
-def _missing_routes() -> str | None:
-    client = _get_global_client()
-    version = ray.get(client._controller.get_routing_config_version.remote())
+def _proxy_lacks_route(server: Server) -> bool:
+    """Ask the proxy for the health route. A proxy that takes no connection from this node is not waited for."""
     try:
-        client.wait_for_proxies_serving(expected_routing_config_version=version)
+        with closing(HTTPConnection(urlsplit(server.url).netloc, timeout=10)) as connection:
+            connection.request("GET", f"{server.route_prefix}/v2/health/ready")
+            status = connection.getresponse().status
     except TimeoutError:
-        return _ROUTES
-    return None
+        return True
+    except (OSError, HTTPException):
+        return False
+    return status == 404 or status >= 500
 
 
 def _head_answers() -> bool:
