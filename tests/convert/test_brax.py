@@ -101,9 +101,11 @@ def test_the_newest_step_wins_and_a_damaged_config_is_reported(tmp_path, load):
     assert (policy.origin["checkpoint"], policy.layers[1].function, policy.inputs[0].name) == ("1000", "tanh", "b")
 
     file.write_text(file.read_text()[:90])
-    with pytest.raises(InputError, match=r"--obs-key.*a \(5\), b \(5\)"):
+    with pytest.raises(InputError, match=r"ppo_network_config.json is damaged.*--activation"):
         load(tmp_path)
-    assert "ppo_network_config.json is damaged" in load(tmp_path, obs_key="b")[1]
+    with pytest.raises(InputError, match=r"--obs-key.*a \(5\), b \(5\)"):
+        load(tmp_path, activation="tanh")
+    assert "ppo_network_config.json is damaged" in load(tmp_path, activation="tanh", obs_key="b")[1]
     (newest / "_METADATA").write_text("{")
     policy, told = load(tmp_path)
     assert policy.origin["checkpoint"] == "000000000900"

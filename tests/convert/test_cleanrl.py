@@ -30,10 +30,14 @@ def ppo(tmp_path):
 def test_continuous_ppo_is_refused_until_its_statistics_are_given_or_denied(ppo, load, observations, assert_plays):
     with pytest.raises(InputError, match=r"normalises observations.*--normalizer FILE, or --normalizer none"):
         load(ppo[0])
-    policy, told = load(ppo[0], normalizer="none")
+    policy, _ = load(ppo[0], normalizer="none", head="none")
     assert_plays(policy, observations(3), ppo[1](observations(3)))
-    assert "Actions are not clipped" in told
     assert len(policy.origin["warnings"]) == 1
+
+
+def test_clipped_actions_are_refused_until_their_bounds_are_given(ppo, load):
+    with pytest.raises(InputError, match=r"needs the bounds.*--action-bounds=LOW,HIGH or --env, or --head none"):
+        load(ppo[0], normalizer="none")
 
 
 def test_the_environment_in_the_folders_name_gives_the_bounds(ppo, tmp_path, load, observations, assert_plays):

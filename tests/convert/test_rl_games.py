@@ -5,6 +5,7 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
@@ -47,15 +48,26 @@ def test_the_settings_decide_the_head_and_may_refuse_the_network(tmp_path, load)
         (tmp_path / "params/agent.yaml").write_text(yaml.safe_dump({"params": params}))
         return load(tmp_path)
 
-    params["env"] = {"clip_actions": 100.0, "clip_observations": 5.0}
-    policy, told = loaded()
+    params["env"] = {"clip_actions": 100.0}
+    policy, _ = loaded()
     assert (policy.head.squash, policy.head.high.tolist()) == ("rescale", [100, 100])
-    assert "clips raw observations to ±5" in told
     params["config"]["clip_actions"] = False
     assert loaded()[0].head.high.tolist() == [math.inf] * 2
     params["network"]["rnn"]["concat_input"] = True
     with pytest.raises(InputError, match="concat_input"):
         loaded()
+
+
+@pytest.mark.parametrize("limit", [0.5, 5.0, 1e4])
+def test_raw_observations_are_clipped_as_in_training(limit, tmp_path, load, observations, assert_plays):
+    shutil.copytree(FIXTURES / "ppo", tmp_path, dirs_exist_ok=True)
+    (file,) = tmp_path.rglob("*.yaml")
+    settings = yaml.safe_load(file.read_text())
+    unclipped, _ = load(tmp_path)
+    settings["params"]["env"] = {"clip_observations": limit}
+    file.write_text(yaml.safe_dump(settings))
+    rows = observations(unclipped.feature_width)
+    assert_plays(load(tmp_path)[0], rows, unclipped.act(np.clip(rows, -limit, limit)))
 
 
 def test_a_normaliser_that_the_settings_name_must_be_there(tmp_path, load):

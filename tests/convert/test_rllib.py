@@ -129,7 +129,7 @@ def test_the_policy_acts_as_the_env_runner_does(case, tmp_path, load, assert_pla
     assert "Warning" not in told
 
 
-def test_new_sac_is_squashed_and_a_lone_module_warns_of_its_filter(tmp_path, load, assert_plays):
+def test_new_sac_is_squashed_and_a_lone_module_needs_its_filter(tmp_path, load, assert_plays):
     config = new(SAC, FILTER, fcnet_activation="relu", fusionnet_hiddens=[4]).environment(normalize_actions=False)
     rows, means = save_and_play(config, tmp_path / "all")
     # RLlib's own deterministic action skips the tanh that SAC trains with, so its runner gives the raw means.
@@ -137,9 +137,10 @@ def test_new_sac_is_squashed_and_a_lone_module_warns_of_its_filter(tmp_path, loa
     for source in (tmp_path / "all", module, module / "module_state.pkl"):
         assert_plays(load(source)[0], rows, np.tanh(means))
     shutil.copytree(module, tmp_path / "lone")
-    policy, told = load(tmp_path / "lone")
+    with pytest.raises(InputError, match=r"observation filter.*--normalizer none"):
+        load(tmp_path / "lone")
+    policy, _ = load(tmp_path / "lone", normalizer="none")
     assert (policy.head.squash, policy.head.high.tolist()) == ("tanh", [10, 1])
-    assert "observation filter" in told
     shutil.copytree(module, module.with_name("rival"))
     with pytest.raises(InputError, match="0: default_policy\n  1: rival"):
         load(tmp_path / "all")
@@ -147,6 +148,19 @@ def test_new_sac_is_squashed_and_a_lone_module_warns_of_its_filter(tmp_path, loa
     shutil.rmtree(tmp_path / "all/env_runner")
     with pytest.raises(InputError, match=r"env_runner/ is missing.*--normalizer"):
         load(tmp_path / "all", network="rival")
+
+
+@pytest.mark.parametrize("stack", ["new", "old"])
+def test_a_filter_without_statistics_is_refused(stack, tmp_path, load):
+    config = new(PPO, FILTER) if stack == "new" else old(PPO)
+    algo = config.environment(recording_env(BOX, BOUNDED, {})).env_runners(num_env_runners=0).build_algo()
+    try:
+        algo.save_to_path(tmp_path) if stack == "new" else algo.save(str(tmp_path))
+    finally:
+        algo.stop()
+    with pytest.raises(InputError, match=r"(?i)filter is (empty|missing).*--normalizer"):
+        load(tmp_path)
+    assert load(tmp_path, normalizer="none")[0].normalizer is None
 
 
 def test_a_custom_connector_is_refused(tmp_path, load):

@@ -96,20 +96,23 @@ def test_what_cannot_be_expressed_or_known_is_refused(tmp_path, load, observatio
         load(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("text", "activation"),
-    [
-        ("\ufeffpolicy:\r\n  activation:\xa0Tanh\r\n", "tanh"),
-        ("policy:\n\tactivation: tanh", "elu"),
-        ("", "elu"),
-    ],
-)
-def test_edited_settings_are_read_or_reported(text, activation, tmp_path, load, observations):
+def test_edited_settings_are_read(tmp_path, load, observations):
     save(tmp_path, {"actor_state_dict": make(observations(5))[0]})
-    (tmp_path / "params/agent.yaml").write_bytes(text.encode())
+    (tmp_path / "params/agent.yaml").write_bytes("\ufeffpolicy:\r\n  activation:\xa0Tanh\r\n".encode())
     policy, told = load(tmp_path)
-    assert policy.layers[1].function == activation
-    assert ("Warning: agent.yaml" in told) == (activation == "elu")
+    assert policy.layers[1].function == "tanh"
+    assert "Warning" not in told
+
+
+@pytest.mark.parametrize("text", ["policy:\n\tactivation: tanh", ""])
+def test_no_default_stands_in_for_damaged_settings(text, tmp_path, load, observations):
+    save(tmp_path, {"actor_state_dict": make(observations(5))[0]})
+    (tmp_path / "params/agent.yaml").write_text(text)
+    with pytest.raises(InputError, match=r"agent\.yaml .*Restore it, or give --activation"):
+        load(tmp_path)
+    policy, told = load(tmp_path, activation="tanh")
+    assert policy.layers[1].function == "tanh"
+    assert "Warning: agent.yaml" in told
 
 
 def test_a_normaliser_that_the_settings_name_must_be_there(tmp_path, load, observations):

@@ -164,6 +164,43 @@ def test_the_zoos_settings_tell_whether_statistics_are_needed(tmp_path, load):
         load(tmp_path)
     (tmp_path / "config.yml").write_text("normalize: dict(norm_obs=False, norm_reward=True)")
     assert load(tmp_path)[0].normalizer is None
+    (tmp_path / "config.yml").write_text("normalize: [true")
+    with pytest.raises(InputError, match=r"config.yml is damaged.*give --normalizer"):
+        load(tmp_path)
+
+
+def test_a_model_that_the_zoo_wrapped_does_not_get_the_bare_environment(tmp_path, load):
+    make(sb3.PPO, spaces.Box(-8, 8, (3,)), spaces.Box(-2, 2, (1,))).save(tmp_path / "Pendulum-v1.zip")
+    assert load(tmp_path)[0].env == "Pendulum-v1"
+    (tmp_path / "config.yml").write_text("env_wrapper: rl_zoo3.wrappers.ActionSmoothingWrapper")
+    policy, told = load(tmp_path, normalizer="none")
+    assert policy.env is None
+    assert "config.yml sets env_wrapper" in told
+
+
+def test_a_custom_policy_class_is_refused_until_its_activation_is_named(tmp_path, load, observations, assert_plays):
+    class ReluPolicy(sb3.common.policies.ActorCriticPolicy):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, activation_fn=nn.ReLU, **kwargs)
+
+    model = sb3.PPO(ReluPolicy, Noise(BOX, BOUNDED), n_steps=64, seed=0)
+    nn.init.normal_(model.policy.action_net.weight)
+    model.save(tmp_path / "model.zip")
+    with pytest.raises(InputError, match=r"ReluPolicy is custom.*--activation"):
+        load(tmp_path)
+    assert_plays(load(tmp_path, activation="relu")[0], observations(5), predictions(model, observations(5)))
+
+
+def test_a_model_with_action_masks_is_refused_until_a_head_is_chosen(tmp_path, load, observations):
+    model, rows = make(contrib.MaskablePPO, actions=spaces.Discrete(6)), observations(5)
+    model.save(tmp_path / "model.zip")
+    with pytest.raises(InputError, match=r"action masks.*--head none"):
+        load(tmp_path)
+    allowed = np.arange(6) != np.array(predictions(model, rows))[:, None]
+    logits = load(tmp_path, head="none")[0].act(rows)
+    masked_actions, _ = model.predict(rows, action_masks=allowed, deterministic=True)
+    np.testing.assert_array_equal(np.where(allowed, logits, -np.inf).argmax(1), masked_actions)
+    np.testing.assert_array_equal(load(tmp_path, head="argmax")[0].act(rows), predictions(model, rows))
 
 
 def test_a_model_trained_on_raw_observations_does_not_take_anothers_statistics(tmp_path, load):

@@ -49,6 +49,12 @@ def test_the_policy_acts_as_predict_does(algo, tmp_path, load, observations, ass
     model.save(tmp_path / "model.zip")
     expected = model.predict(given, deterministic=True)[0]
     assert_plays(load(tmp_path)[0], rows, expected)
+    if algo == "PPO":
+        model.learn(0)  # It resets the environment, which leaves the sign of VecNormalize in the model.
+        model.save(tmp_path / "lone/model.zip")
+        with pytest.raises(InputError, match=r"vecnormalize.pkl is missing.*--normalizer"):
+            load(tmp_path / "lone")
+        assert_plays(load(tmp_path / "lone", normalizer=tmp_path / "vecnormalize.pkl")[0], rows, expected)
     if algo == "TD3":
         shutil.unpack_archive(tmp_path / "model.zip", tmp_path / "unpacked")
         assert_plays(load(tmp_path / "unpacked")[0], rows, expected)

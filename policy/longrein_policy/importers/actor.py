@@ -202,10 +202,11 @@ def _head(actor: Actor, job: Conversion, env: _Env, gives: int) -> Head:
         job.assumptions.append("Actions lie in -1..1. For other bounds, give --action-bounds or --env.")
         return BoxHead(squash, -np.ones(gives), np.ones(gives))
     if space is None and kind != "none":
-        if given:
-            raise job.refuse(f"--head {kind} needs the bounds. Give --action-bounds=LOW,HIGH or --env.")
-        job.warnings.append("Actions are not clipped, as the bounds are not stored. Give --action-bounds or --env.")
-    elif space and not actor.action_space:
+        raise job.refuse(
+            f"the head {kind} needs the bounds, which are not stored. "
+            "Give --action-bounds=LOW,HIGH or --env, or --head none for actions without bounds."
+        )
+    if space and not actor.action_space:
         how = "clipped" if squash == "clip" else "scaled"
         job.assumptions.append(f"Actions are {how} to the bounds of {env.name}.")
     return replace(box, squash=squash)

@@ -7,7 +7,7 @@ from typing import Any
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
 from longrein_policy.importers.activations import activation_layers, is_activation
-from longrein_policy.importers.options import ImportOptions
+from longrein_policy.importers.options import ImportOptions, flag
 from longrein_policy.importers.readers.files import read_settings
 from longrein_policy.importers.readers.trees import fields_of, walk
 from longrein_policy.layers import Layer
@@ -24,7 +24,8 @@ class Conversion:
     notes: list[str] = field(default_factory=list)  # Printed.
     assumptions: list[str] = field(default_factory=list)  # Printed, and recorded in the policy.
     warnings: list[str] = field(default_factory=list)  # Likewise.
-    used: set[str] = field(default_factory=set)
+    used: set[str] = field(default_factory=set)  # The options that an importer has read.
+    damage: str | None = None  # What is wrong with a settings file that could not be read.
 
     def take(self, option: str) -> Any:
         """An option from the user, or None. One that nobody takes is refused in the end, so none is ignored."""
@@ -39,6 +40,22 @@ class Conversion:
 
     def refuse(self, problem: str) -> InputError:
         return ConversionError(f"Cannot convert {self.location}: {problem}")
+
+    def assume(self, assumption: str, *options: str) -> None:
+        """Record an assumption. If a damaged settings file may say otherwise, require one of `options` instead."""
+        if self.damage and not any(getattr(self.options, option) for option in options):
+            flags = " or ".join(map(flag, options))
+            raise self.refuse(f"{self.damage} Without it the actions may be wrong. Restore it, or give {flags}.")
+        self.assumptions.append(assumption)
+
+    def check_custom_class(self, name: str) -> None:
+        """Refuse a network of the user's own class, which may ignore the stored activation, until they name it."""
+        if not self.options.activation:
+            raise self.refuse(
+                f"its class {name} is custom, so the stored settings may not describe it. "
+                "If it only applies its layers in order, with one activation between them, give --activation."
+            )
+        self.warnings.append(f"The class {name} is custom. Only its standard layers are converted.")
 
     def require_normalizer(self, reason: str) -> None:
         """Refuse a checkpoint that lacks its observation statistics, unless the user gives them or says `none`."""
@@ -66,7 +83,7 @@ class Conversion:
             return activation_layers(stored, approximate_gelu)
         if default is None:
             raise self.refuse("it does not store its activation. Give --activation, such as tanh or relu.")
-        self.assumptions.append(f"The activation is {default}, {reason}. If not, give --activation.")
+        self.assume(f"The activation is {default}, {reason}. If not, give --activation.", "activation")
         return activation_layers(default, approximate_gelu)
 
     def choose(self, networks: Mapping[str, str]) -> int:
@@ -106,5 +123,6 @@ class Conversion:
         try:
             return read_settings(location) if location.is_file() else None
         except InputError as error:
-            self.warnings.append(f"{str(error).replace(str(location), location.name)} Its settings are not used.")
+            self.damage = str(error).replace(str(location), location.name)
+            self.warnings.append(f"{self.damage} Its settings are not used.")
             return None

@@ -108,7 +108,7 @@ def _observation(
         fitting = [name for name, values in mean.items() if np.shape(values) == (width,)]
         if key is None and ("state" in fitting or len(fitting) == 1):
             key = "state" if "state" in fitting else fitting[0]
-            job.assumptions.append(f"The policy reads the observation key {key!r}. If not, give --obs-key.")
+            job.assume(f"The policy reads the observation key {key!r}. If not, give --obs-key.", "obs_key")
         if key not in fitting:
             sizes = ", ".join(f"{name} ({np.size(values)})" for name, values in mean.items())
             raise job.refuse(f"the policy reads {width} values. Give --obs-key with their key, of {sizes[:300]}.")

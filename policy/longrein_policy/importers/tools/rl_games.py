@@ -1,5 +1,6 @@
 """rl_games, as Isaac Gym and Isaac Lab run it: RUN/nn/NAME.pth, with the settings in RUN."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.trees import fields_of
 from longrein_policy.importers.state_dicts import StateDict, has_key
 from longrein_policy.inputs import Normalizer
-from longrein_policy.layers import Dense, Layer, LayerNorm
+from longrein_policy.layers import Activation, Dense, Layer, LayerNorm
 
 TOOL = "rl_games"
 _CLIP, _EPSILON = 5.0, 1e-5
@@ -56,10 +57,29 @@ def convert(tree: Any, job: Conversion) -> Actor:
     weights.check_rest(_UNNEEDED)
     if config.get("normalize_input") is True and not normalizer:
         job.require_normalizer("its settings have normalize_input, but the file holds no running_mean_std")
-    if isinstance(limit := fields_of(params.get("env")).get("clip_observations"), int | float) and limit < np.inf:
-        job.warnings.append(f"Its environment clips raw observations to ±{limit}. Do the same before the policy.")
     algo = "sac" if is_sac else "ppo"
-    return Actor(layers, head, None, space, normalizer, _CLIP, env=config.get("env_name"), algo=algo)
+    actor = Actor(layers, head, None, space, normalizer, _CLIP, env=config.get("env_name"), algo=algo)
+    limit = fields_of(params.get("env")).get("clip_observations")
+    if isinstance(limit, int | float) and limit < np.inf:
+        return _with_observation_clip(actor, limit, job)
+    return actor
+
+
+def _with_observation_clip(actor: Actor, limit: float, job: Conversion) -> Actor:
+    """Clip raw observations before they are normalised, as Isaac Lab's wrapper for rl_games does.
+
+    A policy's normaliser clips only afterwards. So it does this clip alone, and the statistics become a dense layer.
+    """
+    if job.options.normalizer:
+        job.warnings.append(f"Its environment clips raw observations to ±{limit}. Do the same before the policy.")
+        return actor
+    layers = list(actor.layers)
+    if stats := actor.normalizer:
+        if (np.abs(stats.mean) + _CLIP * stats.std).max() <= limit:  # The normaliser's own clip is the tighter one.
+            return actor
+        layers = [Dense(np.diag(1 / stats.std), -stats.mean / stats.std), Activation("clip", _CLIP), *layers]
+    width = input_width(layers)
+    return replace(actor, layers=layers, normalizer=Normalizer(np.zeros(width), np.ones(width), limit))
 
 
 def _body(weights: StateDict, activation: list[Layer], network: dict[str, Any], job: Conversion) -> list[Layer]:
@@ -86,7 +106,8 @@ def _continuous_head(params: dict[str, Any], gives: int, job: Conversion) -> tup
     if fields_of(params.get("model")).get("name") == "continuous_a2c_tanh":
         return "tanh", None
     if not params:
-        job.assumptions.append("The mean is clipped to -1..1 and rescaled, as by default. If not, give --head none.")
+        assumption = "The mean is clipped to -1..1 and rescaled, as by default. If not, give --head none."
+        job.assume(assumption, "head", "action_bounds")
     limit: Any = fields_of(params.get("env")).get("clip_actions")  # Isaac Lab makes this its action space.
     has_limit = isinstance(limit, int | float) and 0 < limit < np.inf
     if fields_of(params.get("config")).get("clip_actions") is False:

@@ -128,14 +128,13 @@ def _read_module(folder: Location, job: Conversion) -> _Saved:
     if _is_custom(catalog := attributes.get("catalog_class")):
         raise job.refuse(f"its network and action distribution come from the custom catalog {kind_of(catalog)}.")
     if _is_custom(cls):
-        job.warnings.append(f"The module class {kind_of(cls)} is custom. Only its standard layers are converted.")
+        job.check_custom_class(kind_of(cls))
     root = _algorithm_folder(job) or folder
     _, args, kwargs = _arguments(root) if root != folder else (None, [], {})
     config = fields_of(args[0] if args else kwargs.get("config"))
-    if not (root / "env_runner").is_dir() and not job.options.normalizer:
-        if config.get("_env_to_module_connector") or config.get("env_to_module_connector"):
-            job.require_normalizer("env_runner/ is missing, which holds its connectors and any observation filter")
-        job.warnings.append("env_runner/ is missing, so any observation filter is too. Give the whole checkpoint.")
+    has_connectors = config.get("_env_to_module_connector") or config.get("env_to_module_connector")
+    if not (root / "env_runner").is_dir() and (has_connectors or not config):
+        job.require_normalizer("env_runner/ is missing, which holds its connectors and any observation filter")
 
     pipeline = root / "env_runner/env_to_module_connector"
     _, spaces, kwargs = _arguments(pipeline)

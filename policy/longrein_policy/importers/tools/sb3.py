@@ -70,7 +70,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
 
     normalizer = None if job.options.normalizer else vec_normalizer(data, is_on_policy, inputs, job)
     head = "argmax" if isinstance(space, ChoiceHead) else head
-    return Actor(layers, head, inputs, space, normalizer, 10.0, env=env_in_path(job), algo=algo)
+    return Actor(layers, head, inputs, space, normalizer, 10.0, env=trained_env(job), algo=algo)
 
 
 def stored_value(data: dict[str, Any], key: str) -> Any:
@@ -84,9 +84,12 @@ def _check_standard(data: dict[str, Any], options: dict[str, Any], job: Conversi
         raise job.refuse(f"Longrein cannot express its features extractor, {extractor}.")
     policy_class = getattr(stored_value(data, "policy_class"), "name", "")
     if policy_class and not policy_class.startswith(("stable_baselines3.", "sb3_contrib.")):
-        job.warnings.append(f"The policy class {policy_class} is custom. Only its standard layers are converted.")
-    if "Maskable" in policy_class:
-        job.warnings.append("It was trained with action masks, and the converted policy applies none.")
+        job.check_custom_class(policy_class)
+    if "Maskable" in policy_class and not job.options.head:
+        raise job.refuse(
+            "it was trained with action masks, so it may choose an action that is not allowed. "
+            "Give --head none for the logits, and mask them yourself; or --head argmax if every action is allowed."
+        )
 
 
 def _as_pairs(layer: Dense) -> Dense:
@@ -95,20 +98,38 @@ def _as_pairs(layer: Dense) -> Dense:
     return Dense(weight, bias)
 
 
+def trained_env(job: Conversion) -> str | None:
+    """Return the environment id in the model's path, unless the zoo wrapped that environment for training.
+
+    The bare environment would give other observations, or take other actions, so it must not be evaluated unasked.
+    """
+    zoo = _zoo_settings(job)
+    wrappers = [key for key in ("env_wrapper", "vec_env_wrapper", "frame_stack") if zoo.get(key)]
+    if wrappers:
+        job.warnings.append(f"config.yml sets {' and '.join(wrappers)}. Give --env an environment with the same.")
+    return None if wrappers or job.damage else env_in_path(job)
+
+
+def _side_folders(job: Conversion) -> list[Location]:
+    folder = job.location.parent
+    return [folder, *(child for child in folder.children() if _belongs(child, job.location))]
+
+
+def _zoo_settings(job: Conversion) -> dict[str, Any]:
+    for folder in _side_folders(job):
+        if settings := fields_of(job.side_file(folder / "config.yml")):
+            return settings
+    return {}
+
+
 def vec_normalizer(
     data: dict[str, Any], is_on_policy: bool, inputs: tuple[Input, ...], job: Conversion
 ) -> Normalizer | None:
-    folder = job.location.parent
-    folders = [folder, *(child for child in folder.children() if _belongs(child, job.location))]
-    zoo: dict[str, Any] = {}
-    for place in folders:
-        zoo = zoo or fields_of(job.side_file(place / "config.yml"))
-    if wrappers := [key for key in ("env_wrapper", "vec_env_wrapper", "frame_stack") if zoo.get(key)]:
-        job.warnings.append(f"config.yml sets {' and '.join(wrappers)}. Apply the same to the environment.")
-
+    """Read the model's VecNormalize file. Refuse a model that needs one and has none."""
     # On-policy models keep a last raw observation only when VecNormalize wraps the environment.
     was_wrapped = is_on_policy and data.get("_last_original_obs") is not None
-    found = _nearest([file for place in folders for file in place.children() if _is_vecnormalize(file)], job)
+    files = [file for folder in _side_folders(job) for file in folder.children() if _is_vecnormalize(file)]
+    found = _nearest(files, job)
     if found:
         job.assumptions.append(f"{found.name} holds this model's observation statistics. If not, give --normalizer.")
         if is_on_policy and not was_wrapped and data.get("_last_obs") is not None:
@@ -120,11 +141,12 @@ def vec_normalizer(
             return read_normalizer(found, inputs, 10.0)
         except InputError as error:
             raise InputError(f"{error} Give --normalizer with the right file, or --normalizer none.") from None
+    zoo = _zoo_settings(job)
     only_rewards = re.search(r"norm_obs\W+False", str(zoo.get("normalize")))  # The zoo takes a dict, or its code.
     if (was_wrapped or zoo.get("normalize")) and not only_rewards:
         job.require_normalizer("it was trained with VecNormalize, but vecnormalize.pkl is missing")
     else:
-        job.assumptions.append("Observations are not normalised, as no vecnormalize.pkl is near. See --normalizer.")
+        job.assume("Observations are not normalised, as no vecnormalize.pkl is near. See --normalizer.", "normalizer")
     return None
 
 

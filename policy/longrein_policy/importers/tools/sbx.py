@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from longrein_policy.heads import ChoiceHead
-from longrein_policy.importers.actor import Actor, env_in_path
+from longrein_policy.importers.actor import Actor
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.trees import fields_of, kind_of
 from longrein_policy.importers.spaces import head_of, inputs_of
-from longrein_policy.importers.tools.sb3 import stored_value, vec_normalizer
+from longrein_policy.importers.tools.sb3 import stored_value, trained_env, vec_normalizer
 from longrein_policy.importers.tracing.arithmetic import batch_norm
 from longrein_policy.importers.tracing.lowering import as_actor
 from longrein_policy.importers.tracing.signals import signal, source, through
@@ -63,7 +63,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
             )
         layers, normalizer = list(folded.layers), folded.normalizer
     head = "argmax" if isinstance(space, ChoiceHead) else head
-    actor = Actor(layers, head, inputs, space, normalizer, 10.0, env=env_in_path(job), algo="ppo" if is_ppo else None)
+    actor = Actor(layers, head, inputs, space, normalizer, 10.0, env=trained_env(job), algo="ppo" if is_ppo else None)
     return replace(actor, is_normalizer_a_layer=bool(settings.get("use_batch_norm")))
 
 

@@ -64,7 +64,7 @@ def _head(agent: dict[str, Any], model: dict[str, Any], gives: int, job: Convers
     if has_key(agent, r"critic(_1)?"):  # SAC, TD3 and DDPG.
         raise job.refuse("it does not say whether its output is squashed. Give --head tanh, clip or none.")
     if has_key(agent["policy"], r".*log_std.*"):
-        job.assumptions.append("The action is the last layer's output, without tanh. If not, give --head.")
+        job.assume("The action is the last layer's output, without tanh. If not, give --head.", "head")
         return "none", None
     return None, None
 
