@@ -1,4 +1,4 @@
-"""Loading a policy from any source, and writing it in any format."""
+"""Load a policy from any source, and write it in any format."""
 
 import os
 from typing import Any
@@ -12,7 +12,7 @@ from longrein_policy.policy import Policy
 
 
 def load_policy(source: str | os.PathLike[str], **options: Any) -> Policy:
-    """The policy in a run, a trial, a checkpoint, a policy file or another tool's checkpoint.
+    """Load the policy in a run, a trial, a checkpoint, a policy file or another tool's checkpoint.
 
     `options` supply what another tool's file does not hold: `activation`, `env`, `action_bounds`, `head`, `layers`,
     `network`, `obs_key` and `normalizer`. Whatever is chosen or assumed is printed to stderr.

@@ -1,4 +1,4 @@
-"""Joins sources and the Ray connection to the server, which may import neither."""
+"""Load policies and connect to Ray for the server. The serving package lies below the layers that do either."""
 
 import os
 import tempfile
@@ -21,7 +21,7 @@ from longrein_serving.watch import PolicySource
 
 
 def serve_app(args: Mapping[str, Any]) -> Any:
-    """The Ray Serve application, for `serve deploy` or a RayService. See docs/serving.md for the arguments."""
+    """Build the Ray Serve application, for `serve deploy` or a RayService. See docs/serving.md for the arguments."""
     given = Arguments.parse(args)
     spec = _serve_spec(given.policies, given.facts, given.watch, given.replicas)
 
@@ -63,8 +63,9 @@ def serve_until_stopped(
         with launch(spec, host, port, no_auth, say, own_ray=embedded) as server:
             if server.fallback:
                 say(f"Not using the fast proxy: {server.fallback}.")
+            noun = "replica" if replicas == 1 else "replicas"
             routes = "".join(f"\n  POST {server.url}/v1/policies/{name}/act" for name in spec.files)
-            say(f"Serving at {server.url} with {replicas} replica{'s' * (replicas > 1)}. Ctrl-C stops.{routes}")
+            say(f"Serving at {server.url} with {replicas} {noun}. Ctrl-C stops.{routes}")
             server.follow(say, watch)
 
 
@@ -103,7 +104,7 @@ def _logged() -> Iterator[None]:
 
 @contextmanager
 def _stopping() -> Iterator[None]:
-    """Keep the signal's number, which Ray drops from an interruption that arrives inside one of its calls."""
+    """Raise Interrupted for a stop signal. Ray drops the signal's number if it arrives inside one of Ray's calls."""
     signals: list[int] = []
 
     def stop(number: int) -> None:

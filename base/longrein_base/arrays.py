@@ -1,4 +1,4 @@
-"""The names of array types."""
+"""Aliases for the types of arrays."""
 
 from typing import TYPE_CHECKING, Any, TypeVar
 

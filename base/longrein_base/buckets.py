@@ -1,4 +1,4 @@
-"""S3 and Google Cloud Storage through pyarrow, and the places where it does not treat them like a disk."""
+"""Reach S3 and Google Cloud Storage through pyarrow, and work around the ways in which they differ from a disk."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from pyarrow import fs
 from longrein_base.errors import InputError
 
 _OUTAGE_SECONDS = 60  # A request is tried again for about this long.
-_S3_ATTEMPTS = 8  # With pyarrow's pauses, that comes to much the same.
+_S3_ATTEMPTS = 8  # With pyarrow's pauses between them, these last about as long.
 _CREDENTIALS = {"s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", "gs": "GOOGLE_APPLICATION_CREDENTIALS"}
 _DENIED = re.compile(
     r"ACCESS_?DENIED|INVALID_?ACCESS_?KEY|SIGNATURE_?DOES_?NOT|status 403|PERMISSION_DENIED|UNAUTHENTICATED|OAuth2",
@@ -22,7 +22,7 @@ _DENIED = re.compile(
 
 @cache
 def filesystem(scheme: str, bucket: str, options: str) -> Any:
-    """On S3, `allow_delayed_open` makes a small write one request, where it would be three."""
+    """Open a bucket's pyarrow filesystem. On S3, `allow_delayed_open` cuts a small write from three requests to one."""
     given = dict(parse_qsl(options))
     if scheme == "gs":
         user = "anonymous@" if given.get("scheme") == "http" else ""  # An emulator, which must not get a token.
@@ -40,7 +40,7 @@ def filesystem(scheme: str, bucket: str, options: str) -> Any:
 
 
 def read_start(scheme: str, path: str, options: str, most: int) -> bytes:
-    """At most so many of an object's first bytes. They come from one request, and so from one version of it."""
+    """Read up to `most` bytes from an object's start, in one request, so that all come from one version of it."""
     bucket, _, key = path.partition("/")
     if scheme == "s3":
         return _read_from_s3(bucket, key, options, most)
@@ -49,13 +49,13 @@ def read_start(scheme: str, path: str, options: str, most: int) -> bytes:
 
 
 def names_in(store: Any, folder: str) -> set[str]:
-    """pyarrow's flat listing of GCS leaves out the folders that have no marker object."""
+    """List the names in a folder. GCS is listed recursively, as a flat listing omits folders that have no marker."""
     selector = fs.FileSelector(folder, allow_not_found=True, recursive=store.type_name == "gcs")
     return {info.path.removeprefix(f"{folder}/").partition("/")[0] for info in store.get_file_info(selector)}
 
 
 def mistake_in(error: OSError, scheme: str, attempt: str) -> InputError | None:
-    """pyarrow raises a plain OSError for most answers of a store, with the code only in its text."""
+    """Recognise a missing bucket or wrong credentials. pyarrow raises a plain OSError, with the code in its text."""
     if re.search("NO_SUCH_BUCKET|NoSuchBucket", str(error)):
         return InputError(f"{attempt}: there is no such bucket. Create it first.")
     if _DENIED.search(str(error)):
@@ -68,9 +68,11 @@ def _s3_endpoint() -> str | None:
 
 
 def _read_from_s3(bucket: str, key: str, options: str, most: int) -> bytes:
-    """pyarrow asks for the size first, and so cuts short an object that is replaced before it asks for the bytes.
+    """Read an object's start with botocore, retrying through an outage.
 
-    botocore's own retries end within seconds, share one quota among threads, and pass over an answer that breaks off.
+    pyarrow asks for the size first, and so cuts short an object that is replaced before it asks for the bytes.
+    botocore's own retries end within seconds, share one quota among threads, and do not cover an answer that breaks
+    off.
     """
     from botocore import exceptions
 
@@ -85,18 +87,19 @@ def _read_from_s3(bucket: str, key: str, options: str, most: int) -> bytes:
                 return b""
             if code == "NoSuchKey":
                 raise FileNotFoundError from None
-            problem, may_pass = str(error), status >= 500 or status == 429
+            problem, is_transient = str(error), status >= 500 or status == 429
         except exceptions.BotoCoreError as error:
             network = exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.IncompleteReadError
-            problem, may_pass = str(error), isinstance(error, network)
-        if not may_pass or time.monotonic() > deadline:
+            problem, is_transient = str(error), isinstance(error, network)
+        if not is_transient or time.monotonic() > deadline:
             raise OSError(problem)
-        time.sleep(pause := min(2 * pause, 2))
+        pause = min(2 * pause, 2)
+        time.sleep(pause)
 
 
 @cache
 def _s3_client(bucket: str, options: str) -> Any:
-    """To the same server as `filesystem`. It finds credentials in the same places, and goes without if it must."""
+    """Make a botocore client with the server and credentials of `filesystem`. Without credentials it is anonymous."""
     import botocore.config
     import botocore.session
 

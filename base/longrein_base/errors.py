@@ -13,14 +13,14 @@ class InputError(LongreinError, ValueError):
 
 
 class DivergedError(LongreinError):
-    """Training has made weights that are not finite. Another try from the same checkpoint would too."""
+    """Training has made weights that are not finite. A retry from the same checkpoint would do the same."""
 
     def __str__(self) -> str:
         return f"Training diverged: {super().__str__()} Resume from the last checkpoint with a lower lr."
 
 
 class ProcessLostError(LongreinError):
-    """A process that a trial needs has died. Another try may well work."""
+    """A process that a trial needs has died. A retry may succeed."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -36,7 +36,7 @@ def missing_extra(purpose: str, extra: str) -> InputError:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to an error, naming the nearest known word, or nothing if none is near."""
+    """Suggest the nearest known word, as a sentence to append to an error. It is empty if no word is near."""
     by_lower = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower()[:200], by_lower, n=1)
     return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""Keep secrets among settings out of all that is shared or shown. See docs/policy-file.md for the rule."""
+"""Keep the secrets in settings out of everything that is shared or shown. See docs/policy-file.md for the rule."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -55,7 +55,7 @@ def redacting_errors(settings: Mapping[str, Any]) -> Iterator[None]:
 
 
 def restored(value: Any, private: Any) -> Any:
-    """Copy redacted arguments, with each secret put back that `private` holds in the same place."""
+    """Copy redacted arguments, and put back each secret that `private` holds in the same place."""
     if isinstance(value, Mapping) and isinstance(private, Mapping):
         return {name: restored(part, private.get(name)) for name, part in value.items()}
     is_source = value in (redacted(private), redacted(private, is_secret=True))
@@ -81,7 +81,7 @@ def _can_be_secret(value: object) -> bool:
 
 
 def _secret_spans(text: str) -> list[tuple[int, int]]:
-    """Find a URL's login, and the NAME=VALUE of a query or a connection string. The spans are apart and in order."""
+    """Find where a text holds a URL's login or a secret NAME=VALUE. The spans are in order and do not overlap."""
     logins = [match.span("password" if match["password"] else "token") for match in _URL_LOGIN.finditer(text)]
     values = [match.span("value") for match in _ASSIGNMENT.finditer(text) if _is_secret_name(match["name"])]
     spans: list[tuple[int, int]] = []

@@ -1,4 +1,4 @@
-"""Files on a local disk or in object storage, behind one small path type. Only URIs load pyarrow."""
+"""Read and write files on a local disk or in object storage, through one path type. Only URIs load pyarrow."""
 
 import errno
 import fcntl
@@ -55,7 +55,7 @@ class Location:
         if not text or "\0" in text:
             raise InputError(f"{text!r} is not a path.")
         if not re.match(r"[A-Za-z][A-Za-z0-9+]*://", text):
-            return cls(str(Path(os.path.expanduser(text))))  # noqa: PTH111 (Path's raises for a name like ~runs.)
+            return cls(str(Path(os.path.expanduser(text))))  # noqa: PTH111 (Path.expanduser raises for ~runs.)
         uri = urlsplit(text)
         if uri.scheme == "file":
             return cls(unquote(uri.path))
@@ -64,7 +64,8 @@ class Location:
         return cls(f"{uri.netloc}{uri.path}".rstrip("/"), uri.scheme, uri.query)
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.path}{self.options and '?'}{self.options}" if self.scheme else self.path
+        query = f"?{self.options}" if self.options else ""
+        return self.path if self.is_local else f"{self.scheme}://{self.path}{query}"
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, path=f"{self.path}/{name}" if self.scheme else str(Path(self.path, name)))
@@ -79,16 +80,17 @@ class Location:
 
     @property
     def parent(self) -> Self:
-        path = Path(self.path)
-        return replace(self, path=str((Path(self.absolute().path) if path.name in ("", "..") else path).parent))
+        path = self.absolute().path if self.name in ("", "..") else self.path
+        return replace(self, path=str(Path(path).parent))
 
     def absolute(self) -> Self:
-        """The same place as seen from any working folder."""
-        return replace(self, path=os.path.realpath(self.path)) if self.is_local else self  # Path's raises in a loop.
+        """Resolve a local path, so that it names the same place from any working folder."""
+        # Path.resolve would raise for a loop of symbolic links.
+        return replace(self, path=os.path.realpath(self.path)) if self.is_local else self
 
     @property
     def filesystem(self) -> Any:
-        """The pyarrow filesystem of the bucket that `path` is in."""
+        """Return the pyarrow filesystem of the bucket that `path` is in."""
         return _buckets().filesystem(self.scheme, self.path.split("/")[0], self.options)
 
     def is_file(self) -> bool:
@@ -104,7 +106,7 @@ class Location:
             return Path(self.path).exists() if self.is_local else self._info().type.name != "NotFound"
 
     def stat(self) -> tuple[int, int]:
-        """A file's size in bytes and its modification time in nanoseconds."""
+        """Return a file's size in bytes and its modification time in nanoseconds."""
         with self.explained("read"):
             if self.is_local:
                 stat = Path(self.path).stat()
@@ -115,7 +117,7 @@ class Location:
             return info.size, info.mtime_ns
 
     def children(self) -> list[Self]:
-        """What a folder holds, sorted by name; nothing if there is no such folder."""
+        """List the folder's entries, sorted by name. A missing folder has none."""
         with self.explained("list"), suppress(FileNotFoundError, NotADirectoryError):
             if self.is_local:
                 return [self / name for name in sorted(child.name for child in Path(self.path).iterdir())]
@@ -127,7 +129,7 @@ class Location:
         return [child for child in self.children() if not is_litter(child.name)]
 
     def read_start(self, most: int) -> bytes:
-        """At most so many of the file's first bytes."""
+        """Read up to `most` bytes from the start of the file."""
         with self.explained("read"):
             if not self.is_local:
                 return _buckets().read_start(self.scheme, self.path, self.options, most)
@@ -135,7 +137,7 @@ class Location:
                 return file.read(most)
 
     def read_bytes(self, limit: int | None = None) -> bytes:
-        """The whole file, which is refused if it has more than `limit` bytes."""
+        """Read the whole file. Refuse it if it has more than `limit` bytes."""
 
         def checked(size: int) -> int:
             if limit is not None and size > limit:
@@ -143,12 +145,12 @@ class Location:
             return size
 
         if self.is_local:
-            size = checked(self.stat()[0])  # That of a pipe is 0.
+            size = checked(self.stat()[0])  # A pipe's size is 0.
             with self.explained("read"), Path(self.path).open("rb") as file:
                 data = file.read() if size or limit is None else file.read(limit + 1)
         else:
             asked = _SPARE_BYTES
-            while len(data := self.read_start(asked)) == asked:  # Only a shorter answer is sure to be whole.
+            while len(data := self.read_start(asked)) == asked:  # A full answer may have been cut off.
                 asked = max(checked(self.stat()[0]), asked) + _SPARE_BYTES
         checked(len(data))
         return data
@@ -175,7 +177,7 @@ class Location:
                 partial.unlink(missing_ok=True)
 
     def append_bytes(self, data: bytes) -> None:
-        """Not atomic on a local disk, where a reader may keep the file open. Object storage rewrites the file."""
+        """Append to the file. On a local disk this is not atomic, so that a reader may keep the file open."""
         if self.is_local:
             with self.explained("write"), Path(self.path).open("ab") as file:
                 file.write(data)
@@ -204,7 +206,7 @@ class Location:
             delete(self.path)
 
     def download(self, folder: Path) -> Path:
-        """A local path with this content: its own, or that of a copy made in `folder`."""
+        """Return a local path to this file or folder, copying it into `folder` if it is in object storage."""
         if self.is_local:
             return Path(self.path)
         target = folder / self.name
@@ -228,7 +230,7 @@ class Location:
 
     @contextmanager
     def explained(self, verb: str) -> Iterator[None]:
-        """Turn the system's errors into ours, which name this place."""
+        """Turn an OSError from the block into a LongreinError that names this location."""
         try:
             yield
         except FileNotFoundError:
@@ -240,7 +242,7 @@ class Location:
 
 
 def concurrently(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """For work that waits on storage, where a request may take tens of milliseconds."""
+    """Map a function over items in threads, since a request to storage may take tens of milliseconds."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(function, items))
 
@@ -253,7 +255,7 @@ def is_litter(name: str) -> bool:
 def _flush_to_disk(descriptor: int) -> None:
     """Wait until the drive has stored the file. On macOS, `fsync` leaves it in the drive's cache."""
     if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
-        with suppress(OSError):  # Network file systems do not have it.
+        with suppress(OSError):  # Network file systems lack this call.
             fcntl.fcntl(descriptor, full_sync)
             return
     os.fsync(descriptor)

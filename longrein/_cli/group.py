@@ -1,4 +1,4 @@
-"""The list of commands, and how their errors become messages and exit codes."""
+"""List the commands, and turn their errors into messages and exit codes."""
 
 import sys
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""The policy file: safetensors arrays, and a JSON description in its metadata. See docs/policy-file.md."""
+"""Read and write the policy file: safetensors arrays, with a JSON description as metadata. See docs/policy-file.md."""
 
 import hashlib
 import json
@@ -28,12 +28,12 @@ _KEY = "longrein_policy"
 
 
 def version_of(policy: Policy) -> str:
-    """A short name for exactly this content."""
+    """Return the policy's version, which is a short hash of its whole content."""
     return _checksum(*_take_apart(policy))[:12]
 
 
 def describe(policy: Policy) -> dict[str, Any]:
-    """The description that the file holds: everything but the arrays."""
+    """Return the description that the policy's file holds, which is everything but the arrays."""
     return json.loads(_take_apart(policy)[0])
 
 
@@ -49,7 +49,7 @@ def save_policy(policy: Policy, location: Location) -> None:
 
 
 def is_policy_file(start: bytes) -> bool:
-    """Whether a file that starts with these bytes (64 are enough) is one of ours, whole or damaged."""
+    """Tell from its first bytes (64 are enough) whether a file is a policy file, whole or damaged."""
     return start[8:].startswith(b'{"__metadata__":{"' + _KEY.encode())
 
 
@@ -92,6 +92,7 @@ def _checksum(description: str, arrays: Mapping[str, Array]) -> str:
 
 
 def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
+    """Split a policy into its JSON description and its named arrays."""
     arrays: dict[str, Array] = {}
 
     def split(part: Any, prefix: str) -> dict[str, Any]:
@@ -115,7 +116,7 @@ def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
         "control_period": policy.control_period,
         "origin": dict(policy.origin),
     }
-    # A file has the oldest format whose readers give the right actions. They pass over a robot, which only describes.
+    # A file gets the oldest format whose readers give the right actions. They may ignore a robot, which changes none.
     has_images = any(spec.image for spec in policy.inputs) or any(isinstance(layer, Conv) for layer in policy.layers)
     if policy.history > 1 or has_images:
         description |= {"format_version": FORMAT_VERSION, "history": policy.history, "robot": None}
@@ -129,6 +130,8 @@ def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
 
 
 def _put_together(description: dict[str, Any], arrays: Mapping[str, Array]) -> Policy:
+    """Rebuild a policy from its description and its named arrays."""
+
     def join(cls: Any, entry: dict[str, Any], prefix: str) -> Any:
         stored = {field.name: arrays[key] for field in fields(cls) if (key := f"{prefix}.{field.name}") in arrays}
         return cls(**{name: value for name, value in entry.items() if name != "kind"}, **stored)

@@ -1,4 +1,4 @@
-"""From the network's output to the action that the environment takes."""
+"""Heads turn the network's output into the action that the environment takes."""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ def _number_type(name: str, kinds: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class BoxHead:
-    """Continuous actions. Infinite bounds leave an element as the network gives it.
+    """Gives continuous actions. Infinite bounds leave an element as the network gives it.
 
     clip: the output, clipped to the bounds. rescale: -1..1 is mapped onto the bounds, then clipped.
     tanh: tanh, then as rescale. An integer `dtype` rounds to the nearest whole number.
@@ -55,7 +55,7 @@ class BoxHead:
 
     @cached_property
     def affine(self) -> tuple[Array, Array]:
-        """The flat scale and offset that are applied before the clip."""
+        """Compute the flat scale and offset that are applied before the clip."""
         scaled = np.isfinite(self.low) & np.isfinite(self.high) & (self.squash != "clip")
         low, high = np.where(scaled, self.low, -1).ravel(), np.where(scaled, self.high, 1).ravel()
         return high / 2 - low / 2, high / 2 + low / 2
@@ -72,7 +72,7 @@ class BoxHead:
 
 @dataclass(frozen=True, eq=False)
 class ChoiceHead:
-    """Discrete actions: for each element, `start` plus the position of the largest output in its block."""
+    """Gives discrete actions: for each element, `start` plus the position of the largest output in its block."""
 
     kind: ClassVar[str] = "choice"
     categories: tuple[int, ...]  # How many values each element can take.
@@ -94,12 +94,12 @@ class ChoiceHead:
 
     @cached_property
     def blocks(self) -> tuple[slice, ...]:
-        """Where each element's outputs lie."""
+        """Locate each element's block in the network's output."""
         ends = np.cumsum(self.categories).tolist()
         return tuple(slice(end - n, end) for end, n in zip(ends, self.categories, strict=True))
 
     def action(self, positions: Array) -> Array:
-        """From each element's position within its block: [..., elements]."""
+        """Turn each element's position within its block, [..., elements], into the action."""
         return (positions + self.start).astype(self.dtype).reshape(positions.shape[:-1] + self.shape)[()]
 
     def __call__(self, output: Array) -> Array:

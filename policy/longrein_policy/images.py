@@ -1,4 +1,4 @@
-"""Which axes of an image are which, and an encoder as the layers of a policy."""
+"""Tell an image's axes apart, and turn image encoders into the layers of a policy."""
 
 import math
 from collections.abc import Sequence
@@ -9,24 +9,31 @@ from longrein_policy.layers import Conv
 
 
 class Encoder(NamedTuple):
-    """The convolutions of one image, each followed by a ReLU."""
+    """Describes the convolutions of one image, each followed by a ReLU."""
 
     shape: tuple[int, ...]  # Height, width, channels.
     channels_first: bool
-    starts: Sequence[int]  # Of the image's frames, in the features that the network gets.
+    starts: Sequence[int]  # Where each of the image's frames begins in the features that the network gets.
     filters: Sequence[tuple[Array, Array, int]]  # Each convolution's weight, bias and stride.
 
 
 def image_layout(shape: Sequence[int]) -> tuple[tuple[int, ...], bool]:
-    """(height, width, channels), and whether the channels come first: they do if that axis is shorter than the last."""
+    """Return (height, width, channels), and whether the channels come first.
+
+    They do if the first axis is shorter than the last.
+    """
     if len(shape) == 2:
         return (*shape, 1), False
     return ((*shape[1:], shape[0]), True) if shape[0] < shape[2] else (tuple(shape), False)
 
 
 def conv_layers(width: int, encoders: Sequence[Encoder]) -> list[Conv]:
-    """They take `width` features, and give those that are no image, then each encoder's last feature map."""
-    layers, taken = [], dict[int, int]()  # The size of each frame that has left the features, by its start.
+    """Build the encoders' layers for `width` features.
+
+    Together they give the features that are no image, then each encoder's last feature map.
+    """
+    layers = []
+    taken: dict[int, int] = {}  # The size of each frame that an earlier encoder has consumed, by its start.
     for shape, channels_first, frame_starts, filters in encoders:
         starts = tuple(start - sum(size for other, size in taken.items() if other < start) for start in frame_starts)
         taken |= dict.fromkeys(frame_starts, math.prod(shape))

@@ -1,4 +1,4 @@
-"""From a raw observation to the network's features: named inputs in order, then the normaliser."""
+"""Turn a raw observation into the network's features: join its named inputs in order, then normalise them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from longrein_policy.layers import freeze_arrays, whole_numbers
 
 @dataclass(frozen=True)
 class Input:
-    """One array of the observation. It is flattened, or with `categories` each element becomes a one-hot block."""
+    """Describes one array of the observation. It is flattened, or with `categories` one-hot encoded."""
 
     shape: tuple[int, ...]
     path: tuple[str | int, ...] = ()  # Dict keys and tuple positions that lead to it; empty for a plain array.
@@ -37,7 +37,7 @@ class Input:
             raise InputError(f"Input {self.name!r} is no image of uint8 or float32, with two or three axes.")
 
     def as_json(self) -> dict[str, Any]:
-        """Only an image has the key `image`, which format 1 lacks."""
+        """Describe the input for JSON. Only an image gets the key `image`, which format 1 lacks."""
         return {key: value for key, value in asdict(self).items() if value is not None}
 
     @cached_property
@@ -46,17 +46,17 @@ class Input:
 
     @cached_property
     def size(self) -> int:
-        """The number of raw values."""
+        """Count the raw values."""
         return math.prod(self.shape)
 
     @cached_property
     def width(self) -> int:
-        """The number of features."""
+        """Count the features."""
         return sum(self.categories) or self.size
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        """Of the raw values, where they are kept or sent as bytes."""
+        """Return the type that the raw values have when they are stored or sent as bytes."""
         return np.dtype(self.image or "float32").newbyteorder("<")
 
     @cached_property
@@ -64,7 +64,7 @@ class Input:
         return self.size * self.dtype.itemsize
 
     def pick(self, observation: Any, is_sole: bool = False) -> Any:
-        """This input's part of an observation, which is nested as in the environment or keyed by input names.
+        """Pick this input's part of an observation, which is nested as in the environment or keyed by input names.
 
         A policy's sole input also takes its value without the dict around it.
         """
@@ -86,7 +86,7 @@ class Input:
         return part
 
     def encode(self, value: Any) -> Array:
-        """Features [width] for one value, or [batch, width] for a batch."""
+        """Encode one value as features [width], or a batch as [batch, width]."""
         array = as_numbers(value, self.name)
         if array.dtype != np.float32:
             with np.errstate(over="ignore"):
@@ -121,7 +121,7 @@ def as_numbers(value: Any, name: str) -> Array:
 
 
 def encode(inputs: Sequence[Input], observation: Any) -> Array:
-    """The features of one observation [width] or a batch [batch, width]. Refuses anything that is not finite.
+    """Encode one observation as features [width], or a batch as [batch, width]. Refuse anything that is not finite.
 
     Every path rounds observations to float32 here, so trainer, file, server and ONNX see the same numbers.
     """
@@ -141,7 +141,7 @@ def encode(inputs: Sequence[Input], observation: Any) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Normalizer:
-    """clip((features - mean) / std, ±clip). `std` already holds the trainer's epsilon."""
+    """Computes clip((features - mean) / std, ±clip). `std` already holds the trainer's epsilon."""
 
     mean: Array  # [width]
     std: Array  # [width]

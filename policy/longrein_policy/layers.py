@@ -1,4 +1,4 @@
-"""The closed list of layers that a policy is made of, and their NumPy maths."""
+"""Define every layer that a policy can have, with its arithmetic in NumPy."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from longrein_base.errors import InputError, did_you_mean
 
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
-_MAX_CONV_VALUES = 2**26  # Of one observation's patches, and of its feature map.
+_MAX_CONV_VALUES = 2**26  # The limit for one observation's patches, and for its feature map.
 
 
 def _sigmoid(x: Array) -> Array:
@@ -61,14 +61,14 @@ def freeze_arrays(owner: object, **shapes: tuple[int, ...]) -> None:
 
 
 def whole_numbers(values: Sequence[int], least: float = -math.inf) -> tuple[int, ...]:
-    """The values as a tuple of Python integers, none below `least`."""
+    """Convert the values to a tuple of Python integers. Refuse any below `least`."""
     if not all(isinstance(value, int | np.integer) and least <= value < 2**62 for value in values):
         raise InputError(f"Expected whole numbers of at least {least}, not {str(values)[:80]}.")
     return tuple(int(value) for value in values)
 
 
 def convolved_sides(sides: Sequence[int], kernel: Sequence[int], stride: int) -> tuple[int, ...]:
-    """The height and width of the feature map that a convolution without padding gives."""
+    """Compute the height and width of the feature map that a convolution without padding gives."""
     return tuple((side - size) // stride + 1 for side, size in zip(sides, kernel, strict=True))
 
 
@@ -78,7 +78,7 @@ def _rows(matrix: Array) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Dense:
-    """x @ weight + bias."""
+    """Computes x @ weight + bias."""
 
     kind: ClassVar[str] = "dense"
     weight: Array  # [in, out]
@@ -96,7 +96,7 @@ class Dense:
 
 @dataclass(frozen=True, eq=False)
 class Activation:
-    """One of ACTIVATIONS. `parameter` is elu's alpha, leaky_relu's slope or clip's limit."""
+    """Applies one of ACTIVATIONS. `parameter` is elu's alpha, leaky_relu's slope or clip's limit."""
 
     kind: ClassVar[str] = "activation"
     function: str
@@ -114,7 +114,7 @@ class Activation:
 
 @dataclass(frozen=True, eq=False)
 class Conv:
-    """A convolution without padding, then an activation, of an image that lies flattened among the features.
+    """Convolves an image that lies flattened among the features, without padding, and applies an activation.
 
     It gives the other features, then its feature map as [height, width, channels]. So vectors and further images pass
     an encoder unchanged, and a network stays a list of layers. Several frames of an image are stacked as channels.
@@ -124,7 +124,7 @@ class Conv:
     weight: Array  # [kernel height, kernel width, frames * channels, out]
     bias: Array  # [out]
     stride: int
-    shape: tuple[int, ...]  # Of one frame: height, width, channels.
+    shape: tuple[int, ...]  # One frame's height, width and channels.
     starts: tuple[int, ...]  # Where each frame begins in the features, in rising order.
     channels_first: bool = False  # Whether a frame lies there as [channels, height, width].
     function: str = "relu"
@@ -143,7 +143,7 @@ class Conv:
             raise InputError(f"A kernel of {self.weight.shape[:2]} does not fit an image of {self.shape[:2]}.")
         if height * width * max(self.weight.size // outputs, outputs) > _MAX_CONV_VALUES:
             raise InputError(f"A convolution of {self.shape} would pass the limit of {_MAX_CONV_VALUES:,} values.")
-        Activation(self.function)  # It refuses an unknown one.
+        Activation(self.function)  # This refuses an unknown function.
 
     @property
     def activation(self) -> Activation:
@@ -163,16 +163,16 @@ class Conv:
 
     @property
     def added_width(self) -> int:
-        """How many more features it gives than it takes. Usually negative."""
+        """Count how many more features the layer gives than it takes. This is usually negative."""
         return math.prod(self.output_shape) - len(self.starts) * self.frame_size
 
     def passed(self, width: int) -> list[slice]:
-        """The stretches of `width` features that are no part of the image."""
+        """Find the slices of `width` features that are no part of the image, and so pass through unchanged."""
         ends = [start + self.frame_size for start in self.starts]
         return [slice(*pair) for pair in zip([0, *ends], [*self.starts, width], strict=True) if pair[0] < pair[1]]
 
     def image(self, x: Any) -> Any:
-        """[batch, height, width, frames * channels], from features of NumPy or JAX."""
+        """Cut the image out of NumPy or JAX features, as [batch, height, width, frames * channels]."""
         frames = [x[..., start : start + self.frame_size].reshape(-1, *self.stored_shape) for start in self.starts]
         frames = [frame.transpose(0, 2, 3, 1) for frame in frames] if self.channels_first else frames
         return x.__array_namespace__().concat(frames, axis=-1) if len(frames) > 1 else frames[0]
@@ -180,7 +180,7 @@ class Conv:
     def __call__(self, x: Array) -> Array:
         image = np.ascontiguousarray(self.image(x))
         (batch, height, width, channels), (rows, columns, _, outputs) = image.shape, self.weight.shape
-        # A row of a patch is one run of memory, which copies far faster than its pixels one by one.
+        # Each row of a patch is contiguous in memory, and so copies far faster than its pixels one by one.
         image_rows = image.reshape(batch, height, width * channels)
         windows = sliding_window_view(image_rows, (rows, columns * channels), (1, 2))
         patches = windows[:, :: self.stride, :: self.stride * channels].reshape(-1, self.weight.size // outputs)
@@ -192,7 +192,7 @@ class Conv:
 
 @dataclass(frozen=True, eq=False)
 class LayerNorm:
-    """(x - mean) / sqrt(variance + epsilon) * scale + bias, over the last axis."""
+    """Computes (x - mean) / sqrt(variance + epsilon) * scale + bias, over the last axis."""
 
     kind: ClassVar[str] = "layer_norm"
     scale: Array  # [width]
@@ -210,7 +210,10 @@ class LayerNorm:
 
 @dataclass(frozen=True, eq=False)
 class GRU:
-    """Gates in the order reset, update, new. The reset gate scales the hidden product after its bias is added."""
+    """Runs one step of a GRU, whose gates are in the order reset, update, new.
+
+    The reset gate scales the hidden product after its bias is added.
+    """
 
     kind: ClassVar[str] = "gru"
     input_weight: Array  # [in, 3 * width]
@@ -244,7 +247,10 @@ class GRU:
 
 @dataclass(frozen=True, eq=False)
 class LSTM:
-    """Gates in the order input, forget, candidate, output. The state is the hidden vector, then the cell."""
+    """Runs one step of an LSTM, whose gates are in the order input, forget, candidate, output.
+
+    The state is the hidden vector, then the cell.
+    """
 
     kind: ClassVar[str] = "lstm"
     input_weight: Array  # [in, 4 * width]
@@ -279,7 +285,7 @@ LAYER_KINDS: dict[str, type[Layer]] = {layer.kind: layer for layer in get_args(L
 
 
 def output_width(layers: tuple[Layer, ...], width: int) -> int:
-    """The width that `width` features have after the layers. Refuses layers that do not fit together."""
+    """Compute how many values the layers give for `width` features. Refuse layers that do not fit together."""
     for index, layer in enumerate(layers):
         if isinstance(layer, Activation):
             continue

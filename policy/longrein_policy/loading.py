@@ -1,4 +1,4 @@
-"""A policy from a stored file or folder: our own policy file, or else another tool's checkpoint."""
+"""Load a policy from a stored file or folder: a policy file, or else another tool's checkpoint."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from longrein_policy.policy import Policy
 def load_stored(
     location: Location, *, describe_env: DescribeEnv | None = None, **given: Any
 ) -> tuple[Policy, tuple[str, ...]]:
-    """The policy, and notes for the user on what was chosen or assumed. `given` are the fields of `ImportOptions`."""
+    """Return the policy, and notes on what was chosen or assumed. `given` are the fields of `ImportOptions`."""
     options = parse_options(given)
     data = None if location.is_dir() else location.read_bytes(limit=MAX_BYTES)
     if data and is_policy_file(data[:64]):

@@ -1,4 +1,4 @@
-"""A policy: the whole path from a raw observation to the action, in NumPy."""
+"""Run a policy in NumPy, all the way from a raw observation to the action."""
 
 import math
 import warnings
@@ -22,7 +22,7 @@ _NO_STATE = np.zeros(0, np.float32)
 
 @dataclass(frozen=True, eq=False)
 class Probes:
-    """Raw observations with the actions that they must give. For a policy with a state they are one episode."""
+    """Holds raw observations and the actions that they must give. For a policy with a state they are one episode."""
 
     observations: Mapping[str, Array]  # By input name: [count, *shape]
     actions: Array  # [count, *action shape]
@@ -30,7 +30,7 @@ class Probes:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
-    """A deterministic policy. It keeps nothing between calls, so threads may share it."""
+    """Maps observations to actions, deterministically. It keeps nothing between calls, so threads may share it."""
 
     inputs: tuple[Input, ...]
     normalizer: Normalizer | None
@@ -41,7 +41,7 @@ class Policy:
     control_period: float | None = None  # Seconds between actions.
     origin: Mapping[str, Any] = field(default_factory=dict)  # JSON: tool, algo, steps, assumptions and so on.
     probes: Probes | None = None
-    history: int = 1  # How many frames the normaliser and the network get. See history.py.
+    history: int = 1  # How many observations the normaliser and the network get. See history.py.
     robot: Robot | None = None
 
     def __post_init__(self) -> None:
@@ -65,12 +65,12 @@ class Policy:
 
     @cached_property
     def feature_width(self) -> int:
-        """The number of features of one observation."""
+        """Count the features of one observation."""
         return sum(spec.width for spec in self.inputs)
 
     @cached_property
     def hidden_size(self) -> int:
-        """The length of the recurrent layers' states, with which the state begins."""
+        """Count the values of the recurrent layers' hidden states."""
         return sum(layer.state_size for layer in self.layers if isinstance(layer, Recurrent))
 
     @property
@@ -79,21 +79,26 @@ class Policy:
 
     @cached_property
     def state_size(self) -> int:
-        """The length of the state: the recurrent layers' states, then the earlier frames and their flag. May be 0."""
-        return self.hidden_size + ((self.history - 1) * self.feature_width + 1 if self.history > 1 else 0)
+        """Count the state's values: the hidden states, then the history's earlier observations and flag. May be 0."""
+        if self.history == 1:
+            return self.hidden_size
+        return self.hidden_size + (self.history - 1) * self.feature_width + 1
 
     def act(self, observation: Any) -> Array:
-        """The action for one observation, or the actions for a batch."""
+        """Return the action for one observation, or the actions for a batch."""
         if self.state_size:
             raise self._needs_state("step")
         return self._forward(encode(self.inputs, observation), _NO_STATE)[0]
 
     def step(self, observation: Any, state: Any = None) -> tuple[Array, Array | None]:
-        """The action and the state to pass next. None starts an episode, and is all a stateless policy has."""
+        """Return the action, and the state to pass to the next call.
+
+        A state of None starts an episode. A policy without history or memory always returns None.
+        """
         return self.step_features(encode(self.inputs, observation), state)
 
     def step_features(self, features: Array, state: Any = None) -> tuple[Array, Array | None]:
-        """`step`, for an observation that is already flat float32, with its discrete inputs one-hot."""
+        """Do as `step` does, for an observation that is already flat float32, with its discrete inputs one-hot."""
         if not self.state_size:
             return self._forward(features, _NO_STATE)[0], None
         state = self._checked_state(state, (*features.shape[:-1], self.state_size))

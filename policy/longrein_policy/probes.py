@@ -1,4 +1,4 @@
-"""Probes: a few observations stored with their right actions, so that any machine can verify a policy."""
+"""Probes are a few observations stored with their right actions, so that any machine can verify a policy."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,17 +11,17 @@ from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input, Normalizer
 from longrein_policy.policy import Policy, Probes
 
-# In deviations from the mean. The last rows pass the observation clip and saturate the head.
+# How far each probe lies from the mean, in deviations. The last ones pass the observation clip and saturate the head.
 _SPREADS = np.array([0, 0.3, 1, 1, 1, 3, 10, 100], np.float32)
-TOLERANCE = 1e-3  # Of an action's scale: far above rounding between machines, far below any real fault.
+TOLERANCE = 1e-3  # Relative to an action's scale: far above rounding between machines, far below any real fault.
 
 
 def probe_observations(inputs: Sequence[Input], normalizer: Normalizer | None, history: int = 1) -> dict[str, Array]:
-    """Seeded raw observations by input name, from typical to far out. A normaliser's width tells the history."""
+    """Draw seeded raw observations by input name, from typical to far out. A normaliser's width overrides `history`."""
     rng = np.random.default_rng(0)
     width = sum(spec.width for spec in inputs)
     history = len(normalizer.mean) // width if normalizer else history
-    spreads = np.concatenate([np.ones(history - 1, np.float32), _SPREADS])  # Enough to reach the oldest slot.
+    spreads = np.concatenate([np.ones(history - 1, np.float32), _SPREADS])  # The extra rows fill the history.
     count, start, observations = len(spreads), (history - 1) * width, {}
     for spec in inputs:
         if spec.categories:
@@ -37,7 +37,7 @@ def probe_observations(inputs: Sequence[Input], normalizer: Normalizer | None, h
 
 
 def episode_actions(policy: Policy, observations: Mapping[str, Array]) -> Array:
-    """The policy's actions when the rows are fed to it as one episode."""
+    """Feed the rows to the policy as one episode, and return its actions."""
     state, actions = None, []
     for row in zip(*observations.values(), strict=True):
         action, state = policy.step(dict(zip(observations, row, strict=True)), state)
@@ -46,13 +46,13 @@ def episode_actions(policy: Policy, observations: Mapping[str, Array]) -> Array:
 
 
 def with_own_probes(policy: Policy) -> Policy:
-    """The policy with probes from this runtime, for weights whose trainer is not at hand."""
+    """Add probes whose actions come from this runtime, for weights whose trainer is not at hand."""
     observations = probe_observations(policy.inputs, policy.normalizer, policy.history)
     return replace(policy, probes=Probes(observations, episode_actions(policy, observations)))
 
 
 def allowed_error(head: Head, actions: Array) -> Array:
-    """How far another runtime may be from each of these actions."""
+    """Compute how far another runtime's result may be from each of these actions."""
     if not isinstance(head, BoxHead):
         return np.zeros(actions.shape)
     size, rounding = np.abs(actions.astype(np.float64)), np.dtype(head.dtype)

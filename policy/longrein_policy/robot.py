@@ -1,4 +1,4 @@
-"""What a controller must know besides the network: what each action drives, and where each measurement goes."""
+"""Describe the robot for a controller: what each action drives, and where each measurement goes in the observation."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,14 +26,14 @@ _OPTIONAL_NUMBERS = (
 
 def _number(value: Any, name: str) -> float:
     is_number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
-    if not (is_number and abs(value) < 1e38):  # C takes it as a float.
+    if not (is_number and abs(value) < 1e38):  # The C export stores it as a float.
         raise InputError(f"The robot's {name} must be a finite number, not {str(value)[:80]!r}.")
     return float(value)
 
 
 @dataclass(frozen=True)
 class Actuator:
-    """What one element of the action does to one joint, in SI units at the joint. None stands for unknown or no limit.
+    """Describes what one element of the action does to one joint, in SI units. None means unknown, or no limit.
 
     target = clip(offset + scale * action, target_min, target_max), and the force, within ±force_limit, is
     for position: stiffness * (target - position) - damping * velocity,
@@ -49,9 +49,9 @@ class Actuator:
     stiffness: float | None = None
     damping: float | None = None
     force_limit: float | None = None
-    joint_damping: float | None = None  # The simulated joint's own, which in many models stands in for the motor's.
+    joint_damping: float | None = None  # The simulated joint's damping. In many models it replaces the motor's.
     default_position: float | None = None  # The joint's place in the default pose.
-    motor_id: int | None = None  # Its number in the maker's interface.
+    motor_id: int | None = None  # The motor's number in the maker's interface.
 
     def __post_init__(self) -> None:
         if not isinstance(self.joint, str | None):
@@ -74,12 +74,12 @@ class Actuator:
 
 @dataclass(frozen=True)
 class Part:
-    """A named stretch of the observation, where the raw inputs are flattened and lie side by side."""
+    """Names a slice of the observation, counted in the raw inputs flattened and joined."""
 
     name: str
     start: int
     size: int
-    scale: tuple[float, ...] = ()  # What the controller must multiply each measurement by; empty for nothing.
+    scale: tuple[float, ...] = ()  # The controller must multiply each measurement by these. Empty means by 1.
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -105,7 +105,7 @@ class Robot:
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`."""
+        """Rebuild a robot from the result of `dataclasses.asdict`."""
         return cls(
             tuple(Actuator(**actuator) for actuator in entry["actuators"]),
             tuple(Part(**part) for part in entry["observation"]),
@@ -120,7 +120,7 @@ class Robot:
 
 
 def observation_parts(inputs: Sequence[Input], robot: Robot | None) -> tuple[Part, ...]:
-    """The parts that the robot names, or else the inputs themselves."""
+    """Return the observation's parts as the robot names them, or else one part for each input."""
     if robot and robot.observation:
         return robot.observation
     parts, start = [], 0

@@ -1,4 +1,4 @@
-"""Who may call: the bearer token, and the address that the server listens on."""
+"""Control who may call the server, through the bearer token and the address that it listens on."""
 
 import errno
 import hashlib
@@ -16,7 +16,7 @@ TOKEN_VARIABLE = "LONGREIN_TOKEN"
 
 
 def read_token(given: str | None = None) -> str:
-    """The given token, else the environment's, else nothing."""
+    """Return the given token, or else the environment's. It is empty if there is none."""
     token = (os.environ.get(TOKEN_VARIABLE, "") if given is None else given).strip()
     if not (token.isascii() and token.isprintable()):
         raise InputError(f"The token ({TOKEN_VARIABLE}) must be one line of ASCII, because it travels in a header.")
@@ -24,7 +24,7 @@ def read_token(given: str | None = None) -> str:
 
 
 def token_digest() -> bytes | None:
-    """What a server keeps of its token. Ray stores and shows a deployment's arguments."""
+    """Hash the token. A server keeps only the hash, because Ray stores and shows a deployment's arguments."""
     token = read_token()
     return hashlib.sha256(token.encode()).digest() if token else None
 
@@ -35,7 +35,7 @@ def is_authorized(header: bytes, digest: bytes) -> bool:
 
 
 def resolve(host: str) -> str:
-    """The IP address for a host, IPv4 if it has both kinds."""
+    """Resolve a host to an IP address, preferring IPv4."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):

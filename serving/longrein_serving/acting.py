@@ -1,4 +1,4 @@
-"""Longrein's own protocol: an `act` request, and the frames of an episode on a socket."""
+"""Answer Longrein's own protocol: `act` requests, and the messages of an episode on a WebSocket."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def act(served: Served, body: bytes) -> dict[str, Any]:
     arrays = _batch(policy, request["observations"]) if is_batch else _one(policy, request["observation"])
     if state is not None and not policy.state_size:
         raise InputError("This policy has no hidden state, so 'state' must be null or left out.")
-    has_images = any(spec.image for spec in policy.inputs)  # Then the state may hold earlier frames.
+    has_images = any(spec.image for spec in policy.inputs)  # Then the state may hold pixels, and goes as base64.
     if has_images and isinstance(state, str):
         batch_shape = (len(arrays[policy.inputs[0].name]),) if is_batch else ()
         state = from_base64(state, "state", (*batch_shape, policy.state_size))
@@ -31,31 +31,33 @@ def act(served: Served, body: bytes) -> dict[str, Any]:
         state = to_base64(state) if has_images else state.tolist()
     if not is_batch:
         return {"action": action.tolist(), "state": state, "version": served.version}
-    return {"actions": action.tolist(), **({} if state is None else {"state": state}), "version": served.version}
+    if state is None:
+        return {"actions": action.tolist(), "version": served.version}
+    return {"actions": action.tolist(), "state": state, "version": served.version}
 
 
 class Episode:
-    """A socket's hidden state, and the version that it began with. A refused frame changes neither."""
+    """Keeps a WebSocket's hidden state, and the version that its episode began with. A bad message changes neither."""
 
     def __init__(self, served: Served) -> None:
         self.served = served
         self._state: Array | None = None
 
-    def answer_binary(self, frame: bytes) -> bytes:
+    def answer_binary(self, message: bytes) -> bytes:
         policy = self.served.policy
         size = sum(spec.nbytes for spec in policy.inputs)
-        if len(frame) != size:
+        if len(message) != size:
             runs = (f"{spec.size} {spec.image or 'little-endian float32'}" for spec in policy.inputs)
-            raise InputError(f"The frame has {len(frame)} bytes; expected {size}: {', then '.join(runs)}.")
+            raise InputError(f"The frame has {len(message)} bytes; expected {size}: {', then '.join(runs)}.")
         start, observation = 0, {}
         for spec in policy.inputs:
-            observation[spec.name] = np.frombuffer(frame, spec.dtype, spec.size, start).reshape(spec.shape)
+            observation[spec.name] = np.frombuffer(message, spec.dtype, spec.size, start).reshape(spec.shape)
             start += spec.nbytes
         action, self._state = policy.step(observation, self._state)
         return action.astype("<f4", copy=False).tobytes()
 
-    def answer_json(self, frame: bytes, newest: Served) -> dict[str, Any]:
-        request = parse_object(frame, ("observation", "reset"))
+    def answer_json(self, message: bytes, newest: Served) -> dict[str, Any]:
+        request = parse_object(message, ("observation", "reset"))
         reset = request.get("reset", False)
         if not isinstance(reset, bool) or not (reset or "observation" in request):
             raise InputError('A text frame needs "observation", "reset": true, or both.')
@@ -69,6 +71,7 @@ class Episode:
 
 
 def _one(policy: Policy, observation: Any) -> dict[str, Array]:
+    """Parse one observation into an array for each input."""
     arrays = {}
     for spec in policy.inputs:
         value = spec.pick(observation, is_sole=len(policy.inputs) == 1)
@@ -84,7 +87,7 @@ def _one(policy: Policy, observation: Any) -> dict[str, Array]:
 
 
 def _batch(policy: Policy, observations: Any) -> dict[str, Array]:
-    """From a list of observations, or from one object that holds a batch under each key."""
+    """Parse a batch, which is a list of observations or one object that holds a batch under each key."""
     if not isinstance(observations, list | dict):
         raise InputError("'observations' must be a list of observations.")
     arrays, is_sole = {}, len(policy.inputs) == 1

@@ -1,4 +1,4 @@
-"""The routes, as a bare ASGI application. A web framework's request objects would cost more than the policy does."""
+"""Route requests, as a bare ASGI application. A web framework's request objects would cost more than the policy."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
@@ -26,7 +26,10 @@ _HEALTH = {"/v2/health/live": {"live": True}, "/v2/health/ready": {"ready": True
 
 
 class App:
-    """Assigning to `policies[name]` swaps a version in. `totals` gives the counts of all replicas together."""
+    """Serves policies by name. Assign to `policies[name]` to swap a version in.
+
+    `totals` fetches the counts of all replicas together.
+    """
 
     def __init__(
         self,
@@ -46,8 +49,9 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            for _ in ("startup", "shutdown"):
-                await send({"type": f"{(await receive())['type']}.complete"})
+            for phase in ("startup", "shutdown"):
+                await receive()
+                await send({"type": f"lifespan.{phase}.complete"})
             return
         path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/")
         parts = path.split("/")[1:]
@@ -59,7 +63,8 @@ class App:
             else:
                 await self._request(path, parts, scope, receive, send)
         except InputError as error:
-            self.counts.refused(parts[2] if len(parts) > 2 and parts[2] in self.policies else "", status_of(error))
+            name = parts[2] if len(parts) > 2 and parts[2] in self.policies else ""
+            self.counts.refused(name, status_of(error))
             await refuse(scope, send, error)
 
     async def _request(self, path: str, parts: list[str], scope: Scope, receive: Receive, send: Send) -> None:
@@ -115,16 +120,16 @@ class App:
             raise Refusal(429, f"This replica has its limit of {MAX_SOCKETS} open sockets. Close some or add replicas.")
         self.counts.sockets[name] += 1
         try:
-            with suppress(OSError):  # What ASGI raises for a send to a caller who has left.
+            with suppress(OSError):  # ASGI raises it for a send to a caller who has left.
                 await receive()
                 version = (b"longrein-version", episode.served.version.encode())
                 await send({"type": "websocket.accept", "headers": [version]})
                 while (message := await receive())["type"] == "websocket.receive":
-                    await send(self._answer_frame(episode, message.get("bytes"), message.get("text") or ""))
+                    await send(self._answer_message(episode, message.get("bytes"), message.get("text") or ""))
         finally:
             self.counts.sockets[name] -= 1
 
-    def _answer_frame(self, episode: acting.Episode, binary: bytes | None, text: str) -> dict[str, Any]:
+    def _answer_message(self, episode: acting.Episode, binary: bytes | None, text: str) -> dict[str, Any]:
         start, name = perf_counter(), episode.served.name
         try:
             if binary is not None:

@@ -1,4 +1,4 @@
-"""Reading requests' bodies, so that callers who stall can hold neither a request nor much memory."""
+"""Read request bodies so that a caller who stalls can hold neither a request nor much memory."""
 
 import asyncio
 
@@ -11,16 +11,16 @@ STALL_SECONDS = 5.0
 MIN_BYTES_PER_SECOND = 2**14
 MAX_UNFINISHED_BYTES = 64 * 2**20
 SMALL_BODY_BYTES = 2**14  # A body up to this size is never refused because of the others.
-ARRIVED = "longrein.arrived"  # In a scope, says that the next message holds the whole body.
+ARRIVED = "longrein.arrived"  # An ASGI scope has this key if its next message holds the whole body.
 
 
 def extend_deadline(deadline: float, now: float, received: int) -> float:
-    """The deadline moves on as bytes arrive, but never so far that a fast start would allow a long pause."""
+    """Move a deadline on for the bytes received, but never so far that a fast start would allow a long pause."""
     return min(deadline + received / MIN_BYTES_PER_SECOND, now + STALL_SECONDS)
 
 
 class BodyReader:
-    """The unfinished bodies of one process share MAX_UNFINISHED_BYTES."""
+    """Reads the request bodies of one process. Those that are unfinished share MAX_UNFINISHED_BYTES."""
 
     def __init__(self) -> None:
         self.unfinished_bytes = 0
@@ -33,7 +33,7 @@ class BodyReader:
         return body
 
     async def _read_arriving(self, scope: Scope, receive: Receive) -> bytes:
-        """A body that passes a limit is refused without waiting for its end."""
+        """Read a body piece by piece, and refuse it as soon as it passes a limit."""
         check_size(int(dict(scope["headers"]).get(b"content-length", 0)))
         loop, body, checked = asyncio.get_running_loop(), bytearray(), 0
         deadline = loop.time() + STALL_SECONDS
@@ -50,7 +50,7 @@ class BodyReader:
                 if self.unfinished_bytes > MAX_UNFINISHED_BYTES and len(body) > SMALL_BODY_BYTES:
                     problem = "Too many large requests are arriving at once. Try again."
                     raise Refusal(503, problem, (b"retry-after", b"1"))
-                if len(body) >= 2 * checked:  # Only at each doubling, so that many small pieces take linear time.
+                if len(body) >= 2 * checked:  # Checking at each doubling keeps the cost linear in the size.
                     check_depth(body)
                     checked = len(body)
                 deadline = extend_deadline(deadline, loop.time(), len(piece))
@@ -58,7 +58,7 @@ class BodyReader:
             raise Refusal(408, "The request's body stopped, or came too slowly.", (b"connection", b"close")) from None
         finally:
             self.unfinished_bytes -= len(body)
-            body.clear()  # A refusal's traceback would keep it.
+            body.clear()  # A refusal's traceback would keep the body in memory.
 
 
 def _piece(message: Message) -> bytes:

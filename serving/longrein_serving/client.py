@@ -1,4 +1,4 @@
-"""A policy on a server, called like a local one. Loads no Ray."""
+"""Call a policy on a server like a local one. This module loads no Ray."""
 
 import json
 import math
@@ -22,13 +22,13 @@ _ROUTE = "/v1/policies"
 
 
 class Client:
-    """`act` and `step` on a served policy, over one kept connection. Threads that share it take turns.
+    """Calls `act` and `step` on a served policy, over one kept connection. Threads that share it take turns.
 
     `name` may be left out if the server has one policy. `token` defaults to LONGREIN_TOKEN. A call is tried again
     after a lost connection or a server's failure, and raises LongreinError once `timeout` seconds have passed.
     """
 
-    version: str  # Of the policy that gave the last answer.
+    version: str  # The version of the policy that gave the last answer.
     control_period: float | None
     state_size: int
 
@@ -50,7 +50,8 @@ class Client:
         self._url, self._timeout, self._lock = url, timeout, threading.Lock()
 
         prefix, _, rest = parts.path.partition(_ROUTE)
-        root, name = quote(prefix.rstrip("/"), "/%") + _ROUTE, name or rest.strip("/").partition("/")[0]
+        root = quote(prefix.rstrip("/"), "/%") + _ROUTE
+        name = name or rest.strip("/").partition("/")[0]
         try:
             description = self._describe(root, name)
         except BaseException:
@@ -63,13 +64,13 @@ class Client:
         self.control_period = description["control_period"]
 
     def act(self, observation: Any) -> Array:
-        """The action for one observation, or the actions for a batch."""
+        """Return the action for one observation, or the actions for a batch."""
         if self.state_size:
             raise InputError("This policy has a state. Call `action, state = client.step(observation, state)`.")
         return self.step(observation)[0]
 
     def step(self, observation: Any, state: Any = None) -> tuple[Array, Array | None]:
-        """The action and the state to pass next. None starts an episode."""
+        """Return the action, and the state to pass to the next call. A state of None starts an episode."""
         is_sole = len(self._inputs) == 1
         arrays = {spec.name: as_numbers(spec.pick(observation, is_sole), spec.name) for spec in self._inputs}
         first = self._inputs[0]
@@ -107,7 +108,7 @@ class Client:
         return chosen[0]
 
     def _call(self, method: str, path: str, body: bytes = b"", retry: bool = True) -> dict[str, Any]:
-        """Any call is safe to repeat, because the caller carries the state."""
+        """Send a request, and retry until the timeout. Any call is safe to repeat, as the caller carries the state."""
         deadline, pause = time.monotonic() + self._timeout, 0.0
         while True:
             try:
@@ -135,7 +136,7 @@ def _read(status: int, body: bytearray) -> dict[str, Any]:
 
 
 def _as_json(spec: Input, array: Array) -> Any:
-    """An image goes as bytes, unless they would lose something. The server then names what is wrong with it."""
+    """Encode an input for JSON. An image goes as base64, unless its type or shape is wrong: the server then says so."""
     if not spec.image or (spec.image == "uint8" and array.dtype != np.uint8):
         return array.tolist()
     if array.shape[1:] == spec.shape:

@@ -1,4 +1,7 @@
-"""One kept HTTP connection. `http.client` takes longer to read an answer's headers than the server takes to act."""
+"""Send HTTP requests over one kept connection, each with a deadline for the whole exchange.
+
+`http.client` has no such deadline, and parses headers so slowly that a call on loopback takes half as long again.
+"""
 
 import socket
 import ssl
@@ -9,7 +12,7 @@ import httptools
 
 
 class _Response:
-    """Gathers what httptools calls back with."""
+    """Collects a response from the callbacks of httptools' parser."""
 
     def __init__(self) -> None:
         self.body = bytearray()
@@ -21,7 +24,7 @@ class _Response:
 
 
 class Connection:
-    """Connects when it is first used, and again after any failure."""
+    """Connects to a server when it is first used, and again after any failure."""
 
     def __init__(self, host: str, port: int, tls: bool, headers: str) -> None:
         self._address = host, port
@@ -30,7 +33,7 @@ class Connection:
         self._socket: socket.socket | None = None
 
     def request(self, method: str, path: str, body: bytes, deadline: float) -> tuple[int, bytearray]:
-        """The status and the body, by a `time.monotonic` deadline. Every failure is an OSError."""
+        """Return a request's status and body by a `time.monotonic` deadline. Every failure is an OSError."""
         head = f"{method} {path} HTTP/1.1\r\n{self._headers}Content-Length: {len(body)}\r\n\r\n"
         response = _Response()
         parser = httptools.HttpResponseParser(response)
@@ -38,14 +41,15 @@ class Connection:
             with suppress(BrokenPipeError, ConnectionResetError):  # A server that refuses a body early has said why.
                 self._ready(deadline).sendall(head.encode() + body)
             while not response.whole:
-                if not (data := self._socket and self._ready(deadline).recv(65536)):
+                data = self._ready(deadline).recv(65536) if self._socket else b""
+                if not data:
                     raise ConnectionError("the server closed the connection")
                 parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             raise ConnectionError("the answer is not HTTP") from None
         finally:
             if not response.whole:
-                self.close()  # Or the next request would read this one's answer.
+                self.close()  # Otherwise the next request would read this one's answer.
         return parser.get_status_code(), response.body
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""What replicas share: the current version of each watched policy, and their metrics. It is on no request's path."""
+"""Share each watched policy's newest version, and the metrics, among replicas. No action waits for this."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ _logger = logging.getLogger("ray.serve")
 
 
 class Coordinator:
-    """Replicas ask it for changes. A pushed update would be lost on a replica that restarts."""
+    """Watches the sources. Replicas ask it for changes, since a pushed update would be lost when one restarts."""
 
     def __init__(
         self, files: Mapping[str, bytes], watched: Mapping[str, PolicySource], folder: str | None = None
@@ -35,22 +35,22 @@ class Coordinator:
             self._announce(watch.poll())
 
     async def changes(self, versions: Mapping[str, str], wait: bool) -> dict[str, bytes]:
-        """The policy files that differ from these versions. With `wait`, it waits a while for there to be some."""
-        # Serve may run the constructor outside the event loop.
-        self._tasks = self._tasks or [asyncio.create_task(self._follow(watch)) for watch in self._watches.values()]
+        """Return the policy files that differ from these versions. With `wait`, wait a while for there to be some."""
+        if not self._tasks:  # They start here, because Serve may run the constructor outside the event loop.
+            self._tasks = [asyncio.create_task(self._follow(watch)) for watch in self._watches.values()]
         if wait and not self._newer(versions):
             await self._wait_for_event(30)
         return self._newer(versions)
 
     async def totals(self, replica: str, counts: Counts) -> Counts:
-        """Take one replica's counts and give the sum of all. A dead replica's requests still count; its sockets not."""
+        """Record one replica's counts, and return the sum over all. A dead replica's sockets no longer count."""
         now = time.monotonic()
         self._reports[replica] = now, counts
         reports = self._reports.values()
         return add_up(part if now - at < 3 * REPORT_SECONDS else replace(part, sockets={}) for at, part in reports)
 
     async def events(self, seconds: float) -> list[str]:
-        """The log lines since the last call. It waits this long for a first one."""
+        """Return the log lines since the last call, waiting up to `seconds` for the first."""
         if not self._events:
             await self._wait_for_event(seconds)
         return [self._events.popleft() for _ in range(len(self._events))]
@@ -68,7 +68,8 @@ class Coordinator:
             start = time.monotonic()
             self._announce(await asyncio.to_thread(watch.poll))
             # A slow source, such as object storage, is asked less often.
-            await asyncio.sleep(min(max(_POLL_SECONDS, 10 * (time.monotonic() - start)), 10))
+            pause = max(_POLL_SECONDS, 10 * (time.monotonic() - start))
+            await asyncio.sleep(min(pause, 10))
 
     def _announce(self, line: str | None) -> None:
         if line:

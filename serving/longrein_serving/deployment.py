@@ -1,4 +1,4 @@
-"""The Ray Serve application: replicas that answer, and the coordinator that keeps them alike."""
+"""Build the Ray Serve application: replicas that answer requests, and a coordinator that keeps them alike."""
 
 import asyncio
 import copy

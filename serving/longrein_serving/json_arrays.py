@@ -1,4 +1,4 @@
-"""Arrays inside JSON: nested lists of numbers, or base64 of little-endian bytes. The client uses this too."""
+"""Encode arrays for JSON, as nested lists of numbers or as base64 of little-endian bytes. The client uses this too."""
 
 import base64
 import json
@@ -14,7 +14,7 @@ from longrein_base.errors import InputError
 
 
 def from_lists(value: Any, name: str) -> Array:
-    """As float32. NumPy's own conversion would widen every element to the longest string."""
+    """Convert nested lists to float32. NumPy's own conversion would widen every element to the longest string."""
     shape, items = [], [value]
     while items and isinstance(items[0], list):
         shape.append(len(items[0]))

@@ -1,4 +1,4 @@
-"""Running the application on the Ray that this process is connected to, beside whatever Serve already runs."""
+"""Run the application on the Ray that this process is connected to, beside whatever Serve already runs."""
 
 import shutil
 import socket

@@ -1,4 +1,4 @@
-"""Prometheus metrics, kept as plain counts so that those of several replicas can be added up."""
+"""Keep Prometheus metrics as plain counts, so that those of several replicas can be added up."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -24,7 +24,7 @@ def _buckets() -> list[int]:
 
 @dataclass
 class Counts:
-    """By policy. The name is empty for a request that named no known one, so callers cannot create labels."""
+    """Counts requests by policy. An unknown policy counts under the empty name, so callers cannot create labels."""
 
     buckets: dict[str, list[int]] = field(default_factory=lambda: defaultdict(_buckets))
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -54,7 +54,7 @@ def add_up(parts: Iterable[Counts]) -> Counts:
 
 @dataclass(frozen=True)
 class Page:
-    """The text that Prometheus scrapes."""
+    """Renders the counts as the text that Prometheus scrapes."""
 
     counts: Counts
     versions: Mapping[str, str]

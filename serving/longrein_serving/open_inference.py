@@ -1,4 +1,4 @@
-"""The Open Inference Protocol (KServe v2) with JSON tensors."""
+"""Answer the Open Inference Protocol (KServe v2), with JSON tensors."""
 
 import math
 from importlib.metadata import version

@@ -1,4 +1,4 @@
-"""Waiting for Serve to start, which is slow on a busy machine. Only a step that makes no progress times out."""
+"""Wait for Serve to start, which is slow on a busy machine. Only a step that makes no progress times out."""
 
 import threading
 import time
@@ -20,10 +20,13 @@ class Progress:
         self._waited, self._counted_at = 0.0, time.monotonic()
 
     def waiting_for(self, step: str) -> None:
-        """A new step restarts the timeout, which stretches with the machine's load for each core."""
+        """Record the awaited step, and raise if it has taken too long. The limit grows with the load per core."""
         now = time.monotonic()
         crowding = max(1, psutil.getloadavg()[0] / (psutil.cpu_count() or 1))
-        self._waited = self._waited + (now - self._counted_at) / crowding if step == self.step else 0
+        if step == self.step:
+            self._waited += (now - self._counted_at) / crowding
+        else:
+            self._waited = 0
         self.step, self._counted_at = step, now
         if self._waited > PATIENCE_SECONDS:
             raise LongreinError(f"Ray Serve did not start: there is no progress in waiting for {step}.")
@@ -37,7 +40,7 @@ class Progress:
 
 @contextmanager
 def reported_progress(report: Callable[[str], None]) -> Iterator[Progress]:
-    """A thread reports, because some of Serve's calls block for a minute."""
+    """Report the awaited step periodically, from a thread, because some of Serve's calls block for a minute."""
     progress, over, start = Progress(), threading.Event(), time.monotonic()
 
     def keep_reporting() -> None:

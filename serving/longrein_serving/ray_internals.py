@@ -45,8 +45,8 @@ _FILES = {
 }
 _HAPROXY_DEFAULTS = (
     "leastconn",  # Serve has no settings for the lines below, but copies its balancing rule in as it is.
-    f"timeout http-request {STALL_SECONDS:.0f}s",  # For the headers. The replicas time the body.
-    "timeout tunnel 90s",  # In place of the client's timeout. A live WebSocket answers a ping every 20 s.
+    f"timeout http-request {STALL_SECONDS:.0f}s",  # This times the headers. The replicas time the body.
+    "timeout tunnel 90s",  # This replaces the client timeout for WebSockets, which answer a ping every 20 s.
     "option http-ignore-probes",  # A silent connection is closed without an answer.
 )
 _SHARE_RESERVED_PORTS = {"SERVE_SOCKET_REUSE_PORT_ENABLED": "1"}
@@ -64,22 +64,22 @@ def running_serve_address() -> tuple[str | None, int] | None:
 
 @contextmanager
 def haproxy_controller_env(replicas: int, folder: str) -> Iterator[dict[str, str]]:
-    """The variables for Serve's controller, whose proxies inherit them. `folder` is for HAProxy's files."""
+    """Yield the variables that put Serve's controller and proxies in HAProxy mode, with their files in `folder`."""
     with ExitStack() as stack:
         # By default every Serve on a machine has the same ports, and a folder whose admin socket anyone can use.
         settings: dict[str, object] = {name: stack.enter_context(reserved_port("0.0.0.0", 0)) for name in _PORTS}
         settings |= {f"HAPROXY_{name}": f"{folder}/{file}" for name, file in _FILES.items()}
         settings |= {
             "CONTROL_LOOP_INTERVAL_S": 0.25,  # On a small machine the controller takes turns with the replicas.
-            "PROXY_HEALTH_CHECK_PERIOD_S": 2,  # Three must fail before a dead HAProxy is replaced.
+            "PROXY_HEALTH_CHECK_PERIOD_S": 2,  # Three checks must fail before a dead HAProxy is replaced.
             "HAPROXY_NBTHREAD": 1 + replicas // 4,
             "HAPROXY_MAXCONN": _max_connections(replicas),
             "HAPROXY_BALANCE_ALGORITHM": "\n".join(_HAPROXY_DEFAULTS),
             # HAProxy waits for the rest of a refused body, and for an answer to be read. A replica's 408 comes first.
             "HAPROXY_TIMEOUT_CLIENT_S": round(STALL_SECONDS) + 2,
             # HAProxy reloads whenever a replica comes or goes, and would cut every older socket two minutes later.
-            "HAPROXY_HARD_STOP_AFTER_S": 24 * 86400,  # About the most that it accepts.
-            "PORT_QUARANTINE_S": 150,  # Follows the line above unless it is set.
+            "HAPROXY_HARD_STOP_AFTER_S": 24 * 86400,  # HAProxy accepts little more.
+            "PORT_QUARANTINE_S": 150,  # Its default would follow the line above.
             # Each request would otherwise send one line to syslog and another to a Python process.
             "HAPROXY_METRICS_ENABLED": 0,
             "HAPROXY_LOG_TARGET": "stderr local0 warning #",  # The comment hides the level that Serve appends.
@@ -89,6 +89,6 @@ def haproxy_controller_env(replicas: int, folder: str) -> Iterator[dict[str, str
 
 
 def _max_connections(replicas: int) -> int:
-    """HAProxy does not start unless it may open two sockets and a share of a pipe for each."""
+    """Choose HAProxy's limit on connections. It starts only if it may open two sockets and part of a pipe for each."""
     _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     return min(4096 + MAX_SOCKETS * replicas, max_files // 3)

@@ -1,4 +1,4 @@
-"""One version of a policy, and what callers are told about it."""
+"""Hold one version of a served policy, and describe it to callers."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -18,7 +18,7 @@ class Served:
 
     @classmethod
     def load(cls, name: str, file: bytes) -> Self:
-        """Verifies the policy against its probes on this machine."""
+        """Load a policy file, and verify it against its probes on this machine."""
         policy = from_bytes(file, name)
         return cls(name, policy, version_of(policy))
 

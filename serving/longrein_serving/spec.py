@@ -1,4 +1,4 @@
-"""What a server is asked to serve. Loads no Ray, so a mistake is refused at once."""
+"""Check and hold what a server is asked to serve. This module loads no Ray, so a mistake is refused at once."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ from longrein_serving.wire import first_problem
 
 @dataclass(frozen=True)
 class ServeSpec:
-    files: Mapping[str, bytes]  # By name. They travel with the application, so replicas need no shared disk.
+    files: Mapping[str, bytes]  # Policy files by name. They travel with the app, so replicas need no shared disk.
     watched: Mapping[str, PolicySource]  # The sources to watch.
     replicas: int = 1
 
@@ -48,12 +48,16 @@ class Arguments(BaseModel):
 
 
 def name_sources(words: Iterable[str]) -> dict[str, str]:
-    """From [NAME=]SOURCE. A lone unnamed source is `default`, and several are named after their files."""
+    """Map names to sources, from words of the form [NAME=]SOURCE.
+
+    A lone unnamed source is called `default`, and several are named after their files.
+    """
     words, sources = list(words), {}
     for word in words:
         name, equals, source = word.partition("=")
         if not equals or "/" in name or Path(word).exists():  # A sweep's folders have names such as lr=0.01.
-            name, source = "default" if len(words) == 1 else PurePath(word.partition("?")[0]).stem, word
+            source = word
+            name = "default" if len(words) == 1 else PurePath(source.partition("?")[0]).stem
         if name in sources:
             raise InputError(f"Two policies would be called {name!r}. Name them with NAME=SOURCE.")
         sources[name] = source

@@ -1,4 +1,4 @@
-"""Following a source, and keeping its newest version that is fit to serve."""
+"""Follow a source, and keep its newest version that is fit to serve."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from longrein_serving.served import Served, check_compatible
 @dataclass(frozen=True)
 class PolicySource:
     load: Callable[[], Policy]
-    stamp: Callable[[], str]  # Cheap, and different whenever `load` may give something else.
+    stamp: Callable[[], str]  # A cheap fingerprint, which changes whenever `load` may give another policy.
 
 
 class Watch:
@@ -20,14 +20,15 @@ class Watch:
         # Empty until the source has been read, so a restarted watch never turns replicas back to the first version.
         self.newest: tuple[str, bytes] | None = None  # The version and its policy file.
         self._first = first
-        self._known = first.policy  # With any robot or control period that a later version has added.
+        self._known = first.policy  # It gains any robot or control period that a later version adds.
         self._source = source
         self._stamp: str | None = None
         self._problem: str | None = None
 
     def poll(self) -> str | None:
-        """Look at the source once. Returns a line for the log if something has changed."""
-        name, version = self._first.name, self.newest[0] if self.newest else self._first.version
+        """Check the source once, and return a line for the log if something has changed."""
+        name = self._first.name
+        version = self.newest[0] if self.newest else self._first.version
         stamp = None
         try:
             stamp = self._source.stamp()  # Taken first, so a write during the load is seen next time.

@@ -1,4 +1,4 @@
-"""From a request's untrusted bytes to a JSON object, within stated limits, and from an answer back to bytes."""
+"""Parse a request's untrusted bytes into a JSON object, within stated limits, and send answers."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 class Refusal(InputError):
-    """Bad input whose HTTP status is not 400."""
+    """Refuses bad input with another HTTP status than 400."""
 
     def __init__(self, status: int, message: str, *headers: tuple[bytes, bytes]) -> None:
         super().__init__(message)
@@ -47,7 +47,7 @@ async def refuse(scope: Scope, send: Send, error: InputError) -> None:
 
 
 def quoted(text: str) -> str:
-    """A caller's text, cut to a length that suits a message."""
+    """Quote a caller's text, cut to a length that suits a message."""
     return repr(text[:80])
 
 
@@ -70,7 +70,7 @@ def check_depth(start: bytes | bytearray) -> None:
 
 
 def parse_object(body: bytes, keys: Collection[str]) -> dict[str, Any]:
-    """A JSON object that has no keys but these. NaN passes, so that the policy can name the input that holds it."""
+    """Parse a JSON object that has no keys but these. NaN passes, so that the policy can name the input that has it."""
     try:
         if not body.startswith(b'{"') and (encoding := json.detect_encoding(body)) != "utf-8":
             body = body.decode(encoding).encode()  # Windows tools write byte order marks and UTF-16.

@@ -1,4 +1,4 @@
-"""A policy as a file that another runtime can load, chosen by the file's extension."""
+"""Export a policy as a file that another runtime can load. The file's extension chooses the format."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -20,7 +20,7 @@ _FORMATS = {
 
 
 def exporter_for(output: Location) -> Callable[[Policy], dict[Location, bytes]]:
-    """A function that gives the files to write, in order, having checked them against the policy's probes."""
+    """Choose the exporter for a file. It checks a policy against its probes, and gives the files to write, in order."""
     suffix = PurePosixPath(output.name).suffix.lower()
     if suffix not in _FORMATS:
         raise InputError(

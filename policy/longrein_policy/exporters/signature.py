@@ -1,4 +1,4 @@
-"""The inputs and outputs that every exported graph has, and the check that it gives the policy's probe actions."""
+"""Define the inputs and outputs of every exported graph, and check that a graph gives the policy's probe actions."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ def metadata(policy: Policy) -> str:
 
 
 def names(policy: Policy) -> tuple[list[str], list[str]]:
-    """The graph's input names and output names."""
+    """Return the names of the graph's inputs and of its outputs."""
     inputs = [spec.name for spec in policy.inputs]
 
     def free(name: str) -> str:
@@ -33,7 +33,7 @@ def names(policy: Policy) -> tuple[list[str], list[str]]:
 
 
 def example(policy: Policy, batch: int, row: int = 0) -> list[Array]:
-    """The graph's inputs at an episode's start: one probe, repeated."""
+    """Build the graph's inputs for an episode's start, by repeating one probe `batch` times."""
     if policy.probes is None:
         raise InputError("The policy has no probes, so its export cannot be verified.")
     probes = ((policy.probes.observations[spec.name][row : row + 1], spec) for spec in policy.inputs)
@@ -42,7 +42,7 @@ def example(policy: Policy, batch: int, row: int = 0) -> list[Array]:
 
 
 def one_hot_table(spec: Input) -> tuple[Array, Array]:
-    """For each feature of a discrete input: which element it reads, and the value at which it is 1."""
+    """Return, for each feature of a discrete input, which element it reads and the value at which it is 1."""
     values = [np.arange(low, low + count) for low, count in zip(spec.start, spec.categories, strict=True)]
     return np.repeat(np.arange(spec.size), spec.categories), np.concatenate(values)
 
@@ -67,7 +67,7 @@ def invalid_action(head: Head) -> Array:
 
 
 def check_graph(policy: Policy, run: Callable[[list[Array]], Sequence[Array]], runtime: str) -> None:
-    """Play the probes as one episode, at two batch sizes, neither of which the graph was built with."""
+    """Run the probes through a graph as one episode, at two batch sizes, neither of which it was built with."""
     for batch in (1, 3):
         state, actions = example(policy, batch)[len(policy.inputs) :], []
         for row in range(len(policy.probes.actions) if policy.probes else 0):

@@ -1,4 +1,4 @@
-"""What a policy takes, does and gives, as JSON and as text. Exported files carry the JSON."""
+"""Summarise a policy's inputs, layers and action, as JSON and as text. Exported files carry the JSON."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from longrein_policy.robot import Actuator, Part, observation_parts
 
 
 def summarize(policy: Policy) -> dict[str, Any]:
-    """The policy file's description, with names, sizes and bounds filled in. An infinite bound is null."""
+    """Return the policy file's description, with names, sizes and bounds filled in. An infinite bound is null."""
     summary = describe(policy)
     for entry, spec in zip(summary["inputs"], policy.inputs, strict=True):
         entry["name"] = spec.name
@@ -33,7 +33,7 @@ def summarize(policy: Policy) -> dict[str, Any]:
 
 
 def summarize_robot(policy: Policy) -> dict[str, Any] | None:
-    """The robot, with the inputs as the parts of its observation unless it names its own."""
+    """Describe the robot for JSON. The inputs stand in for the observation's parts if it names none."""
     if policy.robot is None:
         return None
     parts = observation_parts(policy.inputs, policy.robot)
@@ -87,7 +87,7 @@ def _actuators_table(actuators: Sequence[Actuator]) -> str:
 
 
 def _table(rows: Sequence[dict[str, Any]]) -> str:
-    """Aligned columns, without those that are None throughout."""
+    """Format rows as aligned columns, leaving out any column that is None throughout."""
     columns = []
     for title in rows[0]:
         values = [row[title] for row in rows]
@@ -109,8 +109,10 @@ def count_parameters(policy: Policy) -> int:
 
 
 def _input_text(spec: Input) -> str:
-    kind = f", an image of {spec.image}" if spec.image else ", one-hot" if spec.categories else ""
-    return f"{spec.name} {list(spec.shape)}{kind}"
+    text = f"{spec.name} {list(spec.shape)}"
+    if spec.image:
+        return f"{text}, an image of {spec.image}"
+    return f"{text}, one-hot" if spec.categories else text
 
 
 def _layer_text(layer: Layer) -> str:

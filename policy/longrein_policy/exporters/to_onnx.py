@@ -1,4 +1,4 @@
-"""A policy as an ONNX graph of basic operators, which small runtimes have too."""
+"""Export a policy as an ONNX graph of basic operators, which small runtimes have too."""
 
 import math
 from collections.abc import Callable
@@ -22,11 +22,14 @@ from longrein_policy.inputs import Input
 from longrein_policy.layers import GRU, LSTM, Activation, Conv, Dense, LayerNorm, output_width
 from longrein_policy.policy import Policy
 
-_OPSET, _IR_VERSION = 17, 8  # The first with LayerNormalization.
+_OPSET, _IR_VERSION = 17, 8  # Opset 17 is the first with LayerNormalization.
 
 
 class _Graph:
-    """Calling it adds an operator and gives the name of its result. Arguments that are not names become constants."""
+    """Builds a graph: each call adds an operator, and returns the name of its result.
+
+    Arguments that are not names become constants.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Any] = []
@@ -105,9 +108,11 @@ def to_bytes(policy: Policy) -> bytes:
             start += layer.state_size
         else:
             assert_never(layer)
-    is_usable, invalid = _is_usable(g, policy, features, [x, *inputs[len(features) :]]), invalid_action(policy.head)
+    is_usable = _is_usable(g, policy, features, [x, *inputs[len(features) :]])
+    invalid = invalid_action(policy.head)
     action = _action(g, policy.head, x)
-    wide = np.int64 if invalid.dtype.kind != "f" else np.promote_types(invalid.dtype, np.float32)  # What `Where` takes.
+    # `Where` takes no narrow types.
+    wide = np.promote_types(invalid.dtype, np.float32) if invalid.dtype.kind == "f" else np.int64
     action = g("Where", is_usable, g.cast(action, wide), invalid.astype(wide), name=f"{GUARD}_action")
     g("Reshape", g.cast(action, invalid.dtype), [-1, *policy.head.shape], output=outputs[0])
     if policy.state_size:
@@ -152,12 +157,13 @@ def _is_usable(g: _Graph, policy: Policy, features: list[str], others: list[str]
     return g.cast(g("ReduceMin", passed, axes=[1]), np.bool_)
 
 
-def _stack_history(g: _Graph, policy: Policy, frame: str, state: str) -> tuple[str, str, str]:
-    """The stacked frames, then the earlier frames and the flag for the next state."""
+def _stack_history(g: _Graph, policy: Policy, features: str, state: str) -> tuple[str, str, str]:
+    """Return the stacked history, then the next state's earlier observations and its flag."""
     size = (policy.history - 1) * policy.feature_width
     has_begun = g.cast(g.columns(state, policy.state_size - 1, 1), np.bool_)
-    repeated = g("Tile", frame, [1, policy.history - 1])
-    stacked = g("Concat", g("Where", has_begun, g.columns(state, policy.hidden_size, size), repeated), frame, axis=1)
+    repeated = g("Tile", features, [1, policy.history - 1])
+    earlier = g("Where", has_begun, g.columns(state, policy.hidden_size, size), repeated)
+    stacked = g("Concat", earlier, features, axis=1)
     return stacked, g.columns(stacked, policy.feature_width, size), g.cast(g("Or", has_begun, True), np.float32)
 
 

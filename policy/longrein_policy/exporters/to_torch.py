@@ -1,4 +1,4 @@
-"""A policy as a `torch.export` program, which loads with torch alone."""
+"""Export a policy as a `torch.export` program, which loads with torch alone."""
 
 import inspect
 import io
@@ -115,7 +115,7 @@ def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
 
 
 def _is_usable(policy: Policy, features: list[Tensor], others: list[Tensor]) -> Tensor:
-    """Test each row for finite values and known categories, since a clip or an argmax would hide the others."""
+    """Test each row for finite values and known categories, since a clip or an argmax would hide a bad value."""
     is_usable = torch.cat([*features, *others], 1).isfinite().all(1, keepdim=True)
     for spec, one_hot in zip(policy.inputs, features, strict=True):
         if spec.categories:

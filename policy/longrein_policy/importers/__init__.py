@@ -1,1 +1,1 @@
-"""Other tools' checkpoints as policies. Nothing here runs code from a file or imports the tool that wrote it."""
+"""Import other tools' checkpoints as policies. Nothing here runs code from a file or imports the tool that wrote it."""

@@ -1,4 +1,4 @@
-"""Activations by the names that other tools give them."""
+"""Recognise activations by the names that other tools give them."""
 
 import math
 
@@ -27,7 +27,10 @@ def is_activation(name: object) -> bool:
 
 
 def activation_layers(name: str, approximate_gelu: bool = False) -> list[Layer]:
-    """No layer for the identity, else one. `leaky_relu:0.2` sets the parameter. In JAX and Flux, gelu uses tanh."""
+    """Return the layer for a named activation in a list, which is empty for the identity.
+
+    `leaky_relu:0.2` sets the parameter. `approximate_gelu` is for JAX and Flux, whose gelu is the tanh form.
+    """
     word, _, number = name.partition(":")
     if not is_activation(word):
         hint = did_you_mean(word, ACTIVATIONS) or f" Known are {', '.join(ACTIVATIONS)}."

@@ -1,4 +1,4 @@
-"""What an importer finds in a checkpoint, and how the user's options and the environment complete it to a policy."""
+"""Make a policy of the actor that an importer finds in a checkpoint, with the user's options and the environment."""
 
 import re
 import warnings
@@ -27,7 +27,7 @@ class Actor:
     # clip, rescale, tanh, argmax or none. `output` is a program's own result, which is `none` unless the actions are
     # discrete. None where the checkpoint gives no sign.
     head: str | None
-    inputs: tuple[Input, ...] | None = None  # Where the checkpoint has the spaces.
+    inputs: tuple[Input, ...] | None = None  # None unless the checkpoint stores the spaces.
     action_space: Head | None = None
     normalizer: Normalizer | None = None
     normalizer_clip: float | None = None  # The tool's clip, for statistics from --normalizer.
@@ -35,9 +35,9 @@ class Actor:
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     control_period: float | None = None
     algo: str | None = None
-    probes: Probes | None = None  # With the actions that the tool's own runtime gave.
+    probes: Probes | None = None  # Their actions come from the tool's own runtime.
     robot: Robot | None = None
-    is_normalizer_a_layer: bool = False  # Then it is a part of the network, which --normalizer must not replace.
+    is_normalizer_a_layer: bool = False  # If so, it belongs to the network, and --normalizer must not replace it.
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -53,7 +53,7 @@ class _Env:
 
 
 def first_outputs(layer: Dense, count: int) -> Dense:
-    """The layer with only the means, where it also gives their deviations."""
+    """Keep a layer's first `count` outputs: the means, where the others are their deviations."""
     return Dense(layer.weight[:, :count], layer.bias[:count])
 
 
@@ -64,19 +64,19 @@ def input_width(layers: Sequence[Layer]) -> int:
 
 
 def network_sizes(layers: Sequence[Layer]) -> tuple[int, int]:
-    """How many values the layers take and give."""
+    """Count the values that the layers take, and those that they give."""
     takes = input_width(layers)
     return takes, output_width(tuple(layers), takes)
 
 
 def control_period(timestep: Any, repeat: Any) -> float | None:
-    """From two values of a side file, unless they are absent or absurd."""
+    """Multiply a side file's timestep by its action repeat. Return None if either is absent or absurd."""
     is_valid = isinstance(timestep, float) and isinstance(repeat, int) and 0 < timestep * repeat < 1e3
     return timestep * repeat if is_valid else None
 
 
 def env_in_path(job: Conversion) -> str | None:
-    """An environment's id in the name of the checkpoint or of a folder just above it."""
+    """Find an environment's id in the name of the checkpoint, or of a folder just above it."""
     names = " ".join(place.name for place in (job.location, *job.folders(2)))
     match = re.search(r"[A-Z][A-Za-z0-9]*-v\d+", names)
     return match[0] if match else None
@@ -110,10 +110,11 @@ def complete(actor: Actor, job: Conversion, describe_env: DescribeEnv | None) ->
 
 
 def _environment(actor: Actor, job: Conversion, describe_env: DescribeEnv | None, takes: int, gives: int) -> _Env:
+    """Look up the environment of --env, or else the checkpoint's own, or a newer version of that."""
     keys = {job.options.obs_key} if job.options.obs_key else {spec.name for spec in actor.inputs or () if spec.path}
 
     def described(name: str) -> tuple[_Env, str]:
-        """The environment, and how it differs from the network if it does."""
+        """Describe the environment, and say how it differs from the network. The text is empty if they fit."""
         if describe_env is None or (name == actor.env and actor.env_kwargs):
             return _Env(name), ""
         inputs, head, period = describe_env(name)
@@ -135,7 +136,7 @@ def _environment(actor: Actor, job: Conversion, describe_env: DescribeEnv | None
     match = re.fullmatch(r"([A-Za-z][\w-]{0,80})-v(\d{1,3})", actor.env) if isinstance(actor.env, str) else None
     if not match:
         return _Env()
-    for newer in (0, 3, 2, 1):
+    for newer in (0, 3, 2, 1):  # Try the stored version, then its successors, newest first.
         # Gymnasium warns of each old version, which the note below covers.
         with suppress(LongreinError), warnings.catch_warnings(record=True):
             env, misfit = described(f"{match[1]}-v{int(match[2]) + newer}")
@@ -150,7 +151,10 @@ def _environment(actor: Actor, job: Conversion, describe_env: DescribeEnv | None
 
 
 def _with_channel_order_of(env: _Env, actor: Actor, job: Conversion) -> Actor:
-    """Stable-Baselines3 moves an image's channels to the front, and stores only the resulting shape."""
+    """Make each image input take the environment's order of axes.
+
+    Stable-Baselines3 moves an image's channels to the front, and stores only the resulting shape.
+    """
     shapes = {spec.name: spec.shape for spec in env.inputs or ()}
     inputs, layers = list(actor.inputs or ()), list(actor.layers)
     images = [(index, spec) for index, spec in enumerate(inputs) if spec.image]
@@ -175,6 +179,7 @@ def _inputs(actor: Actor, job: Conversion, env: _Env, takes: int) -> tuple[Input
 
 
 def _head(actor: Actor, job: Conversion, env: _Env, gives: int) -> Head:
+    """Build the head from the user's options, the checkpoint and the environment, in that order of precedence."""
     space, bounds, given = actor.action_space or env.head, job.take("action_bounds"), job.take("head")
     kind = given or actor.head or _guess_head(job, space, bounds is not None, gives)
     if kind == "output":

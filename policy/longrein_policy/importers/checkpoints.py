@@ -1,4 +1,4 @@
-"""From a path to a policy: find the checkpoint, tell its tool by its content, convert it and add probes."""
+"""Import a path: find the checkpoint, recognise its tool by the content, convert it and add probes."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -34,17 +34,17 @@ from longrein_policy.probes import verify, with_own_probes
 
 
 class Importer(Protocol):
-    """A module that maps one tool's names and conventions onto an `Actor`."""
+    """Maps one tool's names and conventions onto an `Actor`. Each importer is a module."""
 
     TOOL: str
 
     def recognises(self, tree: Any) -> bool: ...
 
     def convert(self, tree: Any, job: Conversion) -> Actor | Policy:
-        """A `Policy` is one of our own, which is whole as it is."""
+        """Find the actor in the tree. Longrein's own export gives a `Policy`, which needs no completing."""
 
 
-# A Brax checkpoint is also a Flax tree, so the particular come before the general.
+# A Brax checkpoint is also a Flax tree, so specific importers come before general ones.
 _EXPORTS: tuple[Importer, ...] = (onnx, torchscript)
 _IMPORTERS = (*_EXPORTS, sb3, sbx, rllib, rsl_rl, rl_games, skrl, lagom, cleanrl, brax, flux, flax)
 _KNOWN = "Longrein reads " + ", ".join(sorted((importer.TOOL for importer in _IMPORTERS), key=str.lower))
@@ -53,13 +53,14 @@ _KNOWN = "Longrein reads " + ", ".join(sorted((importer.TOOL for importer in _IM
 def import_checkpoint(
     location: Location, data: bytes | None, options: ImportOptions, describe_env: DescribeEnv | None
 ) -> tuple[Policy, tuple[str, ...]]:
-    """The policy and the notes for the user. `data` is the file's content, or None for a folder."""
+    """Return a checkpoint's policy and the notes for the user. `data` is the file's content, or None for a folder."""
     whole = location if data is None else whole_checkpoint(location)
     if data is None or whole != location:
         job, tree, importer = _newest(whole, options)
     else:
         job, tree = Conversion(location, options), read_content(data, location)
-        if not (found := _importer_for(tree)):
+        found = _importer_for(tree)
+        if not found:
             raise InputError(f"{location} is not a policy file or a checkpoint: {_what_else(data, tree)}. {_KNOWN}.")
         importer = found
     try:
@@ -72,7 +73,9 @@ def import_checkpoint(
     except ConversionError:
         raise
     except InputError as error:
-        raise error if str(error).startswith(str(job.location)) else job.refuse(str(error)) from None
+        if str(error).startswith(str(job.location)):
+            raise
+        raise job.refuse(str(error)) from None
     except Unreadable as error:
         raise job.refuse(f"it {error}.") from None
     except MALFORMED as error:
@@ -95,7 +98,7 @@ def import_checkpoint(
 
 
 def _with_probes(policy: Policy, probes: Probes | None) -> Policy:
-    """The tool's own probes, unless the user's options have changed the actions, as bounds do."""
+    """Add the probes from the tool's own runtime, or new ones if the user's options have changed the actions."""
     if probes:
         with suppress(ValueError):
             rows = zip(policy.inputs, probes.observations.values(), strict=True)
@@ -111,7 +114,7 @@ def _importer_for(tree: Any) -> Importer | None:
 
 
 def _newest(folder: Location, options: ImportOptions) -> tuple[Conversion, Any, Importer]:
-    """An export that lies among checkpoints was made from one of them, so it counts only where there is none."""
+    """Read the newest checkpoint in a folder. An export counts only if there is none, as it was made from one."""
     errors, export = [], None
     for location in candidates(folder):
         try:
@@ -131,6 +134,7 @@ def _newest(folder: Location, options: ImportOptions) -> tuple[Conversion, Any, 
 
 
 def _what_else(data: bytes, tree: Any) -> str:
+    """Explain why no importer recognises a file."""
     if isinstance(tree, tuple) and len(tree) == 2 and {"policy", "gamma", "n_envs"} <= fields_of(tree[0]).keys():
         return f"it {STABLE_BASELINES_2}"
     if tree is not None:

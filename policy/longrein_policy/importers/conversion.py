@@ -1,4 +1,4 @@
-"""One checkpoint being converted: the user's options, the side files, and what we must tell the user."""
+"""Track the conversion of one checkpoint: the user's options, the side files, and what the user must be told."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from longrein_policy.layers import Layer
 
 
 class ConversionError(InputError):
-    """It names the checkpoint."""
+    """A checkpoint cannot be converted. The message already names it."""
 
 
 @dataclass
@@ -23,12 +23,12 @@ class Conversion:
     options: ImportOptions
     notes: list[str] = field(default_factory=list)  # Printed.
     assumptions: list[str] = field(default_factory=list)  # Printed, and recorded in the policy.
-    warnings: list[str] = field(default_factory=list)  # Likewise.
+    warnings: list[str] = field(default_factory=list)  # Printed, and recorded in the policy.
     used: set[str] = field(default_factory=set)  # The options that an importer has read.
     damage: str | None = None  # What is wrong with a settings file that could not be read.
 
     def take(self, option: str) -> Any:
-        """An option from the user, or None. One that nobody takes is refused in the end, so none is ignored."""
+        """Return an option's value or None, and mark it as used. An option that no importer uses is refused."""
         self.used.add(option)
         return getattr(self.options, option)
 
@@ -68,7 +68,7 @@ class Conversion:
     def activation(
         self, stored: Any, default: str | None = None, reason: str = "", approximate_gelu: bool = False
     ) -> list[Layer]:
-        """The user's activation, else the stored one, else the default, for which `reason` says why."""
+        """Choose the user's activation, else the stored one, else the default. `reason` explains the default."""
         if given := self.take("activation"):
             layers = activation_layers(given, approximate_gelu)
             if is_activation(stored) and repr(layers) != repr(activation_layers(stored, approximate_gelu)):
@@ -87,7 +87,7 @@ class Conversion:
         return activation_layers(default, approximate_gelu)
 
     def choose(self, networks: Mapping[str, str]) -> int:
-        """The position of the network that --network picks, by number or by name. Values describe them."""
+        """Return the position of the network that --network picks. `networks` maps names to descriptions."""
         names, given = list(networks), self.take("network")
         numbers = [str(number) for number in range(len(names))]
         if given is None and len(names) == 1:
@@ -102,7 +102,7 @@ class Conversion:
         return index
 
     def folders(self, count: int) -> Iterator[Location]:
-        """The folders above the checkpoint, nearest first."""
+        """Yield up to `count` folders above the checkpoint, nearest first."""
         folder = self.location
         for _ in range(count):
             if not folder.is_local and "/" not in folder.path:
@@ -113,13 +113,13 @@ class Conversion:
     def settings(
         self, names: Sequence[str], fits: Callable[[dict[Any, Any]], bool], folders: int = 1
     ) -> dict[Any, Any]:
-        """The first mapping that fits, anywhere in these side files of the folders above. Empty if there is none."""
+        """Search the named side files in the folders above for the first mapping that fits, or return an empty one."""
         trees = (self.side_file(folder / name) for folder in self.folders(folders) for name in names)
         mappings = (fields_of(node) for tree in trees for _, node in walk(tree))
         return next(filter(fits, mappings), {})
 
     def side_file(self, location: Location) -> Any:
-        """The tree of a settings file, or None if it is absent or, with a warning, damaged."""
+        """Read a settings file. Return None if it is absent, and None with a warning if it is damaged."""
         try:
             return read_settings(location) if location.is_file() else None
         except InputError as error:

@@ -1,4 +1,4 @@
-"""Observation statistics that are kept apart from the weights."""
+"""Read observation statistics that are kept apart from the weights."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ Moments = tuple[Array, Array]  # Mean, and deviation with the tool's epsilon in 
 
 
 def read_normalizer(location: Location, inputs: Sequence[Input], clip: float | None) -> Normalizer | None:
-    """From a VecNormalize pickle, a (mean, variance) pair, or a mapping with `mean` and `var` or `std`."""
+    """Read a VecNormalize pickle, a (mean, variance) pair, or a mapping with `mean` and `var` or `std`."""
     tree = read_settings(location)
     attributes = fields_of(tree)
     with reading(location):
@@ -46,7 +46,7 @@ def moments_of(node: Any, epsilon: float = 1e-8) -> Moments | None:
 
 
 def _joined(parts: Sequence[Moments | None], inputs: Sequence[Input], clip: float | None) -> Normalizer:
-    """One normaliser from statistics for each input. An input with None is left as it is."""
+    """Join each input's statistics into one normaliser. An input without statistics is left as it is."""
     # One clip serves all inputs, so a clip that only some of them have cannot be kept.
     if clip and any(part is None and not spec.categories for part, spec in zip(parts, inputs, strict=True)):
         raise InputError("Only some inputs are normalised and clipped, which Longrein cannot express.")

@@ -1,4 +1,4 @@
-"""What the user can tell us that another tool's file does not hold."""
+"""Parse the import options, through which the user supplies what another tool's file does not hold."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def flag(option: str) -> str:
 
 
 def parse_options(given: Mapping[str, Any]) -> ImportOptions:
-    """ImportOptions from the command line's text or from Python values. None means not given."""
+    """Parse options from the command line's text or from Python values. None means not given."""
     known = [field.name for field in fields(ImportOptions)]
     parsed: dict[str, Any] = {}
     for name, value in given.items():
@@ -64,7 +64,7 @@ def parse_options(given: Mapping[str, Any]) -> ImportOptions:
 def with_options(
     policy: Policy, options: ImportOptions, describe_env: DescribeEnv | None
 ) -> tuple[Policy, tuple[str, ...]]:
-    """One of our own policies, which takes only --env; and notes for the user."""
+    """Apply the options to a Longrein policy, which takes only --env. Return it with notes for the user."""
     if refused := [flag(name) for name, value in vars(options).items() if value is not None and name != "env"]:
         raise InputError(
             f"Leave out {' and '.join(refused)}: a Longrein policy already holds its whole path to the action."

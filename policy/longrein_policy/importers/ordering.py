@@ -1,4 +1,4 @@
-"""Names in the order of the numbers in them, so that model_1000 comes after model_900."""
+"""Order names by the numbers in them, so that model_1000 comes after model_900."""
 
 import re
 
@@ -8,7 +8,7 @@ def natural_key(name: str) -> list[tuple[str, int]]:
 
 
 def step_in(name: str) -> int:
-    """The last number that stands by itself in a name, unlike those in Hopper-v4 and go1; or -1."""
+    """Find the last number that stands by itself in a name, unlike those in Hopper-v4 and go1. Return -1 for none."""
     name = name.partition("_rew_")[0]  # rl_games puts the return after the epoch.
     numbers = re.findall(r"(?:(?<![A-Za-z0-9])|(?<=step)|(?<=iter)|(?<=model)|(?<=ckpt))[0-9]{1,30}", name)
     return int(numbers[-1]) if numbers else -1

@@ -1,4 +1,4 @@
-"""The robot, from Unitree's deploy.yaml or mjlab's ONNX metadata. What does not fit the network is left out."""
+"""Read the robot from Unitree's deploy.yaml or mjlab's ONNX metadata. What does not fit the network is left out."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +19,7 @@ _BY_JOINT = ("joint_pos", "joint_vel", "actions")
 
 
 def with_robot(actor: Actor, job: Conversion, metadata: Mapping[str, str] | None = None) -> Actor:
-    """Where there are both, deploy.yaml's numbers hold, as they are what the maker's controller uses."""
+    """Add the robot's description. deploy.yaml overrides the metadata, because the maker's controller uses it."""
     if actor.head == "argmax" or job.options.head == "argmax":
         return actor
     takes, gives = actor.sizes
@@ -58,7 +58,7 @@ def _listed(text: str) -> list[str]:
 
 
 def _for_each(values: Any, count: int, name: str) -> list[Any]:
-    """One value for each action, from a list or from one for all."""
+    """Return one value for each action, from a list or from a single value for all."""
     listed = values if isinstance(values, list) else [values]
     if len(listed) not in (1, count):
         raise ValueError(f"{name} has {len(listed)} values, but the action has {count}")
@@ -93,7 +93,7 @@ def _mjlab_parts(names: list[str], takes: int, gives: int, job: Conversion) -> l
 
 
 def _unitree_actuators(deploy: dict[str, Any], names: Sequence[str | None]) -> list[Actuator]:
-    """The gains are listed by motor, in the order of Unitree's SDK; all else is in the simulator's order of joints."""
+    """Read deploy.yaml's joints. It lists gains in the order of Unitree's motors, and all else in the simulator's."""
     (kind, term), *others = deploy["actions"].items()
     if others or "pos" not in kind.lower() or "relative" in kind.lower():
         raise ValueError("Longrein reads one action term, of joint positions")
@@ -116,7 +116,7 @@ def _unitree_actuators(deploy: dict[str, Any], names: Sequence[str | None]) -> l
 
 
 def _unitree_parts(deploy: dict[str, Any], takes: int, job: Conversion) -> list[Part]:
-    """A term with a history holds its own past values side by side, oldest first."""
+    """Read deploy.yaml's observation terms. A term with a history holds its own past values, oldest first."""
     terms = dict(deploy["observations"])
     if terms.pop("use_gym_history", False):
         raise ValueError("use_gym_history interleaves them")

@@ -1,4 +1,4 @@
-"""Finding checkpoints below a folder, and reading one, whether it is a file or a folder itself."""
+"""Find the checkpoints below a folder, and read one, whether it is a file or a folder itself."""
 
 import io
 import json
@@ -21,13 +21,13 @@ _MAX_JSON_BYTES = 2**26
 # Side files, logs and media, which need not be opened.
 _NOT_CHECKPOINTS = re.compile(
     r"(?i)^\.|obs_moments|vec_?normalize|replay_buffer|tfevents|_logs\.pkl$|orbax-checkpoint-tmp|__pycache__"
-    r"|^(best_)?(value|critic|target_(critic|policy|q_network))[_\d]*\.pt$"  # skrl's, when stored separately.
+    r"|^(best_)?(value|critic|target_(critic|policy|q_network))[_\d]*\.pt$"  # skrl's other models.
     r"|\.(json|ya?ml|csv|txt|md|log|py|png|jpg|gif|mp4|onnx[._]data|pt2)$"
 )
 
 
 def _folder_kind(names: set[str]) -> str | None:
-    """Which tool's checkpoint a folder with these files is, if any."""
+    """Tell which tool's checkpoint a folder with these files is, if any."""
     if names & orbax.MARKERS or ("checkpoint" in names and any(name.endswith(".kernel") for name in names)):
         return "orbax"
     if any(map(rllib.MARKER.fullmatch, names)):
@@ -36,7 +36,7 @@ def _folder_kind(names: set[str]) -> str | None:
 
 
 def whole_checkpoint(file: Location) -> Location:
-    """The folder, if the file is one part of a checkpoint that is a folder; else the file."""
+    """Return the file's folder if the file is one part of a checkpoint folder, or else the file."""
     is_part = file.name in (*orbax.MARKERS, "policy.pth", "data", "checkpoint") or rllib.MARKER.fullmatch(file.name)
     return file.parent if is_part and _folder_kind({child.name for child in file.parent.children()}) else file
 
@@ -55,12 +55,12 @@ def read_checkpoint(location: Location) -> Any:
 
 
 def candidates(root: Location) -> list[Location]:
-    """Whatever may be a checkpoint in or below the folder, highest step first."""
+    """List whatever may be a checkpoint in or below the folder, highest step first."""
     return sorted(candidates_in(root), key=lambda place: (_step(place), natural_key(place.path)), reverse=True)
 
 
 def candidates_in(root: Location) -> list[Location]:
-    """In no order, and without reading any file."""
+    """List whatever may be a checkpoint in or below the folder, in no order and without reading any file."""
     found, folders, seen = [], [(root, 0)], 0
     for folder, depth in folders:
         children = folder.children()

@@ -1,4 +1,4 @@
-"""Inputs and heads from Gym and Gymnasium spaces, as pickles hold them and as RLlib writes them out."""
+"""Convert Gym and Gymnasium spaces, as pickles and RLlib store them, to inputs and heads."""
 
 import base64
 import math
@@ -19,7 +19,7 @@ _MAX_WIDTH = 2**20
 
 
 def stored_array(value: Any) -> Array:
-    """An array, or RLlib's text for one: base64 of zlib of .npy."""
+    """Return an array as it is, or decode RLlib's text for one, which is base64 of zlib of .npy."""
     if not isinstance(value, str):
         return np.asarray(value)
     try:
@@ -29,16 +29,17 @@ def stored_array(value: Any) -> Array:
 
 
 def space_kind(space: Any) -> str:
-    """box, discrete, multidiscrete, multibinary, dict, tuple or the name of another class."""
+    """Name a space's kind: box, discrete, multidiscrete, multibinary, dict, tuple or another class's name."""
     return (kind_of(space) or fields_of(space).get("space", "unknown")).lower().replace("-", "")[:80]
 
 
 def inputs_of(space: Any, sort_keys: bool, path: tuple[str | int, ...] = ()) -> tuple[Input, ...]:
-    """These tools one-hot encode from 0, whatever a discrete space's `start` is."""
+    """Convert an observation space to inputs. These tools one-hot encode from 0, whatever a space's `start` is."""
     kind, attributes = space_kind(space), fields_of(space)
     if kind in ("dict", "tuple"):
         parts = attributes["spaces"]
-        keys = range(len(parts)) if kind == "tuple" else sorted(parts) if sort_keys else parts
+        keys = range(len(parts)) if kind == "tuple" else parts
+        keys = sorted(keys) if sort_keys else keys
         inputs = tuple(spec for key in keys for spec in inputs_of(parts[key], sort_keys, (*path, key)))
     elif kind == "box":
         inputs = (Input(stored_array(attributes["low"]).shape, path),)
@@ -55,7 +56,7 @@ def inputs_of(space: Any, sort_keys: bool, path: tuple[str | int, ...] = ()) -> 
 
 
 def head_of(space: Any) -> Head:
-    """A box's head clips; the importer sets the tool's own squash."""
+    """Convert an action space to a head. A box's head clips, until the importer sets the tool's own squash."""
     kind, attributes = space_kind(space), fields_of(space)
     if kind == "box" and (low := stored_array(attributes["low"])).dtype.kind == "f":
         return BoxHead("clip", low, stored_array(attributes["high"]), low.dtype.name)

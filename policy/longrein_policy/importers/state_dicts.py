@@ -1,4 +1,4 @@
-"""Layers from a torch state dict. It keeps track of what was taken, so that no layer is dropped unnoticed."""
+"""Take layers out of a torch state dict, and track what is left, so that no layer is dropped unnoticed."""
 
 import re
 from typing import Any
@@ -19,7 +19,7 @@ def has_key(tree: Any, pattern: str) -> bool:
 
 
 def recurrent_layer(weight_ih: Array, weight_hh: Array, bias_ih: Any = None, bias_hh: Any = None) -> GRU | LSTM:
-    """One layer of an nn.GRU or an nn.LSTM."""
+    """Convert one layer of an nn.GRU or an nn.LSTM."""
     gates, width = weight_hh.shape
     bias_ih, bias_hh = (np.zeros(gates) if bias is None else bias for bias in (bias_ih, bias_hh))
     if gates == 3 * width:
@@ -39,7 +39,7 @@ class StateDict:
         return any(name.startswith(f"{module}.") for name in self._rest)
 
     def modules(self) -> list[str]:
-        """The top-level modules that have weights left, in the order of their saving."""
+        """List the top-level modules that have weights left, in the order in which they were saved."""
         return list(dict.fromkeys(name.partition(".")[0] for name in self._rest if ".weight" in name))
 
     def take(self, name: str) -> Array:
@@ -57,14 +57,14 @@ class StateDict:
         return LayerNorm(self.take(f"{name}.weight"), self.take(f"{name}.bias"), epsilon)
 
     def positions(self, name: str, suffix: str = "") -> list[int]:
-        """The N of each NAME.N.SUFFIXweight, by number."""
+        """List, in rising order, each N for which there is an array called {name}.{N}.{suffix}weight."""
         matches = (re.fullmatch(rf"{re.escape(name)}\.(\d+)\.{suffix}weight", key) for key in self._rest)
         return sorted(int(match[1]) for match in matches if match)
 
     def sequential(
         self, name: str, activation: list[Layer], *, ends_activated: bool = False, norm_epsilon: float | None = None
     ) -> list[Layer]:
-        """An nn.Sequential. A position without weights is the activation; a vector of weights is a layer norm."""
+        """Take an nn.Sequential. A position without weights is the activation; a vector of weights is a layer norm."""
         layers: list[Layer] = []
         expected = 0
         for position in self.positions(name):
@@ -80,7 +80,7 @@ class StateDict:
         return layers + activation if layers and ends_activated else layers
 
     def recurrent(self, name: str) -> list[Layer]:
-        """The layers of an nn.LSTM or nn.GRU; none if there is no such module."""
+        """Take the layers of an nn.LSTM or nn.GRU. The list is empty if there is no such module."""
         layers: list[Layer] = []
         while f"{name}.weight_ih_l{len(layers)}" in self:
             parts = [f"{name}.{part}_l{len(layers)}" for part in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
@@ -88,7 +88,7 @@ class StateDict:
         return layers
 
     def check_rest(self, unneeded: str) -> None:
-        """Refuse whatever is left, except names that start with the pattern: the critic's, the noise's."""
+        """Refuse any array that is left, unless its name starts with the pattern, as a critic's or the noise's does."""
         if rest := [name[:80] for name in self._rest if not re.match(unneeded, name)]:
             more = f" and {len(rest) - 4} more" if len(rest) > 4 else ""
             raise self._job.refuse(f"its actor has parts that Longrein cannot express: {', '.join(rest[:4])}{more}.")

@@ -1,4 +1,4 @@
-"""A policy as plain C99: one source file and its header. See docs/on-a-robot.md."""
+"""Export a policy as plain C99: one source file and its header. See docs/on-a-robot.md."""
 
 from pathlib import PurePosixPath
 
@@ -12,7 +12,7 @@ from longrein_policy.probes import verify
 
 
 def to_files(policy: Policy, output: Location) -> dict[Location, bytes]:
-    """No compiler need be at hand, so the probes travel with the code, as its self-test."""
+    """Generate the header and the source. There may be no compiler here, so the probes become the code's self-test."""
     stem = PurePosixPath(output.name).stem
     if not stem.isprintable() or any(character in stem for character in "\"'\\?"):
         raise InputError(f"C cannot include a file called {stem!r}. Leave out quotes, backslashes and question marks.")

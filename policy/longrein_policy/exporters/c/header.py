@@ -1,4 +1,4 @@
-"""The header: the functions, and all that a controller must know of the observation and the robot."""
+"""Generate the C header, which declares the functions and describes the observation and the robot."""
 
 import math
 from collections.abc import Sequence
@@ -68,7 +68,10 @@ def _state_members(policy: Policy) -> list[str]:
     members = [f"float hidden[{policy.hidden_size}];"] if policy.is_recurrent else []
     if policy.history > 1:
         size = (policy.history - 1) * policy.feature_width
-        members += [f"float earlier[{size}]; /* The {policy.history - 1} frames before this one. */", "int has_begun;"]
+        members += [
+            f"float earlier[{size}]; /* The {policy.history - 1} observations before this one. */",
+            "int has_begun;",
+        ]
     return members or ["char unused;"]
 
 

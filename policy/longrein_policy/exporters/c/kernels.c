@@ -1,11 +1,11 @@
-/* The functions that an exported policy calls. Each paragraph is one, and is copied only where it is needed. */
+/* The functions that an exported policy calls. Each is one paragraph, and is copied only where it is needed. */
 
 typedef union {
     float value;
     uint32_t bits;
 } float_bits;
 
-/* It reads the bits, because -ffast-math would remove a test with isfinite. */
+/* Tests for NaN and infinity by the bits, because -ffast-math would remove a test with isfinite. */
 static int all_finite(const float *x, int count) {
     uint32_t carries = 0;
     for (int i = 0; i < count; i++) {
@@ -74,7 +74,7 @@ static int one_hot(float *features, float value, float start, int categories) {
 /* y = x * weight + bias, with the weight [inputs][outputs] padded by zeros to whole lanes of 8. Each output has a sum
    of its own, so vectorising reorders no addition. Four rows at a time spare loads and stores of y. */
 static void dense(float *restrict y, int lanes, const float *x, int inputs, const float *restrict w, const float *bias) {
-    const int n = 8 * lanes; /* At -O2, GCC vectorises only a loop that it knows to have no rest. */
+    const int n = 8 * lanes; /* At -O2, GCC vectorises only a loop that it knows to have no remainder. */
     for (int j = 0; j < n; j++) y[j] = bias[j];
     for (int i = 0; i < inputs; i += 4, w += 4 * n) {
         const float x0 = x[i], x1 = x[i + 1], x2 = x[i + 2], x3 = x[i + 3];
@@ -82,7 +82,7 @@ static void dense(float *restrict y, int lanes, const float *x, int inputs, cons
     }
 }
 
-/* One frame's channels of a patch [rows][columns][depth]. In the image, the last three are the steps along each axis. */
+/* Copies one frame's channels into a patch [rows][columns][depth]. down, right and inward are the image's strides. */
 static void read_patch(float *patch, int depth, const float *image, int rows, int columns, int channels,
                        int down, int right, int inward) {
     for (int i = 0; i < rows; i++)

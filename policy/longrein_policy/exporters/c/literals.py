@@ -1,4 +1,4 @@
-"""Numbers and text as C. Whatever a name holds, it can end neither its string nor its comment."""
+"""Write numbers and text as C literals. No name, whatever it holds, can end its string or its comment."""
 
 import re
 import textwrap
@@ -13,7 +13,7 @@ MAX_NAME_BYTES = 1000  # C99 promises only 4,095 for a string.
 
 
 def number(value: float) -> str:
-    """A float constant with all of the value's digits."""
+    """Write a float constant with all of the value's digits."""
     with np.errstate(over="ignore"):
         rounded = np.float32(value)
     if np.isnan(rounded):
@@ -24,24 +24,25 @@ def number(value: float) -> str:
 
 
 def array(name: str, values: Array) -> str:
-    """The definition of a flat array. Each value has the fewest digits that give the same float32."""
+    """Write the definition of a flat array. Each value has the fewest digits that give the same float32."""
     with np.errstate(over="ignore"):
         flat = np.ravel(values).astype(np.float32)
-    words = [f"{word}f" if "n" not in word else number(float(word)) for word in flat.astype(str).tolist()]  # inf, nan
+    words = [number(float(x)) if x in ("inf", "-inf", "nan") else f"{x}f" for x in flat.astype(str).tolist()]
     rows = (", ".join(words[start : start + 8]) for start in range(0, len(words), 8))
     return f"static const float {name}[{len(words)}] = {{\n    " + ",\n    ".join(rows) + "\n};"
 
 
 def string(text: str) -> str:
-    """A string literal that is also safe in a comment: no quote, backslash, trigraph, star or control character."""
+    """Write a string literal that is safe in a comment too: it has no raw quote, backslash, trigraph or star."""
     data = text.encode(errors="backslashreplace")
     if len(data) > MAX_NAME_BYTES:
         raise InputError(f"The name {text[:40]!r}... is longer than the limit of {MAX_NAME_BYTES:,} bytes for C.")
-    return '"' + "".join(chr(c) if 32 <= c < 127 and c not in b'"\\?*' else f"\\{c:03o}" for c in data) + '"'
+    escaped = "".join(chr(c) if 32 <= c < 127 and c not in b'"\\?*' else f"\\{c:03o}" for c in data)
+    return f'"{escaped}"'
 
 
 def identifier(text: str) -> str:
-    """The text's ASCII words, joined by underscores. It may be empty or begin with a digit."""
+    """Join the text's ASCII words with underscores. The result may be empty or begin with a digit."""
     return "_".join(re.findall(r"[A-Za-z0-9]+", text))
 
 

@@ -1,4 +1,4 @@
-"""The source file: the weights, the kernels that they need, and the step as a list of calls."""
+"""Generate the C source: the weights, the kernels that they need, and the step function as a list of calls."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from longrein_policy.policy import Policy
 from longrein_policy.probes import allowed_error
 
 MAX_PARAMETERS = 10_000_000
-_LANE, _ROWS = 8, 4  # As in `dense` of kernels.c. Buffers are padded to whole lanes, so that no loop has a rest.
+_LANE, _ROWS = 8, 4  # As in `dense` of kernels.c. Buffers are padded to whole lanes, so no loop has a remainder.
 _ACTIVATIONS = {
     "tanh": "tanh_of({x})",
     "relu": "relu({x})",
@@ -83,7 +83,7 @@ int {prefix}_self_test(void) {{
 
 
 class _Step:
-    """The statements of the step function. The values so far are the first `width` of the buffer `x`."""
+    """Generates the statements of the step function. The current values are the first `_width` of the buffer `_x`."""
 
     def __init__(self, policy: Policy, macro: str) -> None:
         self.constants: list[str] = []
@@ -95,7 +95,7 @@ class _Step:
 
         self._lines.append(f"if (!all_finite(observation, {macro}_INPUTS)) return {macro}_BAD_OBSERVATION;")
         self._buffer(self._x, self._width)
-        self._encode(self._buffer("frame", policy.feature_width) if policy.history > 1 else self._x)
+        self._encode(self._buffer("features", policy.feature_width) if policy.history > 1 else self._x)
         if policy.history > 1:
             self._stack_history()
         if normalizer := policy.normalizer:
@@ -128,44 +128,44 @@ class _Step:
     def _map(self, value: str) -> None:
         self._lines.append(f"for (int i = 0; i < {_whole_lanes(self._width)}; i++) {self._x}[i] = {value};")
 
-    def _encode(self, frame: str) -> None:
+    def _encode(self, features: str) -> None:
         read = written = 0
         for spec in self._policy.inputs:
             if spec.categories:
                 _check_whole_numbers(spec.start, spec.categories, f"Input {spec.name!r}")
                 for start, count in zip(spec.start, spec.categories, strict=True):
-                    call = f"one_hot({frame} + {written}, observation[{read}], {number(start)}, {count})"
+                    call = f"one_hot({features} + {written}, observation[{read}], {number(start)}, {count})"
                     self._lines.append(f"if (!{call}) return {self._macro}_BAD_OBSERVATION;")
                     read, written = read + 1, written + count
             else:
-                self._lines.append(f"copy({frame} + {written}, observation + {read}, {spec.size});")
+                self._lines.append(f"copy({features} + {written}, observation + {read}, {spec.size});")
                 read, written = read + spec.size, written + spec.size
 
     def _stack_history(self) -> None:
         width = self._policy.feature_width
         earlier = self._width - width
         self._lines += [
-            f"if (!state->has_begun) for (int i = 0; i < {earlier}; i++) {self._x}[i] = frame[i % {width}];",
+            f"if (!state->has_begun) for (int i = 0; i < {earlier}; i++) {self._x}[i] = features[i % {width}];",
             f"else copy({self._x}, state->earlier, {earlier});",
-            f"copy({self._x} + {earlier}, frame, {width});",
+            f"copy({self._x} + {earlier}, features, {width});",
         ]
 
     def _keep_state(self) -> None:
-        """Last of all, so that an error changes nothing."""
+        """Store the next state. This comes last, so that an error leaves the state as it was."""
         policy, width = self._policy, self._policy.feature_width
         if policy.is_recurrent:
             self._lines.append(f"copy(state->hidden, hidden, {policy.hidden_size});")
         if policy.history > 1:
             kept = (policy.history - 2) * width
             if kept:
-                older = f"state->has_begun ? state->earlier[i + {width}] : frame[i % {width}]"
+                older = f"state->has_begun ? state->earlier[i + {width}] : features[i % {width}]"
                 self._lines.append(f"for (int i = 0; i < {kept}; i++) state->earlier[i] = {older};")
-            self._lines += [f"copy(state->earlier + {kept}, frame, {width});", "state->has_begun = 1;"]
+            self._lines += [f"copy(state->earlier + {kept}, features, {width});", "state->has_begun = 1;"]
         if not policy.state_size:
             self._lines.append("(void)state;")
 
     def _dense(self, y: str, x: str, name: str, weight: Array, bias: Array | str) -> None:
-        """`bias` may name a buffer."""
+        """Emit y = x @ weight + bias. `bias` is an array, or the name of a buffer."""
         inputs, outputs = weight.shape
         weights = self._constant(f"{name}_weight", np.pad(_padded(weight), [(0, -inputs % _ROWS), (0, 0)]))
         bias = bias if isinstance(bias, str) else self._constant(f"{name}_bias", _padded(bias))
@@ -173,7 +173,7 @@ class _Step:
         self._lines.append(f"dense({self._buffer(y, outputs)}, {lanes}, {x}, {inputs}, {weights}, {bias});")
 
     def _conv(self, layer: Conv, name: str) -> None:
-        """Each place of the feature map is a dense layer of its patch."""
+        """Emit a convolution, which computes each position of the feature map as a dense layer of its patch."""
         x, y, written = self._x, self._spare, 0
         for part in layer.passed(self._width):
             self._lines.append(f"copy({y} + {written}, {x} + {part.start}, {part.stop - part.start});")
@@ -256,13 +256,13 @@ def _whole_lanes(size: int) -> int:
 
 
 def _padded(values: Array, fill: float = 0) -> Array:
-    """With the last axis filled up to whole lanes."""
+    """Pad the last axis to whole lanes."""
     missing = _whole_lanes(values.shape[-1]) - values.shape[-1]
     return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, missing)], constant_values=fill)
 
 
 def _float32_at_most(bound: Array) -> Array:
-    """Rounded down, so that an action at a float64 bound stays inside it, and finite, as -ffast-math requires."""
+    """Round a bound down to a finite float32, so that actions stay inside it. -ffast-math allows no infinity."""
     largest = np.finfo(np.float32).max
     rounded = bound.clip(-largest, largest).astype(np.float32)
     return np.where(rounded > bound, np.nextafter(rounded, np.float32(-np.inf)), rounded)
@@ -274,7 +274,7 @@ def _check_whole_numbers(starts: Sequence[int], counts: Sequence[int], what: str
 
 
 def _probes(policy: Policy) -> list[str]:
-    assert policy.probes  # It has been verified.
+    assert policy.probes  # `verify` has checked that.
     rows = len(policy.probes.actions)
     observations = [policy.probes.observations[spec.name].reshape(rows, -1) for spec in policy.inputs]
     return [
@@ -285,7 +285,7 @@ def _probes(policy: Policy) -> list[str]:
 
 
 def _kernels_for(code: str) -> list[str]:
-    """The paragraphs of kernels.c that the code needs. Compilers warn of a function that nothing calls."""
+    """Select the paragraphs of kernels.c that the code needs. Compilers warn of a function that nothing calls."""
     needed: list[str] = []
     for paragraph in reversed(files(__package__).joinpath("kernels.c").read_text().strip().split("\n\n")):
         defined = re.search(r"^(?:static [\w ]+ |} )(\w+)", paragraph, re.MULTILINE)

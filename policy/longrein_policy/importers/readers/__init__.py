@@ -1,1 +1,1 @@
-"""File formats as plain trees of dicts, lists, arrays and inert placeholders. They know nothing of policies."""
+"""Read file formats as plain trees of dicts, lists, arrays and inert placeholders. Readers know nothing of policies."""

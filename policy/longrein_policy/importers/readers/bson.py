@@ -1,4 +1,4 @@
-"""What Julia's BSON.jl writes. A struct becomes an `Instance` whose arguments are its fields, by position."""
+"""Read what Julia's BSON.jl writes. A struct becomes an `Instance` whose arguments are its fields, by position."""
 
 import re
 import struct

@@ -1,4 +1,4 @@
-"""Any supported file as a tree, told by its content, since extensions lie."""
+"""Read any supported file as a tree. The content decides the format, since extensions are unreliable."""
 
 import io
 import json
@@ -36,19 +36,19 @@ from longrein_policy.importers.readers.trees import (
     settle,
 )
 
-START_BYTES = 512  # Enough to tell the format.
+START_BYTES = 512  # A file's first bytes, which tell its format.
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`"
 STABLE_BASELINES_2 = "is a model of Stable Baselines 2, for TensorFlow 1, which Longrein does not read"
 _MAX_SETTINGS_BYTES = 2**20
-# What indexing and arithmetic raise on a tree that is not laid out as expected.
+# Indexing and arithmetic raise these on a tree that is not laid out as expected.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, struct.error)
 DAMAGED = (*MALFORMED, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, safetensors.SafetensorError)
 
 
 @dataclass(frozen=True)
 class OnnxFile:
-    """Left unread, as that needs an extra."""
+    """Holds an ONNX file unparsed, because parsing it needs the onnx extra."""
 
     data: bytes = field(repr=False)
 
@@ -67,7 +67,7 @@ def reading(location: Location) -> Iterator[None]:
 
 
 def read_file(location: Location) -> Any:
-    """The file's tree, or None if it has no format that we know."""
+    """Read a file's tree. Return None if its format is unknown."""
     return read_content(location.read_bytes(limit=MAX_BYTES), location)
 
 
@@ -84,9 +84,9 @@ def reader_for(start: bytes) -> Callable[[bytes], Any] | None:
         return _read_zip
     if start[4:9] == b"\0\0\0\0{":
         return _read_safetensors
-    if b"\x02tag\0" in start:  # Before the others, as the size that BSON starts with can look like anything.
+    if b"\x02tag\0" in start:  # BSON is tested early, as the size that it starts with can look like anything.
         return read_bson
-    if re.match(rb"\x08[\x03-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", start):  # Its version, then another field.
+    if re.match(rb"\x08[\x03-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", start):  # ONNX's version, then another field.
         return OnnxFile
     if re.match(rb"\x80[\x02-\x05]", start):
         return read_torch_legacy if LEGACY_MAGIC in start[:32] else read_pickle
@@ -100,7 +100,7 @@ def _refuse_pointer(data: bytes) -> None:
 
 
 def _read_zip(data: bytes, is_inner: bool = False) -> Any:
-    """A torch file; TorchScript; NumPy's .npz; or the `data`, and any `policy.pth`, of Stable-Baselines3 or SBX."""
+    """Read a torch file, TorchScript, NumPy's .npz, or the `data` and any `policy.pth` of Stable-Baselines3 or SBX."""
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
     except zipfile.BadZipFile:
@@ -138,7 +138,7 @@ def _read_zip(data: bytes, is_inner: bool = False) -> Any:
 
 
 def read_npy(data: bytes) -> Array:
-    """Unlike `np.load`, this allocates nothing for the shape that a header claims."""
+    """Read a .npy file. Unlike `np.load`, this allocates nothing for the shape that a header claims."""
     stream, npy = io.BytesIO(data), np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     try:
@@ -200,7 +200,7 @@ _InertYaml.add_multi_constructor("", _InertYaml.construct_tagged)
 
 
 def read_settings(location: Location) -> Any:
-    """A small side file: JSON, YAML or any binary format above."""
+    """Read a small side file: JSON, YAML or any of the binary formats."""
     data = location.read_bytes(limit=16 * _MAX_SETTINGS_BYTES)
     if reader_for(data[:START_BYTES]):
         return read_content(data, location)

@@ -1,4 +1,4 @@
-"""An ONNX file as a model, with the weights that it keeps in side files. Needs the onnx extra."""
+"""Read an ONNX model, with the weights that it keeps in side files. This needs the onnx extra."""
 
 from pathlib import PurePosixPath
 from typing import Any
@@ -13,6 +13,7 @@ from longrein_policy.importers.readers.files import LFS_ADVICE, LFS_POINTER
 from longrein_policy.importers.readers.trees import MAX_BYTES, MAX_DEPTH, Unreadable, array_from, expansion_limit
 
 _MAX_FIELDS = 500_000  # A node takes about 25.
+_FIXED_SIZES, _LENGTH_DELIMITED = {1: 8, 5: 4}, 2  # Protobuf's wire types.
 
 
 def read_model(data: bytes, location: Location) -> onnx.ModelProto:
@@ -45,7 +46,7 @@ def read_model(data: bytes, location: Location) -> onnx.ModelProto:
 
 
 def array_of(tensor: onnx.TensorProto) -> Array:
-    """Unlike `numpy_helper.to_array`, this opens no file and allocates nothing for the shape that a tensor claims."""
+    """Convert a tensor to an array. Unlike `numpy_helper.to_array`, this opens no file and trusts no claimed shape."""
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     if dtype.name not in ("float32", "float64", "int32", "int64", "bool"):
         raise Unreadable(f"holds {dtype.name} weights. Export it in float32, without quantisation")
@@ -57,7 +58,7 @@ def array_of(tensor: onnx.TensorProto) -> Array:
 def _read_side_file(name: str, model: Location, limit: int) -> bytes:
     path = PurePosixPath(name)
     file = model.parent / name
-    # A download cache makes links of both files, into one other folder.
+    # In a download cache, both files are symbolic links into one other folder.
     folders = {folder.path.rstrip("/") + "/" for folder in (model.parent.absolute(), model.absolute().parent)}
     if path.is_absolute() or ".." in path.parts or not file.absolute().path.startswith(tuple(folders)):
         raise Unreadable(f"keeps its weights in {name[:200]}, outside its own folder")
@@ -90,11 +91,15 @@ def _count_fields(data: bytes) -> None:
             if count > _MAX_FIELDS or depth > MAX_DEPTH:
                 raise Unreadable(f"is past the limit of {_MAX_FIELDS:,} fields or {MAX_DEPTH} levels")
             number, wire_type = divmod(varint(), 8)
-            size = {1: 8, 5: 4}.get(wire_type) or varint() * (wire_type == 2)
+            if wire_type in _FIXED_SIZES:
+                size = _FIXED_SIZES[wire_type]
+            else:
+                value = varint()
+                size = value if wire_type == _LENGTH_DELIMITED else 0
             field, stop = kind.fields_by_number.get(min(number, 2**29)), position + size
             if stop > len(data):
                 raise IndexError
-            if wire_type == 2 and field and field.message_type:
+            if wire_type == _LENGTH_DELIMITED and field and field.message_type:
                 message(field.message_type, stop, depth + 1)
             position = stop
 

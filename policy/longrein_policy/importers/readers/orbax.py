@@ -1,4 +1,4 @@
-"""Orbax folders, through tensorstore alone: Orbax's own restore insists on the devices that saved them."""
+"""Read Orbax folders through tensorstore alone. Orbax's own restore insists on the devices that saved them."""
 
 import json
 import tempfile
@@ -16,7 +16,7 @@ _PARTIAL = "is an incomplete or damaged Orbax checkpoint: {}. Copy the whole fol
 
 
 def read_orbax(location: Location) -> dict[str, Any]:
-    """Nested dicts of arrays. A tuple's positions are keys too: "0", "1"."""
+    """Read a checkpoint as nested dicts of arrays. A tuple's positions become the keys "0", "1" and so on."""
     with tempfile.TemporaryDirectory() as scratch, reading(location):
         folder = location.download(Path(scratch)).resolve()
         for file in folder.rglob("*"):
@@ -39,7 +39,7 @@ def read_orbax(location: Location) -> dict[str, Any]:
 
 
 def _list_leaves(folder: Location) -> tuple[dict[tuple[str, ...], Any], dict[str, Any]]:
-    """Each leaf's keys, with None where its value is in the array store, and the folder's metadata."""
+    """Return the leaves by their keys, and the folder's metadata. A leaf that is in the array store is None."""
     leaves: dict[tuple[str, ...], Any] = {}
     metadata = {}
     if (folder / "checkpoint").is_file():  # Older versions keep the tree, and its small leaves, in this msgpack file.

@@ -1,4 +1,4 @@
-"""Pickles, read without running them. Whatever a pickle would import or call becomes an `Instance`.
+"""Read pickles without running them. Whatever a pickle would import or call becomes an `Instance`.
 
 Python's own unpickler is not used, even with `find_class` replaced: it allocates whatever sizes a file states, and
 hashes keys of any depth.
@@ -31,7 +31,7 @@ def read_pickle(data: bytes) -> Any:
 
 
 def parse(stream: IO[bytes]) -> Any:
-    """The stream's next pickle, not yet settled. A persistent id becomes an Instance named `persistent`."""
+    """Parse the stream's next pickle, which `settle` must then check. A persistent id is an Instance `persistent`."""
     machine = _Machine()
     try:
         for count, (op, argument, _) in enumerate(pickletools.genops(stream)):
@@ -84,8 +84,10 @@ class _Machine:
         elif op == "DUP":
             stack.append(stack[-1])
         elif op == "POP":
-            self.stack = stack if stack else [*self.marked.pop(), None]
-            self.stack.pop()
+            if stack:
+                stack.pop()
+            else:  # The top of the stack is a mark.
+                self.stack = self.marked.pop()
         elif op not in ("PROTO", "FRAME", "STOP", "READONLY_BUFFER"):
             raise Unreadable(f"uses the pickle operation {op}, which no checkpoint needs")
 
@@ -106,7 +108,7 @@ class _Machine:
 
 
 def _pairs(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
-    """A dict whose keys are cheap to hash and to print. Any other key is replaced by a number."""
+    """Build a dict whose keys are cheap to hash and to print. Any other key is replaced by a number."""
 
     def is_plain(key: Any) -> bool:
         return key is None or (isinstance(key, str) and len(key) < 1000) or (isinstance(key, int) and abs(key) < 2**60)
@@ -129,7 +131,7 @@ def _call(function: Instance, args: tuple[Any, ...]) -> Instance:
 
 
 def simplify(node: Instance) -> Any:
-    """Arrays, numbers, bytes and dicts in place of the calls that would build them."""
+    """Replace a call that would build an array, a number, bytes or a dict with that value."""
     builder = _BUILDERS.get(f"{node.name.partition('.')[0]}.{kind_of(node)}")
     if builder and node.args:
         return builder(node)

@@ -1,4 +1,4 @@
-"""What `torch.save` writes, in its zip and its legacy container, without torch. A storage's device is only a label."""
+"""Read the zip and legacy containers of `torch.save`, without torch and whatever device saved them."""
 
 import io
 from collections.abc import Callable, Iterable
@@ -30,7 +30,7 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class Script:
-    """What `torch.jit.save` writes."""
+    """Holds the content of a file from `torch.jit.save`."""
 
     module: Instance  # Its attributes are tensors, numbers and other modules.
     constants: list[Any]
@@ -38,12 +38,12 @@ class Script:
 
 
 def read_torch_zip(member: Callable[[str], bytes], file_size: int) -> Any:
-    """`member` reads a file of the archive by its name below the top folder."""
+    """Read a `torch.save` archive. `member` reads one of its files, by the name below the top folder."""
     return _with_tensors(parse(io.BytesIO(member("data.pkl"))), lambda key: member(f"data/{key}"), file_size)
 
 
 def read_torchscript(member: Callable[[str], bytes], names: Iterable[str], file_size: int) -> Script:
-    """`member` is as for `read_torch_zip`, and `names` are all that it can read."""
+    """Read a TorchScript archive. `member` reads one of its files, and `names` lists them all."""
     code: dict[str, bytes] = {}
     size = 0
     for name in names:
@@ -86,7 +86,7 @@ def _with_tensors(root: Any, read_storage: Callable[[str], bytes], file_size: in
 
     def build(node: Instance) -> Any:
         is_parameter = kind_of(node) in ("_rebuild_parameter", "_rebuild_parameter_with_state")
-        if (is_parameter or node.name.startswith("torch.jit._pickle.")) and node.args:  # The latter tag lists' types.
+        if (is_parameter or node.name.startswith("torch.jit._pickle.")) and node.args:  # Both only wrap their argument.
             return node.args[0]
         if kind_of(node) not in ("_rebuild_tensor", "_rebuild_tensor_v2") or not node.args:
             return simplify(node)

@@ -1,4 +1,4 @@
-"""The tree that every reader gives, and the limits that make it safe to walk."""
+"""Define the tree that every reader gives, and the limits that make it safe to walk."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -30,39 +30,41 @@ class Instance:
 
 
 def kind_of(node: Any) -> str:
-    """An Instance's name without its module; empty for any other value."""
+    """Return an Instance's name without its module. It is empty for any other value."""
     return node.name.rpartition(".")[2] if isinstance(node, Instance) else ""
 
 
 def fields_of(node: Any) -> dict[Any, Any]:
-    """A dict's items or an object's attributes; empty for any other value."""
+    """Return a dict's items or an object's attributes. They are empty for any other value."""
     content = node.state if isinstance(node, Instance) else node
     return content if isinstance(content, dict) else {}
 
 
 def walk(node: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Every container and array in the tree's top levels, with its path, parents first."""
+    """Yield every container and array in the tree's top levels, with its path, parents first."""
     stack: list[tuple[tuple[str, ...], Any]] = [((), node)]
     while stack:
         path, node = stack.pop()
         yield path, node
-        parts = node.args if isinstance(node, Instance) else node if isinstance(node, list | tuple) else ()
-        for key, child in reversed([*enumerate(parts), *fields_of(node).items()]):
+        parts = node.args if isinstance(node, Instance) else node
+        positional = enumerate(parts) if isinstance(parts, list | tuple) else ()
+        for key, child in reversed([*positional, *fields_of(node).items()]):
             if len(path) < _SEARCH_DEPTH and isinstance(child, dict | list | tuple | Instance | np.ndarray):
-                stack.append(((*path, *map(str, key if isinstance(key, tuple) else (key,))), child))
+                keys = key if isinstance(key, tuple) else (key,)
+                stack.append(((*path, *map(str, keys)), child))
 
 
 def expansion_limit(file_size: int) -> int:
-    """How many bytes a file may unpack to. Weights hardly compress, and real files share little."""
+    """Compute how many bytes a file may unpack to. Weights hardly compress, and real files share few parts."""
     return min(2**26 + 32 * file_size, 4 * MAX_BYTES)
 
 
 def settle(root: Any, file_size: int, simplify: Callable[[Instance], Any] = lambda node: node) -> Any:
-    """A copy without cycles, each Instance put through `simplify`. Refuses a tree that is too deep or too large.
+    """Copy a tree without its cycles, passing each Instance through `simplify`. Refuse one that is too deep or large.
 
     A shared part counts each time that it occurs, so a small file cannot make a later walk take for ever.
     """
-    done: dict[int, tuple[Any, int, int]] = {}
+    done: dict[int, tuple[Any, int, int]] = {}  # By id, each node's copy, its number of values and its size.
     values = size = 0
 
     def spend(more_values: int, more_size: int) -> None:
@@ -98,7 +100,7 @@ def settle(root: Any, file_size: int, simplify: Callable[[Instance], Any] = lamb
 
 
 def array_from(data: Any, dtype: str, shape: Any = None, order: Any = "C") -> Array:
-    """Numbers from raw bytes. bfloat16, which NumPy lacks, becomes float32."""
+    """Read an array from raw bytes. bfloat16, which NumPy lacks, becomes float32."""
     if dtype == "bfloat16":
         flat: Array = (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
     elif np.dtype(dtype).kind in "fiub":

@@ -1,1 +1,1 @@
-"""One importer for each tool or format, which maps its names and conventions onto layers. checkpoints.py lists them."""
+"""Each importer here maps one tool's names and conventions onto layers. checkpoints.py lists them."""

@@ -1,4 +1,4 @@
-"""Brax and MuJoCo Playground: Orbax folders and `brax.io.model` pickles of (normaliser, policy, ...)."""
+"""Import Brax and MuJoCo Playground: Orbax folders, and `brax.io.model` pickles of (normaliser, policy, ...)."""
 
 import re
 from typing import Any
@@ -26,10 +26,13 @@ def convert(tree: Any, job: Conversion) -> Actor:
     body = params["MLP_0"] if is_normal else params
     dense = [body[f"hidden_{n}"] for n in range(len(body)) if f"hidden_{n}" in body]
     known = {f"{kind}_{n}" for n in range(len(dense)) for kind in ("hidden", "LayerNorm")}
-    if rest := (set(body) - known) | (set(params) - {"MLP_0", "Dense_0"} - _NOISE if is_normal else set()):
+    rest = set(body) - known
+    if is_normal:
+        rest |= set(params) - {"MLP_0", "Dense_0"} - _NOISE
+    if rest:
         raise job.refuse(f"its policy has parts that Longrein cannot express: {', '.join(sorted(rest))[:200]}.")
 
-    # Only PPO saves a value network, but its older pickles lack one too. Then the default sizes tell SAC.
+    # Only PPO saves a value network, but its older pickles lack one too. SAC is then told by its default sizes.
     hidden = dense if is_normal else dense[:-1]
     looks_like_sac = is_alone and [layer["kernel"].shape[1] for layer in hidden] == [256, 256]
     default, owner = ("relu", "SAC") if algo == "sac" or (not algo and looks_like_sac) else ("swish", "PPO")
@@ -69,7 +72,7 @@ def _statistics(tree: Any) -> dict[str, Any]:
 
 
 def _policy(tree: Any) -> Any:
-    """The policy's parameters and whether they are the only network; or None."""
+    """Return the policy's parameters and whether they are the only network, or None if there is no policy."""
     networks = [(path, fields_of(fields_of(node).get("params"))) for path, node in walk(tree)]
     networks = [(path, params) for path, params in networks if _has_brax_names(params)]
     actors = [params for path, params in networks if not re.search("value|critic|q_|target|optim", "/".join(path))]
@@ -90,13 +93,12 @@ def _config(job: Conversion) -> tuple[str | None, dict[str, Any]]:
 
 
 def _function_name(value: Any) -> Any:
-    """Older configs hold whatever a function turned into as JSON: its attributes, or its repr."""
+    """Extract an activation's name. Older configs hold the function's attributes or its repr."""
     value = value.get("__name__", value) if isinstance(value, dict) else value
-    if isinstance(value, str) and (
-        match := re.search(r"function '?(?:\w+\.)*(\w+)", value.replace("PjitFunction", ""))
-    ):
-        return match[1]
-    return value
+    if not isinstance(value, str):
+        return value
+    match = re.search(r"function '?(?:\w+\.)*(\w+)", value.replace("PjitFunction", ""))
+    return match[1] if match else value
 
 
 def _observation(

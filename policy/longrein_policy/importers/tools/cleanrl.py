@@ -1,4 +1,4 @@
-"""CleanRL's torch scripts: a state dict, or for DDPG, TD3 and SAC a tuple of them with the actor first."""
+"""Import CleanRL's torch models: a state dict, or for DDPG, TD3 and SAC a tuple of them with the actor first."""
 
 from typing import Any
 

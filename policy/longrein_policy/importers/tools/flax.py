@@ -1,4 +1,4 @@
-"""Flax parameter trees, as users of PureJaxRL, JaxMARL and gymnax keep them. Their layers have no fixed names."""
+"""Import Flax parameter trees, as users of PureJaxRL, JaxMARL and gymnax keep them. Layers have no fixed names."""
 
 import re
 from itertools import pairwise
@@ -70,7 +70,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
 
 
 def _arrays(tree: Any) -> dict[tuple[str, ...], Array]:
-    """By path. Flat files join the keys with a comma, a slash or a dot. An optimiser's copies are left out."""
+    """Collect the arrays by path, without an optimiser's copies. Flat files join keys with a comma, slash or dot."""
     arrays = {}
     for keys, node in walk(tree):
         if isinstance(node, np.ndarray) and not any(key in ("opt_state", "optimizer") for key in keys):
@@ -92,7 +92,7 @@ def _modules(arrays: dict[tuple[str, ...], Array]) -> Modules:
 
 
 def _pick_seed(arrays: dict[tuple[str, ...], Array], job: Conversion) -> tuple[int, ...]:
-    """Training under `vmap` stacks whole networks along leading axes. This is the index of one."""
+    """Return the index of the network that the user picks, where training under `vmap` has stacked several."""
     shapes = {array.shape[:-1] for path, array in arrays.items() if path[-1:] == ("bias",)}
     if len(shapes) != 1 or not (stack := shapes.pop()) or not 0 < np.prod(stack) < 100_000:
         return ()
@@ -101,7 +101,7 @@ def _pick_seed(arrays: dict[tuple[str, ...], Array], job: Conversion) -> tuple[i
 
 
 def _layer(name: str, parts: dict[str, Array]) -> Layer | None:
-    """None for a module that Longrein cannot express."""
+    """Convert a module to a layer. Return None if Longrein cannot express it."""
 
     def gates(side: str, names: str, part: str) -> Array:
         blank = np.zeros(parts[f"h{names[0]}/kernel"].shape[-1])  # Flax gives only some of the gates a bias.
@@ -131,7 +131,7 @@ def _find(wanted: str, layers: dict[str, Layer | None], job: Conversion) -> str:
 
 
 def _guess_actor(layers: dict[str, Layer | None], is_continuous: bool, job: Conversion) -> list[str]:
-    """The actor's layers, where the tree has one of the designs that these libraries publish."""
+    """Name the actor's layers, if the tree has one of the designs that these libraries publish."""
     own = {
         name: layer
         for name, layer in layers.items()
@@ -142,7 +142,7 @@ def _guess_actor(layers: dict[str, Layer | None], is_continuous: bool, job: Conv
     names, half = list(sizes), len(sizes) // 2
 
     def widths(part: list[str]) -> list[int]:
-        """The sizes from input to output, or nothing if the layers do not follow one another."""
+        """List the sizes from input to output. The list is empty if the layers do not follow one another."""
         fits = part and all(sizes[first][1] == sizes[second][0] for first, second in pairwise(part))
         return [sizes[part[0]][0], *(sizes[name][1] for name in part)] if fits else []
 
@@ -174,7 +174,7 @@ def _listing(layers: dict[str, Layer | None]) -> str:
 
 
 def _settings(tree: Any) -> dict[str, str]:
-    """Text settings that were saved with the parameters, such as PureJaxRL's ACTIVATION and ENV_NAME."""
+    """Collect the text settings that were saved with the parameters, such as PureJaxRL's ACTIVATION and ENV_NAME."""
     items = (item for _, node in walk(tree) for item in fields_of(node).items())
     return {key.lower(): value for key, value in items if isinstance(key, str) and isinstance(value, str)}
 
@@ -182,7 +182,7 @@ def _settings(tree: Any) -> dict[str, str]:
 def _normalizer(
     tree: Any, pick: tuple[int, ...], width: int, is_continuous: bool, job: Conversion
 ) -> Normalizer | None:
-    """The statistics of PureJaxRL's observation wrapper, where the whole runner state was saved."""
+    """Find the statistics of PureJaxRL's observation wrapper, which are there if the whole runner state was saved."""
     found = []
     for path, node in walk(tree):
         mean = fields_of(node).get("mean")

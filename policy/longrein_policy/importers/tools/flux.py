@@ -1,4 +1,4 @@
-"""Flux and ReinforcementLearning.jl: Chains anywhere in a BSON file."""
+"""Import Flux and ReinforcementLearning.jl: Chains anywhere in a BSON file."""
 
 import re
 from typing import Any
@@ -58,7 +58,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
 
 
 def _networks(tree: Any) -> dict[str, Instance]:
-    """The outermost networks, each once, by where they are in the file."""
+    """Find the outermost networks, each once, keyed by their paths in the file."""
     found: dict[int, tuple[str, Instance]] = {}
     inside = None
     for path, node in walk(tree):
@@ -69,7 +69,7 @@ def _networks(tree: Any) -> dict[str, Instance]:
 
 
 def _flatten(node: Any) -> list[Any]:
-    """The actor's layers and functions, in order."""
+    """List the actor's layers and functions, in order."""
     if kind_of(node) in _WRAPPERS:
         return _flatten(node.args[0])
     if kind_of(node) == "GaussianNetwork":  # Its fields are the body, the mean and the deviation.
@@ -86,7 +86,7 @@ def _sizes(network: Instance) -> str:
 
 
 def _is_custom(part: Any) -> bool:
-    """Whether it is an anonymous function, or a named one of the author's own."""
+    """Tell whether a part of a Chain is an anonymous function, or a named one of the author's own."""
     name = getattr(part, "name", "")
     is_from_library = re.search(r"\b(NNlib|Base|Math|Flux)\.#[^#\d]", name)
     return name == CLOSURE or (kind_of(part).startswith("#") and not is_from_library)

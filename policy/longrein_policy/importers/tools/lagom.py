@@ -1,4 +1,4 @@
-"""lagom's baselines: logs/NAME/JOB/SEED/agent_ITERATION.pth, with JOB/config.yml and obs_moments_ITERATION.pth."""
+"""Import lagom's logs/NAME/JOB/SEED/agent_ITERATION.pth, with JOB/config.yml and obs_moments_ITERATION.pth."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""ONNX, from any exporter. The graph is followed, and the result must give the actions that ONNX Runtime gives."""
+"""Import ONNX from any exporter by following its graph. The result must give the actions that ONNX Runtime gives."""
 
 import re
 from dataclasses import replace

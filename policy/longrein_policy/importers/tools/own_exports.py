@@ -1,4 +1,4 @@
-"""Longrein's own ONNX exports: the metadata describes the policy, and the graph holds its weights in order."""
+"""Import Longrein's own ONNX exports. The metadata describes the policy, and the graph holds its weights in order."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ METADATA_KEY = "longrein"
 
 
 def rebuild(metadata: str, operators: Sequence[tuple[str, list[Array]]]) -> Policy:
-    """The policy, without probes. `operators` are the graph's, each with its constant operands."""
+    """Rebuild the policy, without probes. `operators` are the graph's, each with its constant operands."""
     about = json.loads(metadata)
     if about["format_version"] > FORMAT_VERSION:
         raise InputError("it was exported by a newer Longrein. Upgrade Longrein.")

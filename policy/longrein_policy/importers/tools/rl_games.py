@@ -1,4 +1,4 @@
-"""rl_games, as Isaac Gym and Isaac Lab run it: RUN/nn/NAME.pth, with the settings in RUN."""
+"""Import rl_games, as Isaac Gym and Isaac Lab run it: RUN/nn/NAME.pth, with the settings in RUN."""
 
 from dataclasses import replace
 from typing import Any
@@ -84,7 +84,8 @@ def _with_observation_clip(actor: Actor, limit: float, job: Conversion) -> Actor
 
 def _body(weights: StateDict, activation: list[Layer], network: dict[str, Any], job: Conversion) -> list[Layer]:
     mlp = weights.sequential("a2c_network.actor_mlp", activation, norm_epsilon=_EPSILON)
-    mlp += activation if mlp and not isinstance(mlp[-1], LayerNorm) else []
+    if mlp and not isinstance(mlp[-1], LayerNorm):
+        mlp += activation
     cell = weights.recurrent("a2c_network.rnn.rnn") or weights.recurrent("a2c_network.a_rnn.rnn")
     norms = (name for name in ("a2c_network.layer_norm", "a2c_network.a_layer_norm") if name in weights)
     cell += [weights.layer_norm(name, _EPSILON) for name in norms]

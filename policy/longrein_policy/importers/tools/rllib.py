@@ -1,4 +1,4 @@
-"""RLlib: an algorithm's checkpoint folder, or one policy's or module's folder, from either API stack."""
+"""Import RLlib: an algorithm's checkpoint folder, or one policy's or module's folder, from either API stack."""
 
 import json
 import re
@@ -74,6 +74,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
     if sum(spec.width for spec in inputs) != input_width([*layers, last]):
         raise job.refuse("its observation space does not fit its network, so a custom step lies between them.")
     env_kwargs = _env_kwargs(saved.config)
+    algo = "ppo" if "kl_target" in saved.config else None
     return Actor(
         [*layers, last, *squash],
         head,
@@ -82,7 +83,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
         None if job.options.normalizer else _normalizer(saved, job),
         env=None if env_kwargs is None else saved.config.get("env"),
         env_kwargs=env_kwargs or {},
-        algo="sac" if is_sac else "ppo" if "kl_target" in saved.config else None,
+        algo="sac" if is_sac else algo,
     )
 
 
@@ -108,7 +109,7 @@ def _choose_policy(job: Conversion) -> Location:
 
 
 def _arguments(folder: Location) -> tuple[Any, list[Any], dict[str, Any]]:
-    """The class that was saved in the folder, and its positional and named arguments; empty if they are not there."""
+    """Read the class that was saved in the folder, and its positional and named arguments. All may be empty."""
     if not (file := folder / "class_and_ctor_args.pkl").is_file():
         return None, [], {}
     saved = read_file(file)
@@ -122,7 +123,8 @@ def _is_custom(cls: Any) -> bool:
 
 def _read_module(folder: Location, job: Conversion) -> _Saved:
     cls, args, kwargs = _arguments(folder)
-    attributes = fields_of(args[0]) if args else fields_of(kwargs.get("config")) or kwargs  # Older: one RLModuleConfig.
+    # Older versions pass one RLModuleConfig, by position or by name.
+    attributes = fields_of(args[0]) if args else fields_of(kwargs.get("config")) or kwargs
     if not attributes:
         raise job.refuse(f"{folder.name}/class_and_ctor_args.pkl, which holds the spaces, is missing.")
     if _is_custom(catalog := attributes.get("catalog_class")):
@@ -143,7 +145,7 @@ def _read_module(folder: Location, job: Conversion) -> _Saved:
         *_arguments(pipeline.parent / "module_to_env_connector")[2].get("connectors", ()),
     ]
     connectors = [kind_of(step[0] if isinstance(step, tuple | list) else step) for step in steps]
-    # The pipeline has the environment's own space, before it is flattened; but for several agents, all of theirs.
+    # The pipeline has the environment's own space, before flattening. With several agents it has all their spaces.
     has_space = spaces and spaces[0] is not None and "AgentToModuleMapping" not in connectors
     observations = spaces[0] if has_space else attributes["observation_space"]
     filters: list[dict[str, Any]] = []
@@ -180,7 +182,7 @@ def _read_policy(folder: Location, job: Conversion) -> _Saved:
 
 
 def _torch_names(weights: Any, job: Conversion) -> dict[str, Any]:
-    """TensorFlow's POLICY/fc_1/kernel, as the torch model of the same shape would name it."""
+    """Rename TensorFlow's weights, such as POLICY/fc_1/kernel, as the torch model of the same shape names them."""
     if not isinstance(weights, dict):
         raise job.refuse("its weights have no names, as eager TensorFlow saves them.")
     renamed = {}
@@ -197,7 +199,7 @@ def _activation_name(value: Any) -> Any:
 
 
 def _module_layers(weights: StateDict, saved: _Saved, job: Conversion) -> tuple[list[Layer], bool]:
-    """The new stack, which stores only the settings that differ from its defaults."""
+    """Return the new API stack's layers, and whether they are SAC's. It stores only settings that are not defaults."""
     activation = job.activation(_activation_name(saved.model.get("fcnet_activation", "tanh")))
     layers: list[Layer] = []
     is_sac = bool(weights.positions("pi_encoder.net.mlp"))
@@ -214,7 +216,7 @@ def _module_layers(weights: StateDict, saved: _Saved, job: Conversion) -> tuple[
 
 
 def _model_layers(weights: StateDict, saved: _Saved, job: Conversion) -> tuple[list[Layer], bool]:
-    """The old stack."""
+    """Return the old API stack's layers, and whether they are SAC's."""
     is_sac = "action_model._logits._model.0" in weights
     prefix = "action_model." if is_sac else ""
     key = "fcnet_activation" if saved.model.get("fcnet_hiddens", True) else "post_fcnet_activation"
@@ -224,19 +226,20 @@ def _model_layers(weights: StateDict, saved: _Saved, job: Conversion) -> tuple[l
         layers += [weights.dense(f"{prefix}_hidden_layers.{n}._model.0"), *activation]
     recurrent = weights.recurrent("lstm")
     output = "_logits_branch._model.0" if recurrent else f"{prefix}_logits._model.0"
-    last = [weights.dense(output)] if output in weights else []
+    last = weights.dense(output) if output in weights else None
     weights.check_rest(
         r"(action_model\.)?(_value_branch|_append_free_log_std)|(twin_)?q_net|log_alpha|target_entropy"
         r"|[^/]+/(fc_value|value_out|log_std)"
     )
     if not last:
         raise job.refuse("its model has no output layer of the standard kind.")
-    return [*layers, *recurrent, *last], is_sac
+    return [*layers, *recurrent, last], is_sac
 
 
 def _head(
     space: Head, config: dict[str, Any], is_sac: bool, is_module: bool, job: Conversion
 ) -> tuple[str, list[Layer]]:
+    """Return the kind of head, and any squash that must be a layer because there are no bounds to scale to."""
     if not isinstance(space, BoxHead):
         return "argmax", []
     if not config:
@@ -269,7 +272,7 @@ def _normalizer(saved: _Saved, job: Conversion) -> Normalizer | None:
 
 
 def _env_kwargs(config: dict[str, Any]) -> dict[str, Any] | None:
-    """None if they are not plain data, and so cannot be kept."""
+    """Return the environment's arguments, or None if they are not plain data and so cannot be kept."""
     try:
         return json.loads(json.dumps(fields_of(config.get("env_config")), allow_nan=False))
     except (TypeError, ValueError):

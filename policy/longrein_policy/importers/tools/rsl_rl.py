@@ -1,4 +1,4 @@
-"""rsl_rl, as Isaac Lab, legged_gym, Genesis and mjlab run it: model_ITERATION.pt in each of its layouts."""
+"""Import rsl_rl, as Isaac Lab, legged_gym, Genesis and mjlab run it: model_ITERATION.pt in each of its layouts."""
 
 from typing import Any
 
@@ -77,7 +77,7 @@ def _has_models(settings: dict[str, Any]) -> bool:
 
 
 def _gives_deviations(last: Dense, model: dict[str, Any], is_split: bool, job: Conversion) -> bool:
-    """For an actor without a noise parameter: whether its outputs are means and then deviations."""
+    """Tell whether an actor without a noise parameter gives means and then deviations."""
     distribution = fields_of(model.get("distribution_cfg")).get("class_name")
     if isinstance(distribution, str) and "Heteroscedastic" not in distribution:
         raise job.refuse(f"Longrein cannot express its {distribution[:80]}.")

@@ -1,4 +1,4 @@
-"""Stable-Baselines3 and sb3-contrib: a zip, or its unpacked folder, of `data` and `policy.pth`."""
+"""Import Stable-Baselines3 and sb3-contrib: a zip, or its unpacked folder, of `data` and `policy.pth`."""
 
 import base64
 import re
@@ -45,12 +45,15 @@ def convert(tree: Any, job: Conversion) -> Actor:
 
     layers: list[Layer]
     if is_on_policy:
-        algo, layers = "ppo" if "clip_range" in data else None, weights.recurrent("lstm_actor")
+        algo = "ppo" if "clip_range" in data else None
+        layers = weights.recurrent("lstm_actor")
         for part in ("shared_net", "policy_net"):
             layers += weights.sequential(f"mlp_extractor.{part}", activation, ends_activated=True)
         last = weights.dense("action_net")
         layers.append(_as_pairs(last) if space_kind(actions) == "multibinary" else last)
-        head = "clip" if not options.get("squash_output") else "tanh" if data.get("use_sde") else "rescale"
+        head = "clip"
+        if options.get("squash_output"):
+            head = "tanh" if data.get("use_sde") else "rescale"
     elif "actor.log_std" in weights:
         algo, head = "sac", "tanh"
         layers = weights.sequential("actor.latent_pi", activation, ends_activated=True)
@@ -61,7 +64,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
     else:  # TD3, DDPG and DQN.
         algo, head = None, "tanh"
         layers = weights.sequential("actor.mu", activation) or weights.sequential("q_net.q_net", activation)
-    # The last two are its names in older versions, and in SAC and TD3.
+    # The extractor has the third name in older versions, and the fourth in SAC and TD3.
     names = "pi_features_extractor", "q_net.features_extractor", "features_extractor", "actor.features_extractor"
     extractor = next(filter(weights.has_below, names), names[-1])
     scales = options.get("normalize_images", True)
@@ -93,7 +96,7 @@ def _check_standard(data: dict[str, Any], options: dict[str, Any], job: Conversi
 
 
 def _as_pairs(layer: Dense) -> Dense:
-    """Each binary action's logit as a choice between an output of zero and that logit."""
+    """Turn each binary action's logit into a choice between an output of zero and that logit."""
     weight, bias = (np.stack([np.zeros_like(x), x], -1).reshape(*x.shape[:-1], -1) for x in (layer.weight, layer.bias))
     return Dense(weight, bias)
 
@@ -151,7 +154,7 @@ def vec_normalizer(
 
 
 def _belongs(folder: Location, model: Location) -> bool:
-    """Whether this subfolder is named for the model, an environment or statistics, and holds no other model."""
+    """Tell whether a subfolder is named for the model, an environment or statistics, and holds no other model."""
     is_named = folder.name in model.name or re.search(r"(?i)-v\d+$|norm|stats", folder.name)
     return bool(is_named) and folder.is_dir() and not any(file.name.endswith(".zip") for file in folder.children())
 
@@ -165,7 +168,7 @@ def _is_vecnormalize(file: Location) -> bool:
 
 
 def _nearest(files: list[Location], job: Conversion) -> Location | None:
-    """The file that shares the most words and numbers with the model's name, and has no other step in its own."""
+    """Choose the file that shares the most words and numbers with the model's name, and names no other step."""
 
     def words(location: Location) -> set[str]:
         text = location.path.removeprefix(job.location.parent.path)

@@ -1,4 +1,4 @@
-"""The image encoder of Stable-Baselines3's CnnPolicy and MultiInputPolicy."""
+"""Import the image encoder of Stable-Baselines3's CnnPolicy and MultiInputPolicy."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ _STRIDES = {0: 4, 2: 2, 4: 1}  # By position in NatureCNN, whose weights do not 
 def with_encoders(
     layers: Sequence[Layer], inputs: Sequence[Input], space: Any, scales: bool, weights: StateDict, extractor: str
 ) -> tuple[list[Layer], tuple[Input, ...]]:
-    """The layers behind the convolutions below `extractor`, and the inputs with their images marked.
+    """Put the convolutions of the module `extractor` before the layers, and mark the inputs that are images.
 
     `scales` is the model's `normalize_images`.
     """

@@ -1,4 +1,4 @@
-"""SBX, Stable-Baselines3 in JAX: a zip whose `data` holds the whole policy object as a pickle."""
+"""Import SBX, Stable-Baselines3 in JAX: a zip whose `data` holds the whole policy object as a pickle."""
 
 from dataclasses import replace
 from typing import Any
@@ -53,7 +53,9 @@ def convert(tree: Any, job: Conversion) -> Actor:
     dense = [Dense(params[f"Dense_{n}"]["kernel"], params[f"Dense_{n}"]["bias"]) for n in range(count)]
     is_ppo = head == "clip"
     normalizer = None if job.options.normalizer else vec_normalizer(data, is_ppo, inputs, job)
-    layers = [layer for each in dense for layer in (*activation, each)][len(activation) :]
+    layers: list[Layer] = [dense[0]]
+    for layer in dense[1:]:
+        layers += [*activation, layer]
     if settings.get("use_batch_norm"):
         folded = _with_batch_norms(dense, activation, params, state["batch_stats"])
         if normalizer:
@@ -68,7 +70,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
 
 
 def _function_name(function: Any) -> str | None:
-    """JAX's functions are pickled by name, or as objects that wrap them."""
+    """Extract an activation's name. JAX's functions are pickled by name, or as objects that wrap them."""
     if function is None or not function.name.startswith(("jax", "flax")):
         return function and function.name
     attributes = fields_of(function)
@@ -76,7 +78,7 @@ def _function_name(function: Any) -> str | None:
 
 
 def _with_batch_norms(dense: list[Dense], activation: list[Layer], params: Any, stats: Any) -> Actor:
-    """CrossQ's actor has one before each dense layer. The first is the normaliser, and the others are folded."""
+    """Convert CrossQ's batch norms: the first becomes the normaliser, and the others fold into their dense layers."""
     x = source((1, len(dense[0].weight)))
     for n, layer in enumerate(dense):
         scales, moments = params[f"BatchRenorm_{n}"], stats[f"BatchRenorm_{n}"]

@@ -1,4 +1,4 @@
-"""skrl's torch agents: RUN/checkpoints/best_agent.pt or agent_STEP.pt, with Isaac Lab's RUN/params/agent.yaml.
+"""Import skrl's torch agents: RUN/checkpoints/best_agent.pt or agent_STEP.pt, with Isaac Lab's RUN/params/agent.yaml.
 
 The file holds each model's state dict. Only the settings tell what `compute` does, and only for a generated model.
 """
@@ -45,7 +45,7 @@ def convert(tree: Any, job: Conversion) -> Actor:
 
 
 def _head(agent: dict[str, Any], model: dict[str, Any], gives: int, job: Conversion) -> tuple[str | None, Head | None]:
-    """`model` is the settings of a generated model, and empty for any other."""
+    """Return the kind of head and any action space. `model` holds a generated model's settings, or else is empty."""
     kind = str(model.get("class"))
     if "MultiCategorical" in kind and not job.options.env:
         raise job.refuse("it does not store how its outputs divide into discrete actions. Give --env.")
@@ -58,7 +58,8 @@ def _head(agent: dict[str, Any], model: dict[str, Any], gives: int, job: Convers
         bound = np.full(gives, float(output[1] or 1))
         if output[2]:
             return "tanh", BoxHead("tanh", -bound, bound)
-        return "clip" if model.get("clip_actions" if "Deterministic" in kind else "clip_mean_actions") else "none", None
+        clips = model.get("clip_actions" if "Deterministic" in kind else "clip_mean_actions")
+        return "clip" if clips else "none", None
     if job.options.head:
         return None, None
     if has_key(agent, r"critic(_1)?"):  # SAC, TD3 and DDPG.
@@ -70,7 +71,7 @@ def _head(agent: dict[str, Any], model: dict[str, Any], gives: int, job: Convers
 
 
 def _agents(tree: Any) -> dict[str, dict[str, Any]]:
-    """The one agent, or those of a multi-agent run by name."""
+    """Find the file's one agent, or those of a multi-agent run by name."""
 
     def is_agent(node: Any) -> bool:
         model = next((fields_of(node)[role] for role in _ROLES if role in fields_of(node)), None)
@@ -81,7 +82,7 @@ def _agents(tree: Any) -> dict[str, dict[str, Any]]:
 
 
 def _stored_separately(tree: Any, job: Conversion) -> dict[str, Any]:
-    """With `store_separately`, best_policy.pt has best_observation_preprocessor.pt beside it."""
+    """Assemble an agent from `store_separately` files, such as best_policy.pt and best_observation_preprocessor.pt."""
     if "value" in job.location.name or "critic" in job.location.name:
         raise job.refuse("it is a critic. Name the policy's file.")
     role = "q_network" if "q_network" in job.location.name else "policy"
@@ -96,7 +97,7 @@ def _stored_separately(tree: Any, job: Conversion) -> dict[str, Any]:
 
 
 def _generated(weights: StateDict, model: dict[str, Any], job: Conversion) -> list[Layer]:
-    """From skrl's model instantiators. The output layer is the last of the last container, or `policy_layer`."""
+    """Convert a model from skrl's instantiators. Its output layer ends the last container, or is `policy_layer`."""
     layers: list[Layer] = []
     sources = ["OBSERVATIONS", "STATES"]
     for container in model["network"]:
@@ -109,14 +110,16 @@ def _generated(weights: StateDict, model: dict[str, Any], job: Conversion) -> li
         functions = [f for f, layer in zip(functions, container["layers"], strict=True) if "flatten" not in str(layer)]
         for position in weights.positions(name):
             layers.append(weights.dense(f"{name}.{position}"))
-            layers += job.activation(functions.pop(0) or "identity") if functions else []
-    layers += [weights.dense("policy_layer")] if "policy_layer" in weights else []
+            if functions:
+                layers += job.activation(functions.pop(0) or "identity")
+    if "policy_layer" in weights:
+        layers.append(weights.dense("policy_layer"))
     weights.check_rest(_UNNEEDED)
     return layers
 
 
 def _written_by_hand(weights: StateDict, job: Conversion) -> list[Layer]:
-    """The modules in the order of their saving, or of --layers, with the activation after each dense layer."""
+    """Convert the modules in their saved order, or that of --layers, with the activation between dense layers."""
     activation = job.activation(None, "elu", "as in skrl's Isaac Lab examples")
     given = job.take("layers")
     names = given or [name for name in weights.modules() if not re.match(_UNNEEDED, name)]
@@ -124,7 +127,8 @@ def _written_by_hand(weights: StateDict, job: Conversion) -> list[Layer]:
         job.assumptions.append(f"The actor is {','.join(names)[:200]}. If not, give --layers.")
     layers: list[Layer] = []
     for name in names:
-        layers += activation if layers and not isinstance(layers[-1], Recurrent) else []
+        if layers and not isinstance(layers[-1], Recurrent):
+            layers += activation
         layers += weights.recurrent(name) or weights.sequential(name, activation) or [weights.dense(name)]
     weights.check_rest(".*" if given else _UNNEEDED)
     return layers
@@ -133,7 +137,7 @@ def _written_by_hand(weights: StateDict, job: Conversion) -> list[Layer]:
 def _normalizer(
     agent: dict[str, Any], config: dict[str, Any], model: dict[str, Any], takes: int, job: Conversion
 ) -> Normalizer | None:
-    """Before skrl 2, the observations were called states. Since then, the states are the critic's own."""
+    """Read the observations' preprocessor. skrl 1 calls observations states; in skrl 2, states are the critic's."""
     names = ["observation_preprocessor", "state_preprocessor"]
     if "STATES" in str(model.get("network")):
         names.reverse()
@@ -151,6 +155,7 @@ def _normalizer(
             std = np.sqrt(variance) + float(settings.get("epsilon", _EPSILON))
             return Normalizer(mean, std, settings.get("clip_threshold", _CLIP))
     settings = fields_of(config.get("agent"))
-    if settings.get(name := next((name for name in names if name in settings), names[0])):
+    name = next((name for name in names if name in settings), names[0])
+    if settings.get(name):
         job.require_normalizer(f"the {name} that its settings name was not saved with it")
     return None

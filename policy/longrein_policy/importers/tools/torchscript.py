@@ -1,4 +1,4 @@
-"""TorchScript, scripted or traced, as legged_gym, Isaac Lab and rsl_rl export it. Its code is read and never run."""
+"""Import TorchScript, scripted or traced, as legged_gym, Isaac Lab and rsl_rl export it. Its code is never run."""
 
 from dataclasses import replace
 from typing import Any
@@ -37,7 +37,7 @@ def _actor(output: Any, takes: int) -> Actor:
 
 
 def _follow(program: Program, job: Conversion) -> tuple[int, list[Any]]:
-    """The observation's width and the outputs. The file does not store that width, so its weights' sizes are tried."""
+    """Find the observation's width and the outputs. The file does not store the width, so weights' sizes are tried."""
     misfits: list[Exception] = []
 
     def outputs(width: int) -> list[Any] | None:
@@ -50,12 +50,12 @@ def _follow(program: Program, job: Conversion) -> tuple[int, list[Any]]:
             return None
 
     sizes = {size for array in program.arrays for size in array.shape[-2:]} - {0}
-    for width in sorted(sizes, key=lambda size: (size == 1, size))[:_MAX_WIDTHS]:  # One value fits by broadcasting.
+    for width in sorted(sizes, key=lambda size: (size == 1, size))[:_MAX_WIDTHS]:  # 1 is last: it always broadcasts.
         if (found := outputs(width)) is None:
             continue
         if outputs(width + 1) is not None:
             if width > 2 and outputs(width - 1) is not None:
-                _actor(found[0], width)  # Any other cause says more.
+                _actor(found[0], width)  # If this refuses the output, its message is the more helpful one.
                 raise InputError("it reads only a part of its input, and does not store that input's size.")
             job.assumptions.append(f"The observation has {width} values, as the network reads no later ones.")
         return width, found

@@ -1,4 +1,4 @@
-"""Elementwise operations and joins. Where two branches meet, they must make up one layer, as x and sigmoid(x) do."""
+"""Follow elementwise operations and joins. Branches that meet must make up one layer, as x and sigmoid(x) do."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -48,7 +48,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "or": np.logical_or,
     "where": np.where,
 }
-# With a constant c as the second operand.
+# The operations that are affine when their second operand is a constant c.
 _AFFINE: dict[str, Callable[[Any], Affine]] = {
     "add": lambda c: Affine(offset=c),
     "sub": lambda c: Affine(offset=-c),
@@ -73,7 +73,7 @@ def clipped(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
 
 
 def batch_norm(x: Tensor, scale: Any, bias: Any, mean: Any, variance: Any, epsilon: float) -> Tensor:
-    """With its stored statistics, a batch norm only scales and shifts."""
+    """Apply a batch norm, which with its stored statistics only scales and shifts."""
     if len(x.shape) != 2:
         return opaque("a batch norm over channels", x.shape)
     x = elementwise("div", elementwise("sub", x, mean), elementwise("sqrt", elementwise("add", variance, epsilon)))
@@ -106,7 +106,7 @@ def elementwise(name: str, *operands: Any) -> Any:
 
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """Signals may come from one layer, or from one layer with a scale and a shift for each."""
+    """Concatenate tensors. Signals must come from one layer, though each may have its own scale and shift."""
     bounded([sum(math.prod(x.shape) for x in parts)], 16 * MAX_WIDTH if _are_constants(parts) else MAX_WIDTH)
     columns = np.concatenate([x.columns if isinstance(x, Signal) else x for x in parts], axis)
     if _are_constants(parts):
@@ -132,7 +132,7 @@ def _are_constants(parts: Sequence[Tensor]) -> bool:
 
 
 def _by_column(value: Any, x: Signal) -> Any:
-    """A constant as one number, or as one for each of the signal's columns. None if a column would get two."""
+    """Reduce a constant to one number, or to one for each of the signal's columns. None if a column would get two."""
     values = np.broadcast_to(np.asarray(value, np.float64), x.shape).ravel()
     if (values == values[0]).all():
         return values[0]
@@ -142,14 +142,14 @@ def _by_column(value: Any, x: Signal) -> Any:
 
 
 def _branches(signals: Sequence[Signal]) -> tuple[tuple[Step, ...], list[tuple[Any, ...]]]:
-    """The steps that the signals share, and the later ones of each."""
+    """Split the signals' steps into those that all share, and the later ones of each."""
     levels = enumerate(zip(*(x.steps for x in signals), strict=False))
     count = next((n for n, level in levels if len(set(level)) > 1), min(len(x.steps) for x in signals))
     return signals[0].steps[:count], [x.steps[count:] for x in signals]
 
 
 def _curve(steps: Sequence[Step]) -> Array | None:
-    """The values on the grid, if the steps treat each element alike and by itself."""
+    """Evaluate the steps on the grid. Return None unless they apply one function to each element by itself."""
     values = _GRID
     for step in steps:
         if isinstance(step, Activation) or (isinstance(step, Affine) and not any(map(np.ndim, step.parts))):
@@ -162,7 +162,7 @@ def _curve(steps: Sequence[Step]) -> Array | None:
 
 
 def _combined(name: str, operands: Sequence[Any], shape: tuple[int, ...]) -> Signal:
-    """An operation on several branches, which may complete a normalisation or an activation."""
+    """Follow an operation on several branches, which may complete a normalisation or an activation."""
     signals = [x for x in operands if isinstance(x, Signal)]
     x, (common, branches) = signals[0], _branches(signals)
     if x.shape == shape and not branches[0] and (steps := _normalisation(name, x, branches[1])):
@@ -185,7 +185,7 @@ def _combined(name: str, operands: Sequence[Any], shape: tuple[int, ...]) -> Sig
 
 
 def _normalisation(name: str, x: Signal, branch: tuple[Any, ...]) -> tuple[Step, ...] | None:
-    """The steps, where a signal meets a statistic of itself: in a log softmax, or in a layer norm before opset 17."""
+    """Recognise a signal that meets a statistic of itself, in a log softmax or a layer norm, and return its steps."""
     names = [step.name if isinstance(step, Other) else "" for step in branch]
     if name == "sub" and names in (["logsumexp"], ["mean"]):
         return *x.steps, SOFTMAX if names == ["logsumexp"] else _CENTRED

@@ -1,4 +1,4 @@
-"""From the steps that lead to a program's output, to a normaliser, layers and a head."""
+"""Turn the steps that lead to a program's output into a normaliser, layers and a head."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ _MAX_FOLDED_SHIFT = 1e3  # Beyond it, float32 would lose the input's digits to t
 
 
 def as_actor(output: Any, takes: int) -> Actor:
-    """`takes` is the observation's width. A softmax at the end becomes the choice of its largest output."""
+    """Turn a program's output into an actor of `takes` inputs. A final softmax becomes the choice of the largest."""
     if not isinstance(output, Signal):
         raise InputError("its output does not depend on the observation.")
     steps, columns, width = list(output.steps), output.columns.ravel(), output.width
@@ -41,6 +41,7 @@ def as_actor(output: Any, takes: int) -> Actor:
 
 
 def _composed(first: Affine, second: Affine) -> Affine:
+    """Combine two affine steps into one."""
     scale, offset = first.scale * second.scale, first.offset * second.scale + second.offset
     if not first.clips:
         return replace(second, scale=scale, offset=offset)
@@ -49,6 +50,7 @@ def _composed(first: Affine, second: Affine) -> Affine:
 
 
 def _merged(steps: Sequence[Step]) -> list[Affine | Layer]:
+    """Combine neighbouring affine steps, and refuse any step that is no layer."""
     merged: list[Affine | Layer] = []
     for step in steps:
         if isinstance(step, Other | Argmax):
@@ -63,7 +65,7 @@ def _merged(steps: Sequence[Step]) -> list[Affine | Layer]:
 
 
 def _network(steps: Sequence[Step], takes: int) -> tuple[Normalizer | None, list[Layer]]:
-    """A scale and a shift are the normaliser if they come first. Else they are folded into a layer beside them."""
+    """Turn steps into a normaliser and layers. A scale and shift that do not come first fold into a layer beside."""
     normalizer, layers, pending = None, list[Layer](), None
     for step in _merged(steps):
         if pending and not isinstance(step, Dense):
@@ -115,7 +117,7 @@ def _folded_before(step: Affine, layer: Dense) -> Dense:
 
 
 def _with_outputs(columns: Array, layers: list[Layer]) -> list[Layer]:
-    """The layers, giving only these of their outputs."""
+    """Cut the layers down so that they give only these columns of their output."""
     weighted = [index for index, layer in enumerate(layers) if not isinstance(layer, Activation)]
     if not weighted:
         raise InputError("it has no layer with weights between the observation and the action.")
@@ -132,6 +134,7 @@ def _with_outputs(columns: Array, layers: list[Layer]) -> list[Layer]:
 
 
 def _with_head(layers: list[Layer], end: Affine) -> Actor:
+    """Turn the affine step at the network's end, with any tanh before it, into the head."""
     last = layers[-1]
     if isinstance(last, Activation) and last.function == "tanh" and (end.scale > 0).all():
         low, high = end.offset - end.scale, end.offset + end.scale

@@ -1,4 +1,4 @@
-"""An ONNX model's graph: which inputs are observations and which are state, what the outputs are, and what it gives."""
+"""Analyse an ONNX graph: tell observations from hidden state, follow it to the action, and run it."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -35,7 +35,7 @@ class Graph:
             raise ValueError("two tensors have one name")
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """An input's shape for one observation."""
+        """Return an input's shape for one observation."""
         sizes = [max(dim.dim_value, 0) for dim in self.inputs[name].type.tensor_type.shape.dim]
         if not sizes or (len(sizes) > 1 and not sizes[-1]):
             raise InputError(f"it does not state the size of its input {name[:80]}.")
@@ -45,7 +45,7 @@ class Graph:
         return onnx.helper.tensor_dtype_to_np_dtype(self.inputs[name].type.tensor_type.elem_type)
 
     def needed(self, outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], list[str]]:
-        """The nodes and the inputs that these outputs depend on. A critic beside the actor is thus never looked at."""
+        """Find the nodes and inputs that these outputs depend on, which leaves out a critic beside the actor."""
         wanted, nodes = set(outputs), []
         for node in reversed(self.nodes):
             if wanted.intersection(node.output):
@@ -54,16 +54,18 @@ class Graph:
         return nodes[::-1], [name for name in self.inputs if name in wanted]
 
     def state_outputs(self) -> dict[str, tuple[onnx.NodeProto, int]]:
-        """The outputs that hold the next state of an LSTM or a GRU, with the node and the state's input position."""
+        """Map each output that is an LSTM's or GRU's next state to that node, and the state's position as its input."""
         found = {}
         for output in self.outputs[:100]:
             name = self._origin(output)
-            if (node := self._makers.get(name)) and (place := list(node.output).index(name)):
+            node = self._makers.get(name)
+            if node and name != node.output[0]:  # A recurrent node's first output is no state.
+                place = list(node.output).index(name)
                 found[output] = node, _STATE_INPUTS[node.op_type][place]
         return found
 
     def states(self, action: str) -> dict[str, str]:
-        """For each input that is the actor's state, the output that must be fed back into it."""
+        """Map each input that is the actor's hidden state to the output that must be fed back into it."""
         cells = [node for node in self.needed([action])[0] if node.op_type in _STATE_INPUTS]
         bounded([len(cells)], 100)
         states = {self._state_input(*where): name for name, where in self.state_outputs().items() if where[0] in cells}
@@ -79,7 +81,7 @@ class Graph:
         return name
 
     def _origin(self, name: str) -> str:
-        """The input, constant or recurrent layer's result that is found by going back along each first operand."""
+        """Go back along first operands to an input, a constant or a recurrent layer's result, and return its name."""
         for _ in self.nodes:
             node = self._makers.get(name)
             if node is None or not node.input or node.op_type in _STATE_INPUTS:
@@ -89,7 +91,7 @@ class Graph:
         return name if node is None or node.op_type in _STATE_INPUTS else ""
 
     def trace(self, action: str, states: Mapping[str, str]) -> Any:
-        """The action as a signal of the other inputs, side by side. This also bounds what `play` can cost."""
+        """Follow the action as a signal of the joined observation inputs. This also bounds what a run can cost."""
         nodes, inputs = self.needed([action, *states.values()])
         values: dict[str, Any] = {"": None, **self.constants}
         values |= {name: opaque(f"the state {name[:80]}", self.shape(name)) for name in states}
@@ -115,7 +117,7 @@ class Graph:
         return values[action]
 
     def run_episode(self, action: str, states: Mapping[str, str], observations: Mapping[str, Array]) -> Array:
-        """What ONNX Runtime gives for the rows as one episode. Only the nodes that `trace` has followed are run."""
+        """Run the rows through ONNX Runtime as one episode. Only the nodes that `trace` has followed are run."""
         outputs = [action, *states.values()]
         nodes, inputs = self.needed(outputs)
         used = {name for node in nodes for name in node.input}
@@ -144,7 +146,7 @@ class Graph:
                 result, *following = session.run(outputs, feed | state)
                 actions.append(result)
                 state = dict(zip(states, following, strict=True))
-        except Exception as error:  # Its errors have no base class of their own.
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             raise InputError(f"ONNX Runtime cannot run it ({' '.join(str(error)[:400].split())}).") from None
         return np.array(actions)
 

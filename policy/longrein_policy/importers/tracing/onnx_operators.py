@@ -1,4 +1,4 @@
-"""ONNX's operators on signals and constants.
+"""Apply ONNX's operators to signals and constants.
 
 Parameters have ONNX's names, so one function serves an opset where `axes` is an attribute and one where it is an input.
 """
@@ -84,7 +84,7 @@ def _layer_norm(x: Tensor, scale: Any, bias: Any = None, axis: int = -1, epsilon
 def _recurrent(
     kind: str, x: Any, w: Any, r: Any, b: Any = None, lengths: Any = None, *states: Any, hidden_size: int, **more: Any
 ) -> list[Signal]:
-    """Its output, its hidden state and its cell state. ONNX orders the gates i, o, f, c and z, r, n."""
+    """Follow an LSTM or GRU to its output, hidden state and cell state. ONNX's gates are i, o, f, c and z, r, n."""
     standard = {
         "direction": "forward",
         "activations": ["Sigmoid", "Tanh", "Tanh"][: 3 if kind == "LSTM" else 2],
@@ -111,7 +111,7 @@ def _recurrent(
 
 
 def _conv(x: Any, weight: Any, bias: Any = None, *, strides: Any = (1, 1), **others: Any) -> Signal:
-    """Only its shape, for Longrein's own exports, whose metadata tells the layer."""
+    """Follow only a convolution's shape. That suffices for Longrein's own exports, whose metadata gives the layer."""
     if others or len(x.shape) != 4:
         raise InputError("its action depends on the operator Conv, which Longrein reads only in its own exports.")
     outputs, _, *kernel = constant(weight, "Conv").shape
@@ -134,7 +134,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
         name: partial(activation, function=name.lower()) for name in ("Tanh", "Relu", "Sigmoid", "Softplus", "Softsign")
     },
     "Div": _div,
-    "Mod": lambda x, y, fmod=0: elementwise("mod", x, y),  # In the arithmetic of shapes.
+    "Mod": lambda x, y, fmod=0: elementwise("mod", x, y),  # Exporters use it to compute shapes.
     "Max": partial(_folded, "max"),
     "Min": partial(_folded, "min"),
     "Sum": partial(_folded, "add"),

@@ -1,4 +1,4 @@
-"""Following a TorchScript module's `forward` through its syntax tree. Nothing is compiled, imported or executed.
+"""Follow a TorchScript module's `forward` through its syntax tree. Nothing is compiled, imported or executed.
 
 Only the statements and the functions that are named here are followed, and the action may depend on nothing else.
 """
@@ -26,7 +26,7 @@ _Scope = dict[str, Any]
 
 @dataclass(frozen=True)
 class _Name:
-    """A global, such as torch.tanh."""
+    """Stands for a global name, such as torch.tanh."""
 
     dotted: str
 
@@ -39,7 +39,7 @@ class _Method:
 
 @dataclass(frozen=True)
 class Unfollowed:
-    """The result of an operator that we lack, and all that is made from it. It may serve any output but the action."""
+    """Stands for an unknown operator's result, and all that is made from it. The action must not depend on it."""
 
     operator: str
 
@@ -48,7 +48,7 @@ class Unfollowed:
 
 
 class Program:
-    """A file's code, and the limits on all attempts to follow it."""
+    """Holds a file's code, and the limits that all attempts to follow it share."""
 
     def __init__(self, script: Script) -> None:
         self.script = script
@@ -58,7 +58,7 @@ class Program:
         self._files: dict[str, dict[str, Any]] = {}
 
     def definition(self, dotted: str) -> Any:
-        """The class or the function of that name."""
+        """Find the class or function with this dotted name."""
         file, _, name = dotted.rpartition(".")
         if file not in self._files:
             try:
@@ -82,18 +82,18 @@ def _by_name(body: list[ast.stmt]) -> dict[str, Any]:
 
 
 class Call:
-    """One call of `forward`, in evaluation mode."""
+    """Follows one call of `forward`, in evaluation mode."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._arguments: list[Signal] = []  # Those after the observation.
+        self._arguments: list[Signal] = []  # The arguments of `forward` after the observation.
         self._states: list[tuple[Any, Signal]] = []  # What each recurrent layer starts from, and its next state.
         self._kept: list[Signal] = []  # Next states that were stored where the next call starts from.
         self._read: list[Any] = []  # Constants whose values were used.
         self._overwritten: dict[int, Any] = {}  # By id, the steps of signals that were changed in place.
 
     def outputs(self, observation: Signal) -> list[Any]:
-        """What `forward` returns, apart from its next state."""
+        """Return the results of `forward`, apart from its next hidden state."""
         module = self._program.script.module
         forward = self._program.method(module, "forward")
         extra = forward.args.args[2 : len(forward.args.args) - len(forward.args.defaults)]
@@ -219,7 +219,7 @@ class Call:
         if dotted in ("torch.lstm", "torch.gru"):
             x, state, weights, has_biases, _, _, _, is_bidirectional, _ = arguments
             return self._cell(x, state, weights, has_biases, is_bidirectional)
-        if dotted.startswith(_FUNCTIONAL) and name == "linear":  # Before torch 1.8, its code is a maze of cases.
+        if dotted.startswith(_FUNCTIONAL) and name == "linear":  # Its code before torch 1.8 is hard to follow.
             return self._operator(name, arguments, keywords)
         if dotted.startswith("__torch__."):
             return self._call(self._program.definition(dotted), arguments, keywords)
@@ -255,7 +255,7 @@ class Call:
             raise InputError("it changes a tensor in place and uses it again, which Longrein cannot follow.")
 
     def _scripted_cell(self, module: Instance, x: Any, state: Any = None) -> list[Any]:
-        """torch's own LSTM and GRU modules, whose code is mostly checks and differs between versions."""
+        """Follow torch's own LSTM or GRU module by its weights. Its code is mostly checks, and varies by version."""
         attributes = fields_of(module)
         names = attributes["_flat_weights_names"]
         if any("reverse" in name or "weight_hr" in name for name in names):
@@ -264,7 +264,7 @@ class Call:
         return [output, states if len(states) > 1 else states[0]]
 
     def _cell(self, x: Any, state: Any, weights: list[Any], has_biases: bool, is_bidirectional: bool) -> list[Signal]:
-        """The output, then the next hidden state, and for an LSTM the next cell state."""
+        """Follow a recurrent layer to its output, its next hidden state, and for an LSTM its next cell state."""
         if isinstance(x, Unfollowed):
             raise x.refusal()
         if is_bidirectional:
@@ -299,7 +299,7 @@ class Call:
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """Whether the two are views of one tensor."""
+    """Tell whether two values are views of one tensor."""
     if isinstance(first, Signal) and isinstance(second, Signal):
         return first.steps is second.steps
     return isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and np.may_share_memory(first, second)

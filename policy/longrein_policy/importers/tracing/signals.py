@@ -1,4 +1,4 @@
-"""A program's tensors while we follow it: constants are arrays, and all that the observation reaches is a Signal.
+"""Represent a program's tensors: constants are arrays, and whatever depends on the observation is a Signal.
 
 The batch is one observation. A ValueError other than InputError means that the shapes do not fit.
 """
@@ -20,7 +20,7 @@ MAX_STEPS = 1000
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """clip(x * scale + offset, low, high). Each is a number, or has one for each column."""
+    """Computes clip(x * scale + offset, low, high). Each of the four is one number, or one for each column."""
 
     scale: Any = 1.0
     offset: Any = 0.0
@@ -45,7 +45,7 @@ class Affine:
 
 @dataclass(frozen=True, eq=False)
 class Other:
-    """A step that is no layer. It is refused by its name, unless later steps complete it to one."""
+    """Stands for a step that is no layer. It is refused by its name, unless later steps complete it to one."""
 
     name: str
     function: Callable[[Array], Array] | None = None  # Where it treats each element alike and by itself.
@@ -62,9 +62,10 @@ Step = Affine | Layer | Other | Argmax
 
 @dataclass(frozen=True, eq=False)
 class Signal:
-    """The steps turn the observation into a vector of `width` values, and each element of the tensor is one of those.
+    """Stands for a tensor that depends on the observation.
 
-    Reshaping, slicing and joining thus only move the numbers in `columns`, and keep the very same `steps`.
+    `steps` turn the observation into a vector of `width` values, and `columns` says which of those each element of the
+    tensor is. Reshaping, slicing and joining thus only rearrange `columns`, and keep the very same `steps`.
     """
 
     steps: tuple[Step, ...] = field(repr=False)
@@ -96,12 +97,12 @@ def source(shape: Sequence[int], *steps: Step) -> Signal:
 
 
 def opaque(name: str, shape: Sequence[int]) -> Signal:
-    """A tensor that no layer can express. That matters only if it reaches the action."""
+    """Make a signal that no layer can express. It is refused only if the action depends on it."""
     return source(shape, Other(name))
 
 
 def bounded(shape: Sequence[int], limit: int = MAX_WIDTH) -> tuple[int, ...]:
-    """The shape, before anything of that size is made."""
+    """Refuse a shape of more than `limit` values, before anything of that size is allocated."""
     if len(shape) > 32 or math.prod(max(int(n), 1) for n in shape) > limit:
         raise InputError(f"it computes a tensor of more than the limit of {limit:,} values.")
     return tuple(int(n) for n in shape)
@@ -169,7 +170,7 @@ def sliced(x: Tensor, axis: int, part: slice | int) -> Tensor:
 
 
 def split(x: Tensor, axis: int, sizes: Any) -> list[Tensor]:
-    """Into parts of the given sizes, or of one size."""
+    """Split a tensor into parts of the given sizes, or into parts of one size."""
     length = x.shape[axis]
     counts = [int(sizes)] * -(-length // int(sizes)) if np.ndim(sizes) == 0 else [int(n) for n in sizes]
     bounded([len(counts)], MAX_STEPS)
@@ -177,7 +178,7 @@ def split(x: Tensor, axis: int, sizes: Any) -> list[Tensor]:
 
 
 def cast(x: Tensor, dtype: Any) -> Tensor:
-    """`dtype` is None for a type that NumPy lacks or that has less precision than float32."""
+    """Cast a tensor. `dtype` is None for a type that NumPy lacks or that has less precision than float32."""
     if not isinstance(x, Signal):
         return constant(x, "cast").astype(dtype) if dtype else opaque("a cast to a lower precision", x.shape)
     is_choice = bool(x.steps) and isinstance(x.steps[-1], Argmax)
@@ -186,6 +187,7 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
 
 
 def through(layer: Dense | GRU | LSTM, x: Signal) -> Signal:
+    """Pass a signal through a layer. Any slicing or reordering before it is folded into the layer's weights."""
     name = "weight" if isinstance(layer, Dense) else "input_weight"
     weight = getattr(layer, name)
     if x.shape[-1] != len(weight):
@@ -217,7 +219,7 @@ def softmax(x: Any, axis: int) -> Signal:
 
 
 def reduced(name: str, x: Any, axes: Any, keeps_axes: Any) -> Signal:
-    """`name` is argmax, or that of a reduction that may be a part of a layer norm or a softmax."""
+    """Follow an argmax, or a reduction that may be a part of a layer norm or a softmax."""
     axis = None if axes is None else tuple(int(n) for n in np.ravel(axes))
     shape = np.shape(signal(x, name).columns.max(axis, keepdims=bool(keeps_axes)))
     if math.prod(shape) == 1 and name == "argmax":

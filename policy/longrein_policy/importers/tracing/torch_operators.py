@@ -1,4 +1,4 @@
-"""The functions of torch and torch.nn.functional on signals and constants, as TorchScript's code calls them."""
+"""Apply the functions of torch and torch.nn.functional to signals and constants, as TorchScript's code calls them."""
 
 import math
 import operator
@@ -13,7 +13,7 @@ from longrein_policy.importers.tracing import signals
 from longrein_policy.importers.tracing.arithmetic import activation, batch_norm, clipped, elementwise, joined
 from longrein_policy.importers.tracing.signals import Signal, Tensor, bounded, constant, opaque, rearranged
 
-FLOAT32 = 6  # torch's number for it.
+FLOAT32 = 6  # TorchScript writes types as numbers.
 _TYPES = {FLOAT32: np.float32, 7: np.float64, 3: np.int32, 4: np.int64}
 
 
