@@ -1,7 +1,7 @@
 """Keep the secrets in settings out of everything that is shared or shown. See docs/policy-file.md for the rule."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote
@@ -11,14 +11,26 @@ from longrein_base.errors import LongreinError
 REDACTED = "[redacted]"
 _SHORTEST = 4  # A shorter number is a count or an index, and a shorter text would match ordinary words of a message.
 _SECRET_NAME = re.compile(
-    r"secret|passw(or)?d|passphrase|credential|authorization|tokens?(?![a-z])"
-    r"|(api|access|auth|private|licen[cs]e)_?key|(^|_)(keys?|pwd?|pass|auth|bearer|cookies?|sig|signature)_?\d*$"
+    r"secret|passw(or)?d|passphrase|credential|authorization|token(?![a-z])|^(keys|tokens)$"
+    r"|(api|access|auth|private|licen[cs]e|ssh|wandb)_?(key|token)"
+    r"|(^|_)(key|pwd?|pass|auth|bearer|cookies?|sig|signature)_?\d*$"
 )
 _ORDINARY_NAME = re.compile(
-    r"^(num|n|max|min)_|(^|_)(obs|observation|state|goal|action|reward|info|image|pixel|sensor|metric)s?_keys?$"
+    r"(^|_)(obs|observation|state|goal|action|reward|info|image|pixel|sensor|metric"
+    r"|camera|keyframe|motion|proprio|p?rng|random)s?_key$|token_ids?$"
 )
-_URL_LOGIN = re.compile(r"://(?:[^\s/:@]{0,200}:(?!\d+/)(?P<password>[^\s\"']{1,2000})|(?P<token>[^\s/:@]{1,2000}))@")
-_ASSIGNMENT = re.compile(r"(?<![\w-])(?P<name>[\w-]{1,100})=(?=(?P<value>[^\s&;#\"']{1,4000}))")
+_FLAG_OR_HEADER = re.compile(r"(?i)[\w-]{0,50}-[\w-]{1,50}|authorization")
+_URL_LOGINS = (
+    re.compile(r"://[^\s/:@]{0,200}:(?!\d+/)([^\s\"']{1,2000})@"),  # user:PASSWORD@host
+    re.compile(r"://[^\s/:@]{1,200}@[^\s/:@]{1,200}:(?!\d+[/?#])([^\s\"']{1,2000})@"),  # user@domain:PASSWORD@host
+    re.compile(r"://([^\s/:@]{1,2000})@"),  # TOKEN@host
+)
+_NAMED_VALUE = re.compile(
+    r"""(?<![\w-])(?P<flag>--)?(?P<name>[\w-]{1,100})
+    (?: = | ["']:\ ? | :\  | (?(flag)\ (?!-)|(?!)) )  # name=value, "name": value, name: value or --name value
+    (?=["']?(?:Bearer\ |Basic\ )?(?P<value>(?<=")[^"]{1,4000} | (?<=')[^']{1,4000} | [^\s&;\#"']{1,4000}))""",
+    re.VERBOSE,
+)
 
 
 def redacted(value: Any, is_secret: bool = False) -> Any:
@@ -26,7 +38,7 @@ def redacted(value: Any, is_secret: bool = False) -> Any:
     if isinstance(value, Mapping):
         return {name: redacted(part, is_secret or _is_secret_name(name)) for name, part in value.items()}
     if isinstance(value, list | tuple):
-        parts = [redacted(part, is_secret) for part in value]
+        parts = [redacted(part, is_secret or _follows_secret_name(value, index)) for index, part in enumerate(value)]
         return parts if isinstance(value, list) else tuple(parts)
     if is_secret and _can_be_secret(value):
         return REDACTED
@@ -76,14 +88,20 @@ def _is_secret_name(name: object) -> bool:
     return any(_SECRET_NAME.search(part) and not _ORDINARY_NAME.search(part) for part in snake_case.split("."))
 
 
+def _follows_secret_name(parts: Sequence[Any], index: int) -> bool:
+    """Tell whether a list's element is the value of a secret flag or header, as in ["--api-key", "VALUE"]."""
+    name = parts[index - 1] if index else None
+    return isinstance(name, str) and bool(_FLAG_OR_HEADER.fullmatch(name)) and _is_secret_name(name)
+
+
 def _can_be_secret(value: object) -> bool:
     return bool(value) if isinstance(value, str) else type(value) is int and len(str(value)) >= _SHORTEST
 
 
 def _secret_spans(text: str) -> list[tuple[int, int]]:
-    """Find where a text holds a URL's login or a secret NAME=VALUE. The spans are in order and do not overlap."""
-    logins = [match.span("password" if match["password"] else "token") for match in _URL_LOGIN.finditer(text)]
-    values = [match.span("value") for match in _ASSIGNMENT.finditer(text) if _is_secret_name(match["name"])]
+    """Find where a text holds a URL's login or a value with a secret's name. The spans are in order and apart."""
+    logins = [match.span(1) for pattern in _URL_LOGINS for match in pattern.finditer(text)]
+    values = [match.span("value") for match in _NAMED_VALUE.finditer(text) if _is_secret_name(match["name"])]
     spans: list[tuple[int, int]] = []
     for start, end in sorted(logins + values):
         if spans and start <= spans[-1][1]:
@@ -98,8 +116,8 @@ def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
         for name, part in value.items():
             yield from _secrets_in(part, is_secret or _is_secret_name(name))
     elif isinstance(value, list | tuple):
-        for part in value:
-            yield from _secrets_in(part, is_secret)
+        for index, part in enumerate(value):
+            yield from _secrets_in(part, is_secret or _follows_secret_name(value, index))
     elif is_secret and _can_be_secret(value):
         yield str(value)
     elif isinstance(value, str):

@@ -14,6 +14,7 @@ from longrein_policy.exporters.summary import summarize, summary_text
 
 SECRET = "hunter2hunter2"
 NAMES = """key api_key API_KEY apiKey apikey X-Api-Key wandb_key api_keys key2 aws_secret_access_key token hf_token
+    wandbkey ssh_key_data max_api_token access_tokens
     accessToken token_prod secret client_secret password DB_PASSWORD passwd pwd credentials Authorization""".split()  # noqa: SIM905
 
 
@@ -35,19 +36,40 @@ def test_a_value_under_a_secrets_name_is_redacted_at_any_depth(name):
         "wss://host/sim?robot=a&access_token={}#top",
         "https://host/?next=/sim?apiKey={}",
         "Server=host;Password={};Timeout=5",
+        "host=h password='{}' port=1",
+        "sim --fast --token {} --robot go1",
+        "Authorization: Bearer {}",
+        '{{"robot": "go1", "password": "{}"}}',
     ],
 )
-def test_a_secret_within_a_url_is_redacted_there_and_in_messages(form):
+def test_a_secret_within_a_text_is_redacted_there_and_in_messages(form):
     arguments = {"url": form.format(SECRET)}
     assert redacted(arguments)["url"] == form.replace("a@b/", "").format(REDACTED)
     assert list(redacted_names(redacted({"sim": arguments}))) == ["sim.url"]
     assert SECRET not in redacted_text(f"Cannot reach {arguments['url']}.", arguments)
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        f"https://me@corp.com:{SECRET}@host/x",
+        f"password='two words {SECRET}'",
+        ["--robot", "go1", "--api-key", SECRET],
+        [["Authorization", f"Bearer {SECRET}"]],
+    ],
+)
+def test_a_secret_in_a_login_a_command_or_a_header_is_redacted(value):
+    arguments = {"sim": value}
+    assert SECRET not in str(redacted(arguments)) + redacted_text(str(value), arguments)
+    assert restored(redacted(arguments), arguments) == arguments
+
+
 def test_ordinary_arguments_stay():
     arguments = {"keyframe": "home", "obs_key": "state", "goal_keys": ["a"], "key_bodies": ["foot"], "monkey": "a"}
     arguments |= {"key": 0, "has_key": True, "token": None, "max_tokens": 4096, "tokenizer": "bpe", "bypass": "a"}
     arguments |= {"weights": {"key": 0.5}, "url": "http://host:8000/a@b?robot=go1", "mail": "me@host"}
+    arguments |= {"camera_key": "front", "proprio_keys": ["qpos"], "filter_keys": ["a"], "rng_key": 12345}
+    arguments |= {"eos_token_id": 50256, "tokens_per_step": 4096, "objects": ["key", "door"], "env": "secret_lab:Walk"}
     assert redacted(arguments) == arguments
 
 
