@@ -69,7 +69,7 @@ class Follow(longrein.MujocoTask):
         return np.exp(-2 * np.linalg.norm(self.ball(sim) - [GAP, 0], axis=1))
 
     def ball(self, sim: Batch) -> np.ndarray:
-        """How far it is ahead of the robot, and to its left."""
+        """Return how far the ball is ahead of the robot, and to its left."""
         offset, yaw = sim.mocap_pos[:, 0, :2] - sim.qpos[:, :2], sim.qpos[:, 2]
         return np.column_stack([(offset * direction(angle)).sum(1) for angle in (yaw, yaw + np.pi / 2)])
 

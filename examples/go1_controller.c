@@ -11,7 +11,7 @@
 #include "policy.h"
 
 #define SECONDS 10.0
-#define STRIDE_HZ 2.5 /* Of Go1Walk's clock. */
+#define STRIDE_HZ 2.5 /* The frequency of Go1Walk's gait clock. */
 
 /* Where each of the policy's joints is among the robot's. */
 static int angle_at[POLICY_ACTIONS], speed_at[POLICY_ACTIONS];

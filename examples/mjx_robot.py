@@ -59,6 +59,6 @@ class Reach(playground.MjxEnv):
 
 
 def vary_damping(model, keys):
-    """Playground's form: a model for each key, and which of their fields differ."""
+    """Return a model for each random key, and which of their fields differ, as Playground expects."""
     damping = jax.vmap(lambda key: model.dof_damping * jax.random.uniform(key, (2,), minval=0.5, maxval=2))(keys)
     return model.replace(dof_damping=damping), jax.tree.map(lambda _: None, model).replace(dof_damping=0)

@@ -110,16 +110,15 @@ def play_imported(file, policy, episode):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "player", "examples"),
+    ("suffix", "players", "examples"),
     [
-        (".safetensors", play_imported, 40),
-        (".onnx", play_onnx, 40),
-        (".onnx", play_imported, 40),
-        (".c", play_compiled, 15),
-        (".pt2", play_torch, 2),
+        (".safetensors", [play_imported], 40),
+        (".onnx", [play_onnx, play_imported], 40),
+        (".c", [play_compiled], 15),
+        (".pt2", [play_torch], 2),
     ],
 )
-def test_any_policy_acts_the_same_through_an_exporter(suffix, player, examples, tmp_path):
+def test_any_policy_acts_the_same_through_an_exporter(suffix, players, examples, tmp_path):
     pytest.importorskip({".onnx": "onnxruntime", ".pt2": "torch"}.get(suffix, "safetensors"))
 
     @settings(max_examples=examples, phases=[Phase.generate])  # A smaller seed is no simpler a policy.
@@ -135,7 +134,8 @@ def test_any_policy_acts_the_same_through_an_exporter(suffix, player, examples, 
         }
         (tmp_path / "source").write_bytes(to_bytes(policy))
         longrein.export(tmp_path / "source", tmp_path / f"policy{suffix}")
-        actions = player(tmp_path / f"policy{suffix}", policy, episode)
-        np.testing.assert_allclose(actions, episode_actions(policy, episode), rtol=1e-4, atol=1e-4)
+        for player in players:
+            actions = player(tmp_path / f"policy{suffix}", policy, episode)
+            np.testing.assert_allclose(actions, episode_actions(policy, episode), rtol=1e-4, atol=1e-4)
 
     check()

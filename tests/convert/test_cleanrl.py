@@ -70,8 +70,8 @@ def test_a_given_head_and_key_are_applied(ppo, load, observations, assert_plays)
     [
         ({"env": "CartPole-v1"}, "has 4 inputs and 2 outputs, but the network has 3 and 1"),
         ({"env": "Pendulum-v1", "head": "argmax"}, "does not fit the continuous actions"),
-        ({"layers": "a,b"}, "--layers cannot apply"),
-        ({"network": 0}, "--network cannot apply"),
+        ({"layers": "a,b", "action_bounds": "-1,1"}, "--layers cannot apply"),
+        ({"network": 0, "action_bounds": "-1,1"}, "--network cannot apply"),
         ({"activation": "tahn"}, "Did you mean 'tanh'"),
         ({"activation": "relu:3"}, "take a number"),
         ({"head": "softmax"}, "--head is one of"),

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -32,6 +33,11 @@ POLICIES = {
     "float64 bounds": lambda: random_policy(head=BoxHead("tanh", [[0, -3], [-0.1, 1]], [[10, 1], [0.1, 2]], "float64")),
     "rescaled integers": lambda: random_policy(head=BoxHead("rescale", [-5, 0], [5, 9], "int32")),
 }
+GUARDED_ONLY = {
+    "tanh": lambda: random_policy(hidden=(4,), head=BoxHead("tanh", [-1], [1])),
+    "image": lambda: random_policy((Input((4, 4), image="float32"),), (4,), ChoiceHead((3,), dtype="uint8")),
+    "whole bytes": lambda: random_policy(hidden=(4,), head=BoxHead("rescale", [0], [255], "uint8")),
+}
 
 
 def runner(path):
@@ -54,6 +60,21 @@ def runner(path):
     return list(program.graph_signature.user_inputs), json.loads(extra["longrein.json"]), run
 
 
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """`exported(name, suffix)` gives a policy, its exported file and that file's `runner`. Each is exported once."""
+
+    @cache
+    def export(name, suffix):
+        pytest.importorskip("onnxruntime" if suffix == ".onnx" else "torch")
+        policy, folder = (POLICIES | GUARDED_ONLY)[name](), tmp_path_factory.mktemp("export")
+        save_policy(policy, Location(str(folder / "policy.safetensors")))
+        longrein.export(folder / "policy.safetensors", folder / f"out{suffix}")
+        return policy, folder / f"out{suffix}", runner(folder / f"out{suffix}")
+
+    return export
+
+
 @pytest.fixture
 def saved(tmp_path):
     save_policy(random_policy(env="HalfCheetah-v5", env_kwargs={"frame_skip": 5}), Location(str(tmp_path / "policy")))
@@ -62,16 +83,13 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
 @pytest.mark.parametrize("name", POLICIES)
-def test_an_export_acts_as_the_policy_does(name, suffix, tmp_path, observations):
-    pytest.importorskip("onnxruntime" if suffix == ".onnx" else "torch")
-    policy, rng = POLICIES[name](), np.random.default_rng(0)
-    save_policy(policy, Location(str(tmp_path / "policy.safetensors")))
-    longrein.export(tmp_path / "policy.safetensors", tmp_path / f"out{suffix}")
-    names, about, run = runner(tmp_path / f"out{suffix}")
+def test_an_export_acts_as_the_policy_does(name, suffix, exported, observations):
+    policy, file, (names, about, run) = exported(name, suffix)
+    rng = np.random.default_rng(0)
     assert about["version"] == version_of(policy)
     separator = "." if suffix == ".onnx" else "_"
     assert names == (["state", f"goal{separator}cell", "state_"] if policy.state_size else ["observation"])
-    assert b"longrein_policy/exporters" not in (tmp_path / f"out{suffix}").read_bytes()
+    assert b"longrein_policy/exporters" not in file.read_bytes()
 
     state, memory = None, [np.zeros((12, policy.state_size), np.float32)] * bool(policy.state_size)
     for _ in range(3):
@@ -92,22 +110,13 @@ def test_an_export_acts_as_the_policy_does(name, suffix, tmp_path, observations)
         np.testing.assert_allclose(memory[0], state, atol=1e-5)
 
 
-GUARDED = {
-    "tanh": (lambda: random_policy(hidden=(4,), head=BoxHead("tanh", [-1], [1])), np.nan),
-    "two memories": (two_memories, -(2**63)),
-    "history": (POLICIES["history"], np.nan),
-    "image": (lambda: random_policy((Input((4, 4), image="float32"),), (4,), ChoiceHead((3,), dtype="uint8")), 255),
-    "whole bytes": (lambda: random_policy(hidden=(4,), head=BoxHead("rescale", [0], [255], "uint8")), -(2**63)),
-}
+INVALID_ACTIONS = {"tanh": np.nan, "two memories": -(2**63), "history": np.nan, "image": 255, "whole bytes": -(2**63)}
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
-@pytest.mark.parametrize("name", GUARDED)
-def test_an_unusable_observation_gives_no_valid_action_and_spares_the_state_and_other_rows(name, suffix, tmp_path):
-    pytest.importorskip("onnxruntime" if suffix == ".onnx" else "torch")
-    policy, invalid, file = GUARDED[name][0](), GUARDED[name][1], tmp_path / f"out{suffix}"
-    file.write_bytes(*exporter_for(Location(str(file)))(policy).values())
-    run = runner(file)[2]
+@pytest.mark.parametrize("name", INVALID_ACTIONS)
+def test_an_unusable_observation_gives_no_valid_action_and_spares_the_state_and_other_rows(name, suffix, exported):
+    policy, _, (_, _, run) = exported(name, suffix)
     good = example(policy, 4, row=2)
     good[len(policy.inputs) :] = run(*good)[1:]
     expected = run(*good)
@@ -115,7 +124,7 @@ def test_an_unusable_observation_gives_no_valid_action_and_spares_the_state_and_
         given = [part.copy() for part in good]
         given[index].reshape(4, -1)[1:, -1] = [np.nan, np.inf, -np.inf] if array.dtype.kind == "f" else [2, -3, 99]
         action, *state = run(*given)
-        np.testing.assert_array_equal(action[1:], invalid)
+        np.testing.assert_array_equal(action[1:], INVALID_ACTIONS[name])
         np.testing.assert_array_equal(action[0], expected[0][0])
         if state:
             np.testing.assert_array_equal(state[0], [expected[1][0], *given[-1][1:]])

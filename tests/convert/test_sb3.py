@@ -51,6 +51,8 @@ def make(algo, observations=BOX, actions=BOUNDED, normalize=None, use_sde=False,
     is_camera = observations.shape and max(observations.shape) >= 36
     policy = "MultiInput" if isinstance(observations, spaces.Dict) else "Cnn" if is_camera else "Mlp"
     policy += "LstmPolicy" if algo is contrib.RecurrentPPO else "Policy"
+    if is_camera or isinstance(observations, spaces.Dict):  # The encoders' default widths only cost time.
+        policy_kwargs["features_extractor_kwargs"] = {"features_dim" if is_camera else "cnn_output_dim": 16}
     extra = {"buffer_size": 10} if algo in (sb3.SAC, sb3.TD3, sb3.DQN, contrib.TQC) else {"n_steps": 64}
     extra |= {"use_sde": True} if use_sde else {}
     model = algo(policy, env, policy_kwargs={"net_arch": [12, 7], **policy_kwargs}, seed=0, **extra)

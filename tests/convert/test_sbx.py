@@ -51,6 +51,7 @@ def test_the_policy_acts_as_predict_does(algo, tmp_path, load, observations, ass
     assert_plays(load(tmp_path)[0], rows, expected)
     if algo == "PPO":
         model.learn(0)  # It resets the environment, which leaves the sign of VecNormalize in the model.
+        (tmp_path / "lone").mkdir()
         model.save(tmp_path / "lone/model.zip")
         with pytest.raises(InputError, match=r"vecnormalize.pkl is missing.*--normalizer"):
             load(tmp_path / "lone")

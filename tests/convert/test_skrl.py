@@ -112,6 +112,7 @@ def test_the_critics_scaler_and_a_clipped_mean_in_version_2(tmp_path, load):
     config["models"]["policy"]["clip_mean_actions"] = True
     torch.save(modules, file)
     settings.write_text(yaml.safe_dump(config))
-    policy, told = load(file)
-    assert policy.normalizer is None
-    assert "Actions are not clipped" in told
+    with pytest.raises(InputError, match="the head clip needs the bounds"):
+        load(file)
+    policy, _ = load(file, action_bounds="-1,1")
+    assert (policy.normalizer, policy.head.squash) == (None, "clip")
