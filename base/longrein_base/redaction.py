@@ -1,8 +1,9 @@
 """Keep the secrets in settings out of everything that is shared or shown. See docs/policy-file.md for the rule."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 from urllib.parse import unquote
 
@@ -35,24 +36,16 @@ _NAMED_VALUE = re.compile(
 
 def redacted(value: Any, is_secret: bool = False) -> Any:
     """Copy settings or arguments, nested or with dotted names, with each secret replaced by `REDACTED`."""
-    if isinstance(value, Mapping):
-        return {name: redacted(part, is_secret or _is_secret_name(name)) for name, part in value.items()}
-    if isinstance(value, list | tuple):
-        parts = [redacted(part, is_secret or _follows_secret_name(value, index)) for index, part in enumerate(value)]
-        return parts if isinstance(value, list) else tuple(parts)
-    if is_secret and _can_be_secret(value):
-        return REDACTED
-    if isinstance(value, str):
-        for start, end in reversed(_secret_spans(value)):
-            value = value[:start] + REDACTED + value[end:]
-    return value
+    return _redact(value, is_secret, set())
 
 
 def redacted_text(text: str, settings: Mapping[str, Any]) -> str:
     """Replace the settings' secrets wherever a text repeats them, as an environment's error may."""
-    secrets = {secret for secret in _secrets_in(settings) if len(secret) >= _SHORTEST}
+    secrets: set[str] = set()
+    _redact(settings, False, secrets)
     for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, REDACTED)
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, REDACTED)
     return text
 
 
@@ -83,15 +76,32 @@ def redacted_names(arguments: Mapping[str, Any]) -> Iterator[str]:
             yield name
 
 
+def _redact(value: Any, is_secret: bool, found: set[str]) -> Any:
+    """Copy a value without its secrets, and add those to `found`."""
+    if isinstance(value, Mapping):
+        return {name: _redact(part, is_secret or _is_secret_name(name), found) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        pairs = pairwise([None, *value])
+        parts = [_redact(part, is_secret or _is_secret_flag(before), found) for before, part in pairs]
+        return parts if isinstance(value, list) else tuple(parts)
+    if is_secret and _can_be_secret(value):
+        found.add(str(value))
+        return REDACTED
+    if isinstance(value, str):
+        for start, end in reversed(_secret_spans(value)):
+            found.update([value[start:end], unquote(value[start:end])])
+            value = value[:start] + REDACTED + value[end:]
+    return value
+
+
 def _is_secret_name(name: object) -> bool:
     snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", str(name)).lower()
     return any(_SECRET_NAME.search(part) and not _ORDINARY_NAME.search(part) for part in snake_case.split("."))
 
 
-def _follows_secret_name(parts: Sequence[Any], index: int) -> bool:
-    """Tell whether a list's element is the value of a secret flag or header, as in ["--api-key", "VALUE"]."""
-    name = parts[index - 1] if index else None
-    return isinstance(name, str) and bool(_FLAG_OR_HEADER.fullmatch(name)) and _is_secret_name(name)
+def _is_secret_flag(word: object) -> bool:
+    """Tell whether a list's element is a flag or header whose value, which comes next, is a secret."""
+    return isinstance(word, str) and bool(_FLAG_OR_HEADER.fullmatch(word)) and _is_secret_name(word)
 
 
 def _can_be_secret(value: object) -> bool:
@@ -109,17 +119,3 @@ def _secret_spans(text: str) -> list[tuple[int, int]]:
         else:
             spans.append((start, end))
     return spans
-
-
-def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for name, part in value.items():
-            yield from _secrets_in(part, is_secret or _is_secret_name(name))
-    elif isinstance(value, list | tuple):
-        for index, part in enumerate(value):
-            yield from _secrets_in(part, is_secret or _follows_secret_name(value, index))
-    elif is_secret and _can_be_secret(value):
-        yield str(value)
-    elif isinstance(value, str):
-        for start, end in _secret_spans(value):
-            yield from (value[start:end], unquote(value[start:end]))

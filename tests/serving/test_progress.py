@@ -4,10 +4,13 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from starlette.responses import PlainTextResponse
 
 from commands import wait_for
 from longrein import LongreinError
 from longrein_serving import progress
+from longrein_serving.access import reserved_port
+from longrein_serving.launch import Server, _proxy_lacks_route
 from longrein_serving.progress import PATIENCE_SECONDS, Progress, reported_progress
 
 
@@ -44,3 +47,19 @@ def test_the_step_is_told_while_a_call_blocks(monkeypatch):
     with reported_progress(told.append) as starting:
         starting.waiting_for("the proxy")
         assert wait_for(lambda: told and told[-1].startswith("Waiting for the proxy"), 30)
+
+
+def test_the_start_waits_while_the_proxy_answers_without_the_route(serve, policies):
+    statuses = [503, 404]
+
+    def slow_proxy(app):
+        async def proxied(scope, receive, send):
+            is_early = statuses and scope["type"] == "http"
+            await (PlainTextResponse("no route", statuses.pop()) if is_early else app)(scope, receive, send)
+
+        return proxied
+
+    server = Server(*serve({"default": policies["plain"]}, slow_proxy).address, "longrein", "", None)
+    assert [_proxy_lacks_route(server) for _ in range(3)] == [True, True, False]
+    with reserved_port("127.0.0.1", 0) as closed_port:
+        assert not _proxy_lacks_route(Server("127.0.0.1", closed_port, "longrein", "", None))
