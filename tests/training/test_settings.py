@@ -50,18 +50,41 @@ def test_lists_are_read_with_or_without_brackets(text):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        ("# caf\xe9\n" + CLEAN).encode("cp1252"),
-        CLEAN.replace("Hopper-v5", "\u201cHopper-v5\u201d").encode("cp1252"),
-        CLEAN.replace("  ", "\t").replace(": ", ":\t"),
-        CLEAN.replace("  epochs: 7", "  epochs: 7\n\tclip: 0.2"),
-        CLEAN.replace(" ", "\u00a0"),
-        CLEAN.replace("Hopper-v5", "\u201cHopper-v5\u201d").replace("3e-4", "'3e-4'").replace("1e6", "'1e6'"),
+        CLEAN.replace("\n", "\r"),
+        "# \u201cCaf\xe9\u201d\t\u2013\u00a01\n" + CLEAN,
+        CLEAN.replace("3e-4", "'3e-4'").replace("1e6", "'1e6'"),
         "---\n" + CLEAN.replace("ppo:\n  epochs", "ppo.epochs") + "sac:\n...\n",
         json.dumps({"env": "Hopper-v5", "lr": 3e-4, "steps": 1e6, "ppo": {"epochs": 7}, "network.hidden": [48, 24]}),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
     assert from_file(tmp_path, data) == from_file(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (("# caf\xe9\n" + CLEAN).encode("cp1252"), "Save it as UTF-8"),
+        (CLEAN.encode("utf-16-le"), "Save it as UTF-8"),
+        (CLEAN.encode("utf-32"), "Save it as UTF-8"),
+        (CLEAN + "\x1a", "the control character U+001A at position 80. Delete it"),
+        (CLEAN.replace("  ", "\t"), "line 5: YAML allows no tab here. Replace each tab with spaces"),
+        (CLEAN.replace("lr: ", "lr:\t"), "line 2: YAML allows no tab here"),
+        (CLEAN + "env_kwargs.name: \u201cleft\u201d", 'left double quotation mark (U+201C). Type " in its place'),
+        (CLEAN + "env_kwargs.g: \u22129.8", "line 8: '\u22129.8' holds the minus sign (U+2212). Type - in its place"),
+        (CLEAN + "env_kwargs.g: [1e\u20134]", "holds the en dash (U+2013). Type - in its place"),
+        (CLEAN + "env_kwargs:\n  \u00a0g: 1", "line 9: '\\xa0g' holds the no-break space (U+00A0). Type a space"),
+        (CLEAN + "env_kwargs.g: 1\u200b", "zero width space (U+200B). Delete it"),
+        (
+            CLEAN.replace("48, 24", "1,024, 24"),
+            "line 7: commas separate the items of a list; for thousands, write 1024",
+        ),
+    ],
+    ids=range(12),
+)
+def test_a_file_that_could_be_misread_is_refused_with_the_cause_and_the_fix(tmp_path, data, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        from_file(tmp_path, data)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +96,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
         ("steps", "2B", 2 * 10**9),
         ("steps", "1,000,000", 10**6),
         ("steps", "100,000", 10**5),
-        ("steps", "1.000.000", 10**6),
+        ("env_kwargs.name", "'Ann\u2019s \u22121'", "Ann\u2019s \u22121"),
         ("steps", "'1000.0'", 1000),
         ("steps", "1 000 000", 10**6),
         ("gamma", "1.000", 1.0),
@@ -82,6 +105,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
         ("seeds", "0-4", [0, 1, 2, 3, 4]),
         ("seeds", "1,100-102", [1, 100, 101, 102]),
         ("network.hidden", "64,128", [64, 128]),
+        ("env_kwargs.gains", "[0.1,0.005,1,0,100]", [0.1, 0.005, 1, 0, 100]),
         ("checkpoint.every", "1M", 10**6),
         ("checkpoint.every", "1m", "1m"),
     ],
@@ -139,6 +163,8 @@ def test_defaults_then_preset_then_the_user():
         ),
         ('network.hidden="256\\x20256"', "commas separate the items"),
         ("steps=1.500", "write 1_500"),
+        ("steps=1.000.000", "for thousands, write 1_000_000."),
+        ("seeds=0\u20134", "holds the en dash (U+2013). Type - in its place"),
         ("steps=1,00", "expected a whole number, such as 64, 500k, 1M or 1e6"),
         ("steps=1.2345k", "'steps' cannot be '1.2345k'"),
         ("lr=0,001", "as in 0.001"),

@@ -30,7 +30,7 @@ class DamagedCheckpointError(InputError):
 
 
 def source_file(key: str) -> str:
-    """The name of the copy, in a run or a checkpoint, of the policy that this setting names."""
+    """Name the file in which a run or a checkpoint keeps its copy of the policy that this setting names."""
     return f"{key.rpartition('.')[2].removesuffix('_from')}.safetensors"
 
 
@@ -43,6 +43,7 @@ def _canonical(manifest: Mapping[str, Any]) -> bytes:
 
 
 def _sealed(manifest: Mapping[str, Any]) -> bytes:
+    """Encode a manifest with its own checksum."""
     return json.dumps({**manifest, "sha256": _checksum(_canonical(manifest))}, indent=1).encode()
 
 
@@ -72,8 +73,13 @@ def _stored_files(manifest: Manifest | None) -> dict[str, Any]:
     return {entry.get("file", name): entry for name, entry in manifest["files"].items()} if manifest else {}
 
 
+def _has_size(file: Location, entry: Mapping[str, Any]) -> bool:
+    return file.is_file() and file.stat()[0] == entry["bytes"]
+
+
 def _holds(file: Location, entry: Mapping[str, Any]) -> bool:
-    return file.is_file() and file.stat()[0] == entry["bytes"] and _checksum(file.read_bytes()) == entry["sha256"]
+    """Tell whether a file has the content that a manifest's entry describes."""
+    return _has_size(file, entry) and _checksum(file.read_bytes()) == entry["sha256"]
 
 
 def _current_manifest(folder: Location) -> Manifest | None:
@@ -120,7 +126,7 @@ class Snapshot:
     sources: Mapping[str, Policy] = field(default_factory=dict)  # The policies that settings name, by key.
 
     def write(self, folder: Path) -> None:
-        """Into an empty folder that nothing reads yet."""
+        """Write the checkpoint into an empty folder that nothing reads yet."""
         entries = {}
         for name, data, arrays in self._files(taken=()):
             (folder / name).write_bytes(data)
@@ -165,6 +171,7 @@ class Snapshot:
         return {"format_version": FORMAT_VERSION, **self.details, "files": entries}
 
     def _groups(self) -> list[list[str]]:
+        """Share the arrays' names out among files of about `_FILE_BYTES`."""
         groups: list[list[str]] = [[]]
         size = 0
         for name, array in self.arrays.items():
@@ -187,7 +194,7 @@ class Checkpoint:
 
     @staticmethod
     def open(location: Location) -> "Checkpoint":
-        """Reads and checks the manifest only."""
+        """Open a checkpoint, and read and check only its manifest."""
         if not (manifest := _current_manifest(location)):
             raise DamagedCheckpointError(f"The checkpoint {location} is damaged: {MANIFEST} is missing or changed.")
         return Checkpoint(location, manifest)
@@ -202,7 +209,7 @@ class Checkpoint:
 
     @property
     def settings(self) -> Flat | None:
-        """Version 1 holds none. Its run does."""
+        """Give the upgraded settings, or None in format 1, where only the run holds them."""
         stored = self.manifest.get("settings")
         return upgrade_settings(stored, self.version) if stored else None
 
@@ -219,36 +226,42 @@ class Checkpoint:
     def check(self, *, quick: bool = False) -> None:
         """Refuse a torn or changed checkpoint. A quick check takes large files by size: it is only for listings."""
         for name, entry in self.manifest["files"].items():
-            self.read(name, size_only=quick and entry["bytes"] > _QUICK_BYTES)
+            is_taken_by_size = quick and entry["bytes"] > _QUICK_BYTES
+            if not (is_taken_by_size and _has_size(self._file(name), entry)):
+                self.read(name)
 
-    def read(self, name: str, *, size_only: bool = False) -> bytes:
+    def read(self, name: str) -> bytes:
+        """Read one of the checkpoint's files, and refuse it if it is not as the manifest says."""
         entry = self.manifest["files"][name]
-        file = self.location / Path(entry.get("file", name)).name
         try:
-            data = b"" if size_only else file.read_bytes()
-            if (file.stat()[0] if size_only else len(data)) != entry["bytes"]:
-                problem = "is cut short"
-            elif size_only or _checksum(data) == entry["sha256"]:
-                return data
-            else:
-                problem = "does not match its checksum"
+            data = self._file(name).read_bytes()
         except MissingFileError:
-            problem = "is missing"
-        raise DamagedCheckpointError(f"The checkpoint {self.location} is damaged: {name} {problem}.")
+            raise self._damaged(f"{name} is missing") from None
+        if len(data) != entry["bytes"]:
+            raise self._damaged(f"{name} is cut short")
+        if _checksum(data) != entry["sha256"]:
+            raise self._damaged(f"{name} does not match its checksum")
+        return data
 
     def source(self, key: str) -> Policy:
-        """The policy that this setting named."""
+        """Read the copy of the policy that this setting named."""
         if (name := source_file(key)) not in self.manifest["files"]:
-            raise DamagedCheckpointError(f"The checkpoint {self.location} is damaged: it lists no {name}.")
+            raise self._damaged(f"it lists no {name}")
         return from_bytes(self.read(name), str(self.location / name))
 
     def arrays(self) -> Mapping[str, Array]:
-        """By the names that they have now, whichever version saved them."""
+        """Give the arrays by the names that they have now, whichever version saved them."""
         return upgrade_arrays(_Arrays(self), self.version)
+
+    def _file(self, name: str) -> Location:
+        return self.location / Path(self.manifest["files"][name].get("file", name)).name
+
+    def _damaged(self, problem: str) -> DamagedCheckpointError:
+        return DamagedCheckpointError(f"The checkpoint {self.location} is damaged: {problem}.")
 
 
 class _Arrays(Mapping[str, Array]):
-    """Holds one file at a time."""
+    """A checkpoint's arrays, read as they are asked for, with one file in memory at a time."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint

@@ -1,4 +1,4 @@
-"""Everything that training changes for the whole process. Each change has one function here, and no other owner."""
+"""What training changes for the whole process, with one function for each change."""
 
 import ctypes
 import gc
@@ -25,7 +25,7 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def usable_cpus() -> int:
-    """A container's quota can be far below the cores that it may run on."""
+    """Count the cores that this process can use. A container's quota can be far below those that it may run on."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # There is no such file, or its quota is "max".
         quota, period = map(int, _CPU_QUOTA.read_text().split())
@@ -38,7 +38,7 @@ def hide_gpus() -> None:
 
 
 def keep_jax_on_cpu() -> None:
-    """Unlike `hide_gpus`, this leaves the GPUs visible to a Ray that the process starts."""
+    """Keep JAX off the GPUs, but leave them visible to a Ray that this process starts."""
     os.environ["JAX_PLATFORMS"] = NO_GPU["JAX_PLATFORMS"]
 
 
@@ -53,7 +53,7 @@ def share_gpu() -> None:
 
 
 def jax_has_gpu() -> bool:
-    """This starts JAX, which then keeps the size of its thread pool."""
+    """Tell whether JAX has a GPU. This starts JAX, which then keeps the size of its thread pool."""
     share_gpu()
     import jax
 
@@ -61,7 +61,7 @@ def jax_has_gpu() -> bool:
 
 
 def fix_xla_threads(threads: int) -> None:
-    """XLA splits sums by the size of its thread pool, so a fixed size makes them the same on any number of cores."""
+    """Fix the size of XLA's thread pool. XLA splits sums by it, so they are then the same on any number of cores."""
     os.environ["PJRT_NPROC"] = str(threads)
 
 
@@ -84,14 +84,14 @@ def prepare_jax(threads: int) -> None:
 
 
 def release_compiled_code() -> None:
-    """For a process that goes on to other trials: JAX's caches hold on to the last one."""
+    """Clear JAX's caches, which would hold on to a trial while the process goes on to others."""
     if jax := sys.modules.get("jax"):
         jax.clear_caches()
 
 
 @contextmanager
 def paused_gc() -> Iterator[None]:
-    """Imports and tracing make many objects that stay, and each collection would walk them all again."""
+    """Pause garbage collection. Imports and tracing make many lasting objects, which each collection would walk."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -103,7 +103,7 @@ def paused_gc() -> Iterator[None]:
 
 @cache
 def import_and_freeze(module: str) -> None:
-    """For a trial's own process. Modules live as long as it does, so the garbage collector need never walk them."""
+    """Import a module in a trial's own process, and keep the garbage collector from walking all that exists by then."""
     with paused_gc():
         import_module(module)
         gc.freeze()
@@ -115,7 +115,7 @@ def import_from_working_folder() -> None:
 
 
 def seed_global_generators(seed: int) -> None:
-    """For code that draws from `random` or `np.random`, as RLlib and many home-made environments do."""
+    """Seed `random` and `np.random`, from which libraries and many home-made environments draw."""
     import numpy as np
 
     random.seed(seed)
@@ -124,7 +124,7 @@ def seed_global_generators(seed: int) -> None:
 
 @contextmanager
 def global_generators_kept() -> Iterator[None]:
-    """Whatever the block draws or seeds, `random` and `np.random` then go on as before it."""
+    """Put `random` and `np.random` back as they were, whatever the block draws or seeds."""
     import numpy as np
 
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -136,27 +136,14 @@ def global_generators_kept() -> Iterator[None]:
 
 
 def global_generators_state() -> bytes:
-    """It changes with any draw from `random` or `np.random`."""
+    """Give bytes that change with any draw from `random` or `np.random`."""
     import numpy as np
 
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-def seed_torch(seed: int) -> None:
-    """RLlib's modules draw from torch's global generator."""
-    import torch
-
-    torch.manual_seed(seed)
-
-
-def set_torch_threads(count: int) -> None:
-    import torch
-
-    torch.set_num_threads(count)
-
-
 def stop_mujoco_timers() -> None:
-    """The bindings make MuJoCo read the clock around each stage of a step, for `MjData.timer` alone."""
+    """Stop MuJoCo from reading the clock around each stage of a step, which only `MjData.timer` needs."""
     import mujoco
 
     # `mujoco.set_mjcb_time(None)` would put their own clock back, so the C library's callback is cleared directly.
@@ -172,7 +159,7 @@ class _MujocoWarnings:
     def __call__(self, text: str) -> None:
         if "simulation is unstable" in text:
             self._on_unstable(text)
-        elif "settotalmass" in text:  # About HalfCheetah's model, which the user cannot mend.
+        elif "settotalmass" in text:  # About HalfCheetah's model, which the user cannot fix.
             return
         elif self._earlier:
             self._earlier(text)
@@ -181,7 +168,10 @@ class _MujocoWarnings:
 
 
 def route_mujoco_warnings(on_unstable: Callable[[str], None]) -> None:
-    """MuJoCo would write them to a file in the working folder. Others go to an earlier handler, or else to stderr."""
+    """Send MuJoCo's warnings of instability to `on_unstable`, and the others to an earlier handler or to stderr.
+
+    MuJoCo would write them to a file in the working folder.
+    """
     import mujoco
 
     if not isinstance(earlier := mujoco.get_mju_user_warning(), _MujocoWarnings):
@@ -189,7 +179,7 @@ def route_mujoco_warnings(on_unstable: Callable[[str], None]) -> None:
 
 
 def quiet_warp() -> None:
-    """It would print a line for each kernel that it loads."""
+    """Keep Warp from printing a line for each kernel that it loads."""
     import warp
 
     warp.config.log_level = warp.LOG_WARNING

@@ -22,5 +22,5 @@ def stream(seed: int, purpose: Stream, *counters: int) -> np.random.Generator:
 
 
 def seed_global_generators(seed: int, *counters: int) -> None:
-    """For environments that draw from `random` or `np.random`."""
+    """Seed `random` and `np.random`, for the environments that draw from them."""
     process.seed_global_generators(int(stream(seed, Stream.GLOBAL_GENERATORS, *counters).integers(2**32)))

@@ -22,6 +22,7 @@ def read_policies(files: Mapping[str, Location]) -> dict[str, Policy]:
 
 
 def checkpoint_at(location: Location) -> Checkpoint:
+    """Open the checkpoint at a location, or the newest one of the trial or run that is there."""
     if Checkpoint.is_at(location):
         return Checkpoint.open(location)
     found = find_checkpoint(location) if location.is_dir() else None
@@ -34,7 +35,7 @@ def checkpoint_at(location: Location) -> Checkpoint:
 
 
 def stored_settings(checkpoint: Checkpoint, given: Flat) -> tuple[Settings, dict[str, Policy], bool]:
-    """Also gives the policies that they name, and whether the checkpoint lies in a run."""
+    """Give a checkpoint's settings, the policies that they name, and whether it lies in a run."""
     owner = owner_of(checkpoint)
     if checkpoint.settings:
         settings = validate(checkpoint.settings)
@@ -60,7 +61,7 @@ def settings_for(checkpoint: Checkpoint, settings: Settings) -> Settings:
 
 
 def check_importable(name: str, argument: str, is_in_run: bool) -> None:
-    """A checkpoint from elsewhere must not choose which code runs."""
+    """Refuse a name that the user must give again, since a checkpoint from elsewhere must not choose what code runs."""
     if name.startswith(CALLABLE):
         raise InputError(f"The checkpoint was trained on {name.partition(':')[2]}. Give that again with {argument}.")
     if not is_in_run and not is_imported(name):

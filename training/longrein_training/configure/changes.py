@@ -11,7 +11,7 @@ from longrein_training.settings.schema import Settings
 
 
 def differences(stored: Settings, asked: Settings) -> dict[str, str]:
-    """A line for each setting that differs."""
+    """Describe each setting that differs in one line, by key."""
 
     def shown(flat: Flat, key: str) -> str:
         return json.dumps(flat[key]) if key in flat else "unset"
@@ -23,6 +23,7 @@ def differences(stored: Settings, asked: Settings) -> dict[str, str]:
 
 
 def check_changeable(stored: Settings, asked: Settings) -> None:
+    """Refuse changes to settings that shape the saved state, or that nothing would read."""
     lines = differences(stored, asked)
     if fixed := [line for key, line in lines.items() if is_fixed(key)]:
         reason = "A resume cannot change what shapes the saved state. Start a new run, with init_from if you like."

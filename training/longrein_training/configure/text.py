@@ -1,11 +1,13 @@
 """Settings as people type them: YAML files and KEY=VALUE."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
 import yaml
+from yaml.reader import ReaderError
 
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
@@ -17,17 +19,42 @@ MAX_VALUES = 20_000  # Counted with aliases written out.
 
 _TAG = "tag:yaml.org,2002:"
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d{1,3})?$|[-+]?\.?(inf|Inf|INF)$")
-_TYPOGRAPHY = str.maketrans("\u00a0\u2212\u2018\u2019\u201c\u201d", " -''\"\"", "\u200b\ufeff")
+# Word processors and web pages put these in place of YAML's own signs. Unquoted, they would silently become text.
+_LOOK_ALIKES = {
+    r"[\u2018\u2019\u201a]": "Type ' in its place",
+    r"[\u201c\u201d\u201e]": 'Type " in its place',
+    r"\u2212|^[\u2010-\u2015]|[\u2010-\u2015](?= ?[\d.])": "Type - in its place",
+    r"[\u00a0\u2009\u202f]": "Type a space in its place",
+    r"[\u200b\ufeff]": "Delete it",
+}
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads 3e-4 as text, 010 as 8, 1:30 as 90 and 2024-01-02 as a date, and allows a key twice."""
+    """Reads YAML within limits of size, and without the surprises of YAML 1.1.
+
+    That reads 3e-4 as text, 010 as 8, 1:30 as 90 and 2024-01-02 as a date, and allows a key twice.
+    """
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, form) for tag, form in resolvers if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
     depth = 0
+
+    def scan_plain(self) -> Any:
+        """Refuse an unquoted value that would be read as something else than its author meant."""
+        token = super().scan_plain()
+        for pattern, fix in _LOOK_ALIKES.items():
+            if found := re.search(pattern, token.value):
+                character = f"the {unicodedata.name(found[0]).lower()} (U+{ord(found[0]):04X})"
+                problem = f"{token.value[:60]!r} holds {character}. {fix}, or quote the text if it is meant"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
+        end = token.end_mark.pointer
+        grouped = COMMA_OR_THOUSANDS.search(token.end_mark.buffer, max(end - len(" 100,000"), 0), end)
+        if self.flow_level and grouped and grouped.end() == end:
+            problem = f"commas separate the items of a list; for thousands, write {grouped[0].replace(',', '')}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
+        return token
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
@@ -46,6 +73,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_document(self, node: Any) -> Any:
+        """Count the values first, since a few aliases can stand for billions."""
         waiting = [node]
         for _ in range(MAX_VALUES):
             if not waiting:
@@ -61,7 +89,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _number(loader: _Loader, node: Any) -> int | float:
-    """1e6 is a whole number; 1.0 and 3e-4 are not."""
+    """Read a number as an int if it is written as a whole one. 1e6 is; 1.0 and 3e-4 are not."""
     if POINT_OR_THOUSANDS.fullmatch(node.value):
         return AmbiguousFloat(node.value)
     value = Decimal(re.sub(r"\.(?=[iI])", "", node.value))
@@ -74,33 +102,41 @@ _Loader.add_implicit_resolver(f"{_TAG}null", re.compile("None$"), ["N"])  # As P
 _Loader.add_constructor("!number", _number)
 
 
-def parse_yaml(text: str, where: str) -> Any:
-    """The one parser for values that users type. `where` names the text in an error."""
+def parse_yaml(text: str | bytes, where: str) -> Any:
+    """Parse a value or a file that a user has typed. `where` names it in an error."""
     try:
-        return yaml.load(text.translate(_TYPOGRAPHY), _Loader)
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-        raise InputError(f"Cannot read {where}{line}: {error.problem}.") from None
+        raise InputError(f"Cannot read {where}{_describe(error)}.") from None
+    except ReaderError as error:
+        is_misdecoded = error.encoding != "unicode" or error.character == 0
+        if is_misdecoded:
+            raise InputError(f"Cannot read {where}: it is not UTF-8, or UTF-16 with a BOM. Save it as UTF-8.") from None
+        problem = f"it holds the control character U+{error.character:04X} at position {error.position}"
+        raise InputError(f"Cannot read {where}: {problem}. Delete it.") from None
     except (yaml.YAMLError, ValueError, ArithmeticError, LookupError, AttributeError) as error:
         raise InputError(f"Cannot read {where}: {error}.") from None
 
 
-def read_experiment(location: Location) -> dict[str, Any]:
-    from bs4 import UnicodeDammit
+def _describe(error: yaml.MarkedYAMLError) -> str:
+    """Give the line of an error, if the text has several, and its cause."""
+    mark = error.problem_mark
+    if not (mark and mark.buffer):
+        return f": {error.problem}"
+    line = f", line {mark.line + 1}" if len(mark.buffer.splitlines()) > 1 else ""
+    is_tab = mark.buffer[mark.pointer] == "\t"
+    return f"{line}: {'YAML allows no tab here. Replace each tab with spaces' if is_tab else error.problem}"
 
-    # Windows editors save UTF-16 with a byte order mark, or their own code page.
-    text = UnicodeDammit(location.read_bytes(limit=MAX_BYTES), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
-    # YAML forbids tabs as white space, and editors insert them all the same. One tab is one level.
-    level = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=2)
-    gaps = re.compile(r"^\s+|(?<=:)\t+|\t+(?=#|$)")
-    lines = (gaps.sub(lambda gap: gap[0].replace("\t", " " * level), line) for line in text.splitlines())
-    experiment = parse_yaml("\n".join(lines) + "\n", str(location))
+
+def read_experiment(location: Location) -> dict[str, Any]:
+    experiment = parse_yaml(location.read_bytes(limit=MAX_BYTES), str(location))
     if not isinstance(experiment, dict):
         raise InputError(f"{location} must hold settings as `key: value` lines, such as `env: Hopper-v5`.")
     return experiment
 
 
 def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read the command line's KEY=VALUE words."""
     found: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -113,6 +149,7 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def _read_value(key: str, text: str, where: str) -> Any:
+    """Read a value as YAML, but take (a, b) as a list, and a,b too where the setting may hold one."""
     if key in ("env", *SOURCES) and text not in ("null", "None"):  # A path is never YAML.
         return text
     if re.fullmatch(r"\(.*\)", text):

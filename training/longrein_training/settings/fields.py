@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 MAX_SEEDS = 10_000
-POINT_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 100.000 is a hundred in English, and 100,000 in German.
+POINT_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")  # 100.000 may be a hundred, or a hundred thousand.
 COMMA_OR_THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2},0\d\d(?![\d.])")  # In a list, 1,024 would be 1 and 24.
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,. ])\d{3}(\1\d{3}){0,5}")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([, ])\d{3}(\1\d{3}){0,5}")
 _SUFFIXED = re.compile(r"(\d{1,18}(?:\.\d{1,18})?) ?([kmbg])", re.IGNORECASE)
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
-_RANGE = re.compile(r"(\d{1,15}) ?[-\N{EN DASH}] ?(\d{1,15})")
+_RANGE = re.compile(r"(\d{1,15}) ?- ?(\d{1,15})")
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
 
@@ -26,11 +26,11 @@ def _number(value: Any) -> Any:
 
 
 def _whole_number(value: Any) -> Any:
-    """Also reads 1e6, 1.5M, 500k and 1,000,000."""
+    """Read a whole number, which may be written as 1e6, 1.5M, 500k or 1,000,000."""
     if not isinstance(value, str):
         return _number(value)
     if POINT_OR_THOUSANDS.fullmatch(value):
-        other = f", or else {value.removesuffix('.000')}" if value.endswith(".000") else ""
+        other = f", or else {value.removesuffix('.000')}" if re.fullmatch(r"\d+\.000", value) else ""
         raise ValueError(f"the point is ambiguous; for thousands, write {value.replace('.', '_')}{other}")
     if grouped := _THOUSANDS.fullmatch(value):
         return int(value.replace(grouped[1], ""))
@@ -56,7 +56,7 @@ def _number_list(value: Any) -> Any:
 
 
 def _seed_list(value: Any) -> Any:
-    """0-4 is five seeds."""
+    """Read a list of seeds, in which 0-4 stands for five."""
     seeds: list[Any] = []
     for item in _number_list(value) or ():
         if isinstance(item, str) and (ends := _RANGE.fullmatch(item)):
@@ -64,7 +64,7 @@ def _seed_list(value: Any) -> Any:
             if not first <= last < first + MAX_SEEDS - len(seeds):
                 raise ValueError(f"a range has the lower end first, and there may be {MAX_SEEDS:,} seeds")
             seeds += range(first, last + 1)
-        elif isinstance(item, str) and not item.isdecimal() and re.search(r"\.\.|:|\bto\b|range", item):
+        elif isinstance(item, str) and re.search(r"\.\.|:|\bto\b|range|[^ -~]", item):
             raise ValueError("expected seeds such as 0,1,2, or a range such as 0-4")
         else:
             seeds.append(item)
@@ -92,6 +92,7 @@ def _word(value: Any) -> Any:
 
 
 def _interval(value: Any) -> int | str:
+    """Keep a duration as its text, and read anything else as a number of steps."""
     if isinstance(value, str) and seconds(value):
         return value
     with suppress(ValueError):
@@ -108,7 +109,7 @@ def _duration(value: Any) -> str:
 
 
 def seconds(duration: str) -> float:
-    """0 for text that is no duration."""
+    """Convert a duration such as 5m to seconds. Give 0 for text that is no duration."""
     match = re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h)", duration)
     return float(match[1]) * _SECONDS[match[2]] if match else 0
 
@@ -136,7 +137,7 @@ Source = Annotated[str | None, SOURCE]
 
 
 def setting(default: Any, help: str, fixed: bool = False) -> Any:
-    """A fixed setting shapes the saved state, so a resume cannot change it."""
+    """Declare a setting. A fixed one shapes the saved state, so a resume cannot change it."""
     return Field(default, description=help, json_schema_extra={"fixed": fixed})
 
 

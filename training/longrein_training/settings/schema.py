@@ -35,6 +35,7 @@ def _whole_above_one(value: float) -> float:
 
 
 def _laid_over(below: Any, above: Any) -> Any:
+    """Merge nested dicts, with the entries of `above` winning."""
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
     return below | {name: _laid_over(below.get(name), value) for name, value in above.items()}
@@ -47,26 +48,26 @@ class AlgorithmSettings(Section):
 
     @property
     def buffer_size(self) -> int:
-        """Transitions that are kept between iterations, by the section's setting `buffer`."""
+        """Count the transitions that are kept between iterations, by the section's setting `buffer`."""
         return 0
 
     @property
     def batch_size(self) -> int:
-        """Samples in a gradient step, for the check of memory."""
+        """Count the samples in a gradient step, for the check of memory."""
         return 0
 
     @property
     def n_step_lag(self) -> int:
-        """Steps that a transition waits for before it enters that buffer."""
+        """Count the steps that a transition waits for before it enters that buffer."""
         return 0
 
     @property
     def kl_target(self) -> float | None:
-        """What the metric `kl` should stay near, by the section's setting `target_kl`."""
+        """Give the value that the metric `kl` should stay near, by the section's setting `target_kl`."""
         return None
 
     def takes_one_step(self, samples: int) -> bool:
-        """Whether an iteration with this many samples has a single gradient step."""
+        """Tell whether an iteration with this many samples has a single gradient step."""
         return False
 
 
@@ -163,7 +164,7 @@ class LegacySettings(Section):
 
 
 class Settings(Section):
-    """keys.py adds a section for each algorithm in the registry."""
+    """The settings of a run or a trial. configure/keys.py adds a section for each algorithm in the registry."""
 
     env: str = setting(
         ..., "A Gymnasium id, MODULE:Id-v0, MODULE:NAME for a function or class, or playground:NAME.", fixed=True
@@ -175,7 +176,7 @@ class Settings(Section):
     physics: Annotated[Literal["auto", "warp", "jax", "native"], Word] = setting(
         "auto", "What simulates an MJX environment: warp, jax or native. auto takes the fastest for the hardware."
     )
-    algo: str  # keys.py gives it the registry's names.
+    algo: str  # configure/keys.py gives it the registry's names.
     engine: Annotated[Literal["jax", "rllib"], Word] = setting(
         "jax", "jax trains on one node; rllib spreads a trial over many.", fixed=True
     )
@@ -207,12 +208,12 @@ class Settings(Section):
     legacy: LegacySettings = LegacySettings()
 
     def section(self, kind: type[SectionType]) -> SectionType:
-        """An algorithm's own settings, as in `settings.section(PPOSettings)`."""
+        """Give an algorithm's own settings, as in `settings.section(PPOSettings)`."""
         return next(value for value in vars(self).values() if type(value) is kind)
 
     @property
     def algorithm(self) -> AlgorithmSettings:
-        """The section of `algo`."""
+        """Give the section of the algorithm that `algo` names."""
         return getattr(self, self.algo)
 
     @property
@@ -222,7 +223,7 @@ class Settings(Section):
 
     @property
     def evaluation_changes(self) -> dict[str, Any]:
-        """`evaluate.env_kwargs`, where a nested argument keeps the entries that only `env_kwargs` gives."""
+        """Give `evaluate.env_kwargs`, where a nested argument keeps the entries that only `env_kwargs` gives."""
         return {name: _laid_over(self.env_kwargs.get(name), value) for name, value in self.evaluate.env_kwargs.items()}
 
     @property

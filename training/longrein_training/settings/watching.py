@@ -18,7 +18,9 @@ def _names(value: Any) -> Any:
 
 
 def _column(value: str) -> str:
-    sign, name = "-" * value.strip().startswith("-"), value.strip().removeprefix("-").strip()
+    """Strip the spaces around a column's name, and keep a leading minus sign."""
+    sign = "-" if value.strip().startswith("-") else ""
+    name = value.strip().removeprefix("-").strip()
     if not name:
         raise ValueError("expected the name of a column, such as eval/return_mean")
     return sign + name
@@ -34,8 +36,9 @@ Trackers = Annotated[
 
 class EvaluateSettings(Section):
     every: Annotated[Interval | None, BeforeValidator(lambda value: None if _is_off(value) else value)] = setting(
-        None, "Play the deterministic policy this often, and at the end: a number of steps, or a duration such as 5m."
+        None,
+        "Evaluate the deterministic policy this often, and at the end: a number of steps, or a duration such as 5m.",
     )
     episodes: Size = setting(10, "Episodes of each evaluation, always with the seeds 0, 1, ...")
-    videos: Whole = setting(1, "How many of them are filmed.")
+    videos: Whole = setting(1, "How many of them are rendered to videos.")
     env_kwargs: dict[str, Any] = setting({}, "Arguments for the environment in evaluations, laid over `env_kwargs`.")

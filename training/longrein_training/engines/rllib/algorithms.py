@@ -30,10 +30,10 @@ class RllibAlgorithm(Protocol):
     def __init__(self, trial: TrialSpec) -> None: ...
 
     def configure(self, activation: str, learners: int) -> tuple[Any, Options, Options]:
-        """RLlib's config class, and the values for it and for its model config that are this algorithm's own."""
+        """Give RLlib's config, and this algorithm's own values for it and for its model config."""
 
     def start(self, learners: Any) -> None:
-        """Once, on the new learner group."""
+        """Prepare a learner group that has just been made."""
 
     def update(
         self, learners: Any, fragments: list[Fragment], normalize: Normalizer, steps: range, rng: np.random.Generator
@@ -42,8 +42,6 @@ class RllibAlgorithm(Protocol):
 
     def start_stage(self) -> None:
         """Forget whatever holds rewards or transitions, since the task has changed."""
-
-    def actor_encoder(self, module: Any) -> Any: ...
 
 
 class PPOState(NamedTuple):
@@ -84,9 +82,9 @@ class PPO:
         if not any(one.verdict.is_record.any() for one in fragments):  # See RewardScaler.scale.
             self.state = PPOState(return_rms)
         for episode, _, _ in fragments:
-            episode.observations.data = normalize(episode.observations.data)
+            episode.set_observations(new_data=normalize(episode.get_observations()))
             if self._settings.normalize_rewards:
-                episode.rewards.data = scale_rewards(episode.rewards.data, return_rms)
+                episode.set_rewards(new_data=scale_rewards(episode.get_rewards(), return_rms))
         results = learners.update(
             episodes=[fragment.episode for fragment in fragments],
             timesteps={"num_env_steps_sampled_lifetime": steps.stop},
@@ -103,9 +101,6 @@ class PPO:
             explained_variance="vf_explained_var",
             kl_coefficient="curr_kl_coeff",
         )
-
-    def actor_encoder(self, module: Any) -> Any:
-        return module.encoder.actor_encoder
 
     def _returns(self, fragment: Fragment) -> Array:
         """Give the discounted return at each step, as [time, 1]. The next fragment goes on without records."""
@@ -167,9 +162,6 @@ class SAC:
         )
         return metrics | {"entropy": -metrics["entropy"]}
 
-    def actor_encoder(self, module: Any) -> Any:
-        return module.pi_encoder
-
     def _transitions(self, episode: Any) -> Transitions[Array]:
         """Give a fragment's steps as [time, 1, ...]."""
         if not episode:
@@ -184,6 +176,6 @@ ALGORITHMS: dict[str, type[RllibAlgorithm]] = {"ppo": PPO, "sac": SAC}
 
 
 def _metrics(results: Mapping[str, Any], **keys: str) -> dict[str, float]:
-    """`keys` gives RLlib's name for each of ours."""
+    """Take our metrics from an update's results. `keys` gives RLlib's name for each of ours."""
     found = results.get(DEFAULT_MODULE_ID, {})
     return {name: float(np.ravel(found[key].peek())[-1]) if key in found else math.nan for name, key in keys.items()}

@@ -22,6 +22,7 @@ def can_use_gpus() -> bool:
 
 
 def make_config(trial: TrialSpec, algorithm: RllibAlgorithm, maker: EnvMaker | None = None) -> Any:
+    """Build and validate RLlib's config for a trial. The options in `rllib` go on top of ours."""
     settings = trial.settings
     options = passed_options(settings)
     activation = _ACTIVATIONS.get(settings.network.activation, settings.network.activation)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import ray
 from ray.rllib.core import DEFAULT_MODULE_ID
-from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from longrein_base.arrays import Array
 from longrein_base.errors import LongreinError
@@ -18,6 +17,7 @@ from longrein_training.engines.rllib.config import can_use_gpus, make_config
 from longrein_training.engines.rllib.export import module_policy
 from longrein_training.engines.rllib.fragments import healthy_part
 from longrein_training.engines.rllib.learner import on_learners
+from longrein_training.engines.rllib.private import open_runners
 from longrein_training.engines.rllib.runner import Runner, Sampled, SampleRequest
 from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.health import watchdog
@@ -39,7 +39,7 @@ class RllibEngine:
         self.algorithm = ALGORITHMS[self.settings.algo](trial)
         self.config = make_config(trial, self.algorithm, request.maker)
         # A group starts Ray even if it has no remote runner.
-        self.runners: Any = EnvRunnerGroup(config=self.config) if self.config.num_env_runners else None
+        self.runners: Any = open_runners(self.config) if self.config.num_env_runners else None
         self.local_runner = (
             self.runners.local_env_runner if self.runners else Runner(config=self.config, worker_index=0)
         )
@@ -106,7 +106,7 @@ class RllibEngine:
     def policy(self) -> Policy:
         module = self.local_runner.module
         module.set_state(on_learners(self.learners, learner.weights)[0])
-        return module_policy(self.trial, module, self.algorithm.actor_encoder(module), self.obs_normalizer)
+        return module_policy(self.trial, module, self.obs_normalizer)
 
     def save(self) -> dict[str, Array]:
         state = {"rllib": on_learners(self.learners, learner.save)[0], "obs_rms": self.obs_normalizer.rms}
@@ -137,7 +137,7 @@ class RllibEngine:
         (self.runners or self.local_runner).stop()
 
     def _collect(self) -> Sampled:
-        """A rollout of every environment. While a runner is lost, the others make up its share."""
+        """Collect a rollout of every environment. While a runner is lost, the others make up its share."""
         weights = on_learners(self.learners, learner.weights)[0]
         normalizer = self.obs_normalizer.for_policy(self.trial.obs.actor)
         sampled = Sampled([], [])

@@ -42,7 +42,7 @@ class Tally:
 
 
 class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Also keeps the statistics that span rollouts, until `drain` takes them."""
+    """Gives RLlib flat observations, and keeps the statistics that span rollouts until `drain` takes them."""
 
     def __init__(
         self,
@@ -56,10 +56,8 @@ class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         if isinstance(self.env, TaskEnv):
             self.env.mark_as_training()
         self._make, self._own = make, OwnState(self.env)
-        self.observation_space, self.action_space = (
-            spaces.Box(-np.inf, np.inf, (sum(group.width for group in spec.inputs),)),
-            actions,
-        )
+        self.observation_space = spaces.Box(-np.inf, np.inf, (sum(group.width for group in spec.inputs),))
+        self.action_space = actions
         self._guarded, self._head = Guarded(self.env, spec.inputs, skip_errors), spec.head
         self._tally, self._metrics, self.slot = Tally(), MetricLog(), 0
 

@@ -20,7 +20,7 @@ def healthy_part(episode: Any, blow_ups: BlowUps) -> Fragment:
     slot, rewards = info[SLOT], np.asarray(episode.get_rewards(), np.float64)[:, None]
     done, diverged = is_last & episode.is_done, is_last & (DIVERGED in info)
     rewards, verdict = blow_ups.judge(rewards, done, diverged, slice(slot, slot + 1))
-    episode.rewards.data[episode.rewards.lookback :] = rewards[:, 0]
+    episode.set_rewards(new_data=rewards[:, 0])
     if verdict.is_void.any():
         length = int(verdict.is_void.argmax())
         episode = episode[:length] if length else None

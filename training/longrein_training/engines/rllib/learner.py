@@ -1,4 +1,4 @@
-"""What runs inside an RLlib learner. Its own `get_state` leaves out SAC's temperature and PPO's KL coefficient."""
+"""What runs inside an RLlib learner."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,6 +15,7 @@ from longrein_base.arrays import Array
 from longrein_base.errors import InputError
 from longrein_training import process
 from longrein_training.algorithms.sac.buffer import Transitions
+from longrein_training.engines.rllib import private
 from longrein_training.state import Subtree, flatten
 
 _OPTIMIZERS = {"policy": "actor_lr", "qf": "critic_lr", "qf_twin": "critic_lr", "alpha": "alpha_lr"}
@@ -33,13 +34,8 @@ def _module(learner: Any) -> Any:
     return learner.module[DEFAULT_MODULE_ID].unwrapped()
 
 
-def _coefficients(learner: Any) -> dict[str, Any]:
-    if hasattr(learner, "curr_log_alpha"):
-        return {"log_temperature": learner.curr_log_alpha[DEFAULT_MODULE_ID]}
-    return {"kl_coefficient": learner.curr_kl_coeffs_per_module[DEFAULT_MODULE_ID]}
-
-
 def _host(tensors: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Copy nested tensors to NumPy arrays."""
     return {
         name: _host(value) if isinstance(value, Mapping) else value.detach().cpu().numpy().copy()
         for name, value in tensors.items()
@@ -47,17 +43,18 @@ def _host(tensors: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def use_threads(learner: Any, count: int) -> None:
-    process.set_torch_threads(count)
+    torch.set_num_threads(count)
 
 
 def set_std(learner: Any, std: float) -> None:
-    if (log_std := getattr(_module(learner).pi, "log_std", None)) is not None:
+    """Set the standard deviation of PPO's actions, if they are continuous."""
+    if (log_std := private.log_std(_module(learner))) is not None:
         log_std.data.fill_(math.log(std))
 
 
 def prepare(learner: Any, lr: float, own_rates: list[str], seed: int) -> None:
-    """Before an iteration. `own_rates` are RLlib's options for rates that the user has set."""
-    process.seed_torch(seed)
+    """Seed an iteration and set its learning rates, but for `own_rates`, which the user has set in RLlib's options."""
+    torch.manual_seed(seed)
     process.seed_global_generators(seed)
     for name, optimizer in learner.get_optimizers_for_module(DEFAULT_MODULE_ID):
         if _OPTIMIZERS.get(name) not in own_rates:
@@ -66,7 +63,7 @@ def prepare(learner: Any, lr: float, own_rates: list[str], seed: int) -> None:
 
 
 def update_sac(learner: Any, batches: Transitions[Array], steps: int) -> Any:
-    """One gradient step for each batch [update, sample, ...]. RLlib moves the targets once in each `update`."""
+    """Take a gradient step on each batch of [update, sample, ...]. RLlib moves the targets once in each `update`."""
     ones = np.ones(batches.reward.shape[1], np.float32)
     for obs, next_obs, action, reward, terminated in zip(*batches, strict=True):
         columns = {Columns.OBS: obs, Columns.NEXT_OBS: next_obs, Columns.ACTIONS: action}
@@ -86,16 +83,19 @@ def weights(learner: Any) -> dict[str, Array]:
 def save(learner: Any) -> dict[str, Array]:
     optimizers = learner.get_optimizers_for_module(DEFAULT_MODULE_ID)
     moments = {name: optimizer.state_dict()["state"] for name, optimizer in optimizers}
-    return flatten(_host({"weights": _module(learner).state_dict(), "optimizers": moments, **_coefficients(learner)}))
+    return flatten(
+        _host({"weights": _module(learner).state_dict(), "optimizers": moments, **private.coefficients(learner)})
+    )
 
 
 def restore(learner: Any, saved: Mapping[str, Array]) -> InputError | None:
+    """Load a saved state, or give an error if its weights do not fit."""
     tensors = {name: torch.tensor(array) for name, array in saved.items()}
     try:
         _module(learner).load_state_dict(dict(Subtree(tensors, "weights")))
     except RuntimeError as error:
         return InputError(f"The checkpoint's weights do not fit. Has the environment or RLlib changed? {error}")
-    for name, coefficient in _coefficients(learner).items():
+    for name, coefficient in private.coefficients(learner).items():
         coefficient.data.copy_(tensors[name])
     for name, optimizer in learner.get_optimizers_for_module(DEFAULT_MODULE_ID):
         moments: dict[int, dict[str, Any]] = {}

@@ -7,6 +7,7 @@ statistics. Their episodes hold raw observations, which the engine counts once.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.columns import Columns
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
@@ -65,14 +66,15 @@ class Runner(SingleAgentEnvRunner):
         self._is_seeded = False
 
     def collect(self, request: SampleRequest) -> Sampled | LongreinError:
-        """An environment's error is returned, because RLlib would restart the runner and meet it again for ever."""
+        """Sample a rollout. An error is returned, or else RLlib would restart the runner and meet it again for ever."""
         watchdog.start(request.hang_seconds)
         seeds = stream(request.seed, Stream.RESETS, request.steps, self.worker_index).integers(2**31, size=2).tolist()
-        process.seed_torch(seeds[0])
+        torch.manual_seed(seeds[0])  # RLlib's modules draw from torch's global generator.
         process.seed_global_generators(seeds[0])
         self.module.set_state(request.weights)
         self.normalizer = request.normalizer
-        slots = range(first_slot := max(self.worker_index - 1, 0) * self.num_envs, first_slot + self.num_envs)
+        first_slot = max(self.worker_index - 1, 0) * self.num_envs
+        slots = range(first_slot, first_slot + self.num_envs)
         self.env.unwrapped.set_attr("slot", list(slots))
         try:
             if not self._is_seeded:
