@@ -19,7 +19,7 @@ class Stages:
         """`task` is that of today's environment, and `identify_anew` gives that of another instance of it."""
         self._task: Task = as_imported(task)
         self._identify_anew = identify_anew
-        self._trained_on = self._task
+        self._trained_on: Task = self._task
         self._later: list[tuple[int, list[str]]] = []  # Each stage but the first: its first step, and what had changed.
         self.changes: list[str] = []  # From the task that was trained on to today's.
 
