@@ -41,7 +41,7 @@ class MissingFileError(InputError):
 
 @dataclass(frozen=True)
 class Location:
-    """A file or folder. Writes are atomic: a reader sees the old content or the new, never a part."""
+    """Names a file or folder. Writes are atomic: a reader sees the old content or the new, never a part."""
 
     path: str  # Local: as the user gave it. Object storage: bucket/key.
     scheme: str = ""  # Empty, s3 or gs.

@@ -6,11 +6,9 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException
 from typing import NoReturn
-from urllib.parse import urlsplit
 
 import ray
 from ray import serve
@@ -19,7 +17,7 @@ from longrein_base.errors import LongreinError
 from longrein_serving import fast_proxy, ray_internals
 from longrein_serving.access import check_exposure, reserved_port
 from longrein_serving.deployment import application
-from longrein_serving.progress import Progress, reported_progress
+from longrein_serving.progress import Progress, proxy_lacks_route, reported_progress
 from longrein_serving.spec import ServeSpec
 
 _STATUS_SECONDS = 3
@@ -127,7 +125,7 @@ def _deploy(spec: ServeSpec, server: Server, progress: Progress) -> None:
     with suppress(TimeoutError):
         serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
     progress.wait(lambda: _missing_replicas(server.app_name))
-    progress.wait(lambda: "the proxy to reach the replicas" if _proxy_lacks_route(server) else None)
+    progress.wait(lambda: "the proxy to reach the replicas" if proxy_lacks_route(server.url) else None)
 
 
 def _missing_replicas(name: str) -> str | None:
@@ -136,19 +134,6 @@ def _missing_replicas(name: str) -> str | None:
         raise LongreinError(f"Ray Serve did not start: {app.message if app else 'the application was deleted.'}")
     running = sum(deployment.replica_states.get("RUNNING", 0) for deployment in app.deployments.values())
     return None if app.status == "RUNNING" else f"the replicas to start ({running} running)"
-
-
-def _proxy_lacks_route(server: Server) -> bool:
-    """Ask the proxy for the health route. A proxy that takes no connection from this node is not waited for."""
-    try:
-        with closing(HTTPConnection(urlsplit(server.url).netloc, timeout=10)) as connection:
-            connection.request("GET", f"{server.route_prefix}/v2/health/ready")
-            status = connection.getresponse().status
-    except TimeoutError:
-        return True
-    except (OSError, HTTPException):
-        return False
-    return status == 404 or status >= 500
 
 
 def _head_answers() -> bool:

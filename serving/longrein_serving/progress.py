@@ -3,7 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPException
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -53,3 +55,17 @@ def reported_progress(report: Callable[[str], None]) -> Iterator[Progress]:
         yield progress
     finally:
         over.set()
+
+
+def proxy_lacks_route(url: str) -> bool:
+    """Ask Serve's proxy for the health route. A proxy that takes no connection from this node is not waited for."""
+    parts = urlsplit(url)
+    try:
+        with closing(HTTPConnection(parts.netloc, timeout=10)) as connection:
+            connection.request("GET", f"{parts.path}/v2/health/ready")
+            status = connection.getresponse().status
+    except TimeoutError:
+        return True
+    except (OSError, HTTPException):
+        return False
+    return status == 404 or status >= 500

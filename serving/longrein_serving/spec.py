@@ -22,7 +22,7 @@ class ServeSpec:
 
 
 class Arguments(BaseModel):
-    """The `args` of the application in a Serve config."""
+    """Holds the `args` of the application in a Serve config."""
 
     policies: dict[str, str] = Field(min_length=1)  # Each name's SOURCE.
     replicas: int = Field(default=1, ge=1)

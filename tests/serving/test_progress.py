@@ -10,8 +10,7 @@ from commands import wait_for
 from longrein import LongreinError
 from longrein_serving import progress
 from longrein_serving.access import reserved_port
-from longrein_serving.launch import Server, _proxy_lacks_route
-from longrein_serving.progress import PATIENCE_SECONDS, Progress, reported_progress
+from longrein_serving.progress import PATIENCE_SECONDS, Progress, proxy_lacks_route, reported_progress
 
 
 @pytest.fixture
@@ -59,7 +58,7 @@ def test_the_start_waits_while_the_proxy_answers_without_the_route(serve, polici
 
         return proxied
 
-    server = Server(*serve({"default": policies["plain"]}, slow_proxy).address, "longrein", "", None)
-    assert [_proxy_lacks_route(server) for _ in range(3)] == [True, True, False]
+    url = serve({"default": policies["plain"]}, slow_proxy).url
+    assert [proxy_lacks_route(url) for _ in range(3)] == [True, True, False]
     with reserved_port("127.0.0.1", 0) as closed_port:
-        assert not _proxy_lacks_route(Server("127.0.0.1", closed_port, "longrein", "", None))
+        assert not proxy_lacks_route(f"http://127.0.0.1:{closed_port}")
