@@ -3,9 +3,9 @@
 import mujoco
 import numpy as np
 from gymnasium.spaces import Box
-from mujoco.batch import Batch
 
 import longrein
+from longrein import Simulations
 
 MODEL = """
 <mujoco>
@@ -47,29 +47,29 @@ class Follow(longrein.MujocoTask):
         right, up = np.meshgrid(ticks, -ticks)
         self.rays = np.column_stack([right.ravel(), up.ravel(), -np.ones(SIDE * SIDE)])
 
-    def reset(self, sim: Batch, ids: np.ndarray, rng: np.random.Generator) -> None:
+    def reset(self, sim: Simulations, ids: np.ndarray, rng: np.random.Generator) -> None:
         bearing, distance = rng.uniform(-0.6, 0.6, len(ids)), rng.uniform(0.6, 2, len(ids))
         sim.mocap_pos[ids, 0, :2] = distance[:, None] * direction(bearing)
         sim.memory["ball_heading"][ids] = rng.uniform(-np.pi, np.pi, len(ids))
 
-    def control(self, sim: Batch, action: np.ndarray) -> None:
+    def control(self, sim: Simulations, action: np.ndarray) -> None:
         sim.ctrl[:, :2] = action * [1.0, 2.5]  # m/s and rad/s. The third actuator keeps the wheels from sliding.
 
-    def after_step(self, sim: Batch) -> None:
+    def after_step(self, sim: Simulations) -> None:
         sim.memory["ball_heading"] += sim.rng.normal(0, 0.3, sim.nsim)
         sim.mocap_pos[:, 0, :2] += 0.1 * BALL_SPEED * direction(sim.memory["ball_heading"])
 
-    def observe(self, sim: Batch) -> dict[str, np.ndarray]:
+    def observe(self, sim: Simulations) -> dict[str, np.ndarray]:
         origins, axes = sim.cam_xpos[:, self.eye, None], sim.cam_xmat[:, self.eye].reshape(-1, 3, 3)
         depth, _ = sim.ray(origins, self.rays @ axes.transpose(0, 2, 1), bodyexclude=self.robot)
         depth = np.where(depth < 0, FAR, np.minimum(depth, FAR))  # A ray that hits nothing gives -1.
         return {"depth": depth.reshape(-1, SIDE, SIDE), "privileged_ball": self.ball(sim)}
 
-    def reward(self, sim: Batch, action: np.ndarray) -> np.ndarray:
+    def reward(self, sim: Simulations, action: np.ndarray) -> np.ndarray:
         return np.exp(-2 * np.linalg.norm(self.ball(sim) - [GAP, 0], axis=1))
 
-    def ball(self, sim: Batch) -> np.ndarray:
-        """Return how far the ball is ahead of the robot, and to its left."""
+    def ball(self, sim: Simulations) -> np.ndarray:
+        """Measure how far the ball is ahead of the robot, and to its left."""
         offset, yaw = sim.mocap_pos[:, 0, :2] - sim.qpos[:, :2], sim.qpos[:, 2]
         return np.column_stack([(offset * direction(angle)).sum(1) for angle in (yaw, yaw + np.pi / 2)])
 

@@ -3,9 +3,9 @@
 import mujoco
 import numpy as np
 from gymnasium.spaces import Box
-from mujoco.batch import Batch
 
 import longrein
+from longrein import Simulations
 
 LEG = """
 <body pos="{x} {y} 0">
@@ -63,7 +63,7 @@ class GetUp(longrein.MujocoTask):
         self.model = mujoco.MjModel.from_xml_string(MODEL.format(kp=kp, kd=kd, legs=legs, motors=motors))
         self.trunk, self.floor = self.model.body("trunk").id, self.model.geom("floor").id
 
-    def reset(self, sim: Batch, ids: np.ndarray, rng: np.random.Generator) -> None:
+    def reset(self, sim: Simulations, ids: np.ndarray, rng: np.random.Generator) -> None:
         roll = rng.uniform(-np.pi, np.pi, len(ids))
         sim.qpos[ids, 2] = 0.25
         sim.qpos[ids, 3], sim.qpos[ids, 4] = np.cos(roll / 2), np.sin(roll / 2)
@@ -71,11 +71,11 @@ class GetUp(longrein.MujocoTask):
         sim.expand("body_mass")[ids, self.trunk] = rng.uniform(1.2, 1.8, len(ids))
         sim.expand("geom_friction")[ids, self.floor, 0] = rng.uniform(0.6, 1.2, len(ids))
 
-    def control(self, sim: Batch, action: np.ndarray) -> None:
+    def control(self, sim: Simulations, action: np.ndarray) -> None:
         sim.ctrl[:] = STANDING + 2 * action  # Targets for the PD controllers.
         sim.memory["last_action"][:] = action
 
-    def observe(self, sim: Batch) -> dict[str, np.ndarray]:
+    def observe(self, sim: Simulations) -> dict[str, np.ndarray]:
         mass, friction = sim.expand("body_mass")[:, self.trunk], sim.expand("geom_friction")[:, self.floor, 0]
         return {
             "joints": np.hstack([sim.qpos[:, 7:], sim.qvel[:, 6:]]),
@@ -85,7 +85,7 @@ class GetUp(longrein.MujocoTask):
             "privileged": np.column_stack([sim.qpos[:, 2], sim.qvel[:, :3], mass, friction]),
         }
 
-    def reward(self, sim: Batch, action: np.ndarray) -> dict[str, np.ndarray]:
+    def reward(self, sim: Simulations, action: np.ndarray) -> dict[str, np.ndarray]:
         upright = sim.xmat[:, self.trunk, 8]  # 1 on its feet, -1 on its back.
         return {
             "upright": upright,
@@ -94,6 +94,6 @@ class GetUp(longrein.MujocoTask):
             "restless": np.square(sim.qvel[:, 6:]).mean(1),
         }
 
-    def metrics(self, sim: Batch) -> dict[str, np.ndarray]:
+    def metrics(self, sim: Simulations) -> dict[str, np.ndarray]:
         height = sim.qpos[:, 2]
         return {"height": height, "is_success": (sim.xmat[:, self.trunk, 8] > 0.9) & (height > 0.15)}

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from longrein_policy.policy import Policy as Policy
     from longrein_serving.client import Client as Client
     from longrein_serving.guard import serve_guard as serve_guard
+    from longrein_training.envs.tasks.simulations import Simulations as Simulations
     from longrein_training.envs.tasks.task import MujocoTask as MujocoTask
 
 _HOMES = {
@@ -31,6 +32,7 @@ _HOMES = {
     "LongreinError": "longrein_base.errors",
     "MujocoTask": "longrein_training.envs.tasks.task",
     "Policy": "longrein_policy.policy",
+    "Simulations": "longrein_training.envs.tasks.simulations",
     "Trainable": "longrein_cluster.tuning.trainable",
     "Trainer": "longrein._trainer",
     "evaluate": "longrein._evaluate",

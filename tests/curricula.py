@@ -1,10 +1,12 @@
 """Environments and tasks that keep state of their own from one episode to the next."""
 
+import argparse
 import enum
 import itertools
 import random
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import gymnasium
@@ -122,6 +124,62 @@ class InGlobal(Match):
         global level
         level += 1
         return super().reset(**kwargs)
+
+
+class Lazy(Levels):
+    """It derives values from `goal` on their first use."""
+
+    def __init__(self, goal=1.0):
+        super().__init__()
+        self.goal, self.table, self.memo = goal, None, {}
+
+    @cached_property
+    def doubled(self):
+        return 2 * self.goal
+
+    def reset(self, **kwargs):
+        if self.table is None:
+            self.table = np.full(3, self.goal)
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.table[0] + self.doubled + self.memo.setdefault(self.age, self.goal), *rest
+
+
+class LazyTask(Servo):
+    def __init__(self, goal=1.0):
+        super().__init__()
+        self.goal, self.level = goal, 0
+
+    @cached_property
+    def table(self):
+        return np.full(3, 4 * self.goal)
+
+    def reward(self, sim, action):
+        self.level += 1
+        return np.full(sim.nsim, self.table[0])
+
+
+class InLibraries(Levels):
+    """Its levels are in other libraries' objects, and first rise after the check."""
+
+    def __init__(self):
+        import jax.numpy as jnp
+        from ml_collections import ConfigDict
+
+        super().__init__()
+        self.arguments, self.config, self.array = argparse.Namespace(level=0), ConfigDict({"level": 0}), jnp.zeros(())
+
+    def reset(self, **kwargs):
+        if self.level % 10 == 9:
+            self.arguments.level += 1
+            self.config.level += 1
+            self.array += 1
+        return super().reset(**kwargs)
+
+    def bonus(self):
+        return self.arguments.level + self.config.level + float(self.array)
 
 
 class Heavier(gymnasium.Wrapper):

@@ -151,6 +151,39 @@ class Promoting(gymnasium.Wrapper):
         return result
 
 
+class Filter:
+    def __init__(self):
+        self.rms = {"state": gymnasium.wrappers.utils.RunningMeanStd(shape=(1,))}
+
+    def __call__(self, observation):
+        self.rms["state"].update(observation[None, :1])
+        return (observation - self.rms["state"].mean).astype(np.float32)
+
+
+class Transformed(gymnasium.wrappers.TransformObservation):
+    def __init__(self, env):
+        super().__init__(env, Filter(), None)
+
+
+class SelfNormalizing(Match):
+    def __init__(self):
+        super().__init__()
+        self.filter = Filter()
+
+    def observe(self):
+        return self.filter(super().observe())
+
+
+class Penalizing(gymnasium.RewardWrapper):
+    """A curriculum whose penalty follows a mean."""
+
+    avg_error = 1.0
+
+    def reward(self, reward):
+        self.avg_error += 0.001 * (-reward - self.avg_error)
+        return reward - 0.1 * (1 - self.avg_error)
+
+
 def wrapped(wrapper):
     return (globals().get(wrapper) or getattr(gymnasium.wrappers, wrapper))(gymnasium.make("Pendulum-v1"))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import mujoco
 import numpy as np
@@ -10,6 +9,7 @@ from gymnasium.spaces import Box
 
 from longrein.robots.legged import Feet, gravity_direction, to_local
 from longrein_base.arrays import Array
+from longrein_training.envs.tasks.simulations import Simulations
 from longrein_training.envs.tasks.task import MujocoTask
 
 LEGS = ("FR", "FL", "RR", "RL")  # Each has a hip, a thigh and a calf joint, in that order.
@@ -24,8 +24,9 @@ TROT = np.array([1, -1, -1, 1])  # Diagonal legs swing together.
 
 
 class Go1Walk(MujocoTask):
-    """`command`, `friction`, `payload` (kg) and `delay` (s) are drawn for each episode unless they are given.
+    """Makes Unitree's Go1 follow a commanded velocity.
 
+    `command`, `friction`, `payload` (kg) and `delay` (s) are drawn for each episode unless they are given.
     `push` is the largest kick in m/s; by default there are kicks only in training. `model` is an MJCF file of a Go1.
     """
 
@@ -85,7 +86,7 @@ class Go1Walk(MujocoTask):
         self.frame_skip = round(PERIOD / self.model.opt.timestep)
         self.trunk, self.foot_geoms = self.model.body("trunk").id, [self.model.geom(leg).id for leg in LEGS]
 
-    def reset(self, sim: Any, ids: Array, rng: np.random.Generator) -> None:
+    def reset(self, sim: Simulations, ids: Array, rng: np.random.Generator) -> None:
         count = len(ids)
         sim.qpos[ids, 2] = STANDING_HEIGHT + 0.03
         sim.qpos[ids, 7:] = STANDING + rng.uniform(-0.1, 0.1, (count, 12))
@@ -105,19 +106,19 @@ class Go1Walk(MujocoTask):
         sim.expand("actuator_biasprm")[ids, :, 1] = -KP * stiffness
         sim.expand("actuator_biasprm")[ids, :, 2] = -KD * damping
 
-    def draw_commands(self, sim: Any, ids: Array, rng: np.random.Generator) -> Array:
+    def draw_commands(self, sim: Simulations, ids: Array, rng: np.random.Generator) -> Array:
         if self.command is not None:
             return np.tile(self.command, (len(ids), 1))
         reach = 0.5 + 0.7 * sim.persistent["level"][ids, None] if sim.training else 1
         is_moving = rng.random((len(ids), 1)) > 0.1
         return is_moving * reach * rng.uniform(-MAX_COMMAND, MAX_COMMAND, (len(ids), 3))
 
-    def control(self, sim: Any, action: Array) -> None:
+    def control(self, sim: Simulations, action: Array) -> None:
         sim.ctrl[:] = STANDING + ACTION_SCALE * action
         sim.memory["action_change"][:] = np.square(action - sim.memory["action"]).sum(1)
         sim.memory["action"][:] = action
 
-    def after_step(self, sim: Any) -> None:
+    def after_step(self, sim: Simulations) -> None:
         level = sim.persistent["level"]
         redrawn, pushed = map(np.flatnonzero, sim.rng.random((2, sim.nsim)) < PERIOD / 5)  # Each about every 5 s.
         if self.command is None:
@@ -127,7 +128,7 @@ class Go1Walk(MujocoTask):
         sim.memory["velocity"][:] = to_local(sim.qpos[:, 3:7], sim.qvel[:, :3])
         level[:] = np.clip(level + 0.001 * np.sign(0.25 - self.errors(sim)[0]), 0, 1)
 
-    def observe(self, sim: Any) -> dict[str, Array]:
+    def observe(self, sim: Simulations) -> dict[str, Array]:
         memory = sim.memory
         true_state = [memory["velocity"], sim.qpos[:, 2], self.feet.contact(sim), self.feet.position(sim)[..., 2]]
         return {
@@ -141,7 +142,7 @@ class Go1Walk(MujocoTask):
             "privileged": np.column_stack([*true_state, memory["dynamics"]]),
         }
 
-    def reward(self, sim: Any, action: Array) -> dict[str, Array]:
+    def reward(self, sim: Simulations, action: Array) -> dict[str, Array]:
         speed_error, yaw_error = self.errors(sim)
         contact, swing = self.feet.contact(sim), self.clock(sim)[:, :1] * TROT  # A foot swings while this is above 0.
         height_error = self.feet.position(sim)[..., 2] - FOOT_RADIUS - FOOT_LIFT * np.maximum(swing, 0)
@@ -162,19 +163,19 @@ class Go1Walk(MujocoTask):
             "fall": self.terminated(sim),
         }
 
-    def terminated(self, sim: Any) -> Array:
+    def terminated(self, sim: Simulations) -> Array:
         return (gravity_direction(sim.qpos[:, 3:7])[:, 2] > -0.7) | (sim.qpos[:, 2] < 0.17)
 
-    def metrics(self, sim: Any) -> dict[str, Array]:
+    def metrics(self, sim: Simulations) -> dict[str, Array]:
         speed_error, yaw_error = self.errors(sim)
         return {"tracking_error": speed_error, "yaw_error": yaw_error, "level": sim.persistent["level"]}
 
-    def clock(self, sim: Any) -> Array:
-        """The sine and cosine of the stride's phase. Both are zero while the command is to stand."""
+    def clock(self, sim: Simulations) -> Array:
+        """Give the sine and cosine of the stride's phase. Both are zero while the command is to stand."""
         phase = 2 * np.pi * STRIDE_HZ * sim.time
         return np.column_stack([np.sin(phase), np.cos(phase)]) * sim.memory["command"].any(1, keepdims=True)
 
-    def errors(self, sim: Any) -> tuple[Array, Array]:
-        """From the command, in m/s and rad/s."""
+    def errors(self, sim: Simulations) -> tuple[Array, Array]:
+        """Measure how far the velocity (m/s) and the yaw rate (rad/s) are from the command."""
         command = sim.memory["command"]
         return np.hypot(*(sim.memory["velocity"][:, :2] - command[:, :2]).T), np.abs(sim.qvel[:, 5] - command[:, 2])

@@ -1,12 +1,12 @@
-"""What tasks for legged robots need, for many simulations at once."""
+"""Rotations and foot sensors for the tasks of legged robots, for many simulations at once."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import mujoco
 import numpy as np
 
 from longrein_base.arrays import Array
+from longrein_training.envs.tasks.simulations import Simulations
 
 _SENSORS = {  # For each foot, with 1, 3 and 3 values.
     "contact": mujoco.mjtSensor.mjSENS_CONTACT,
@@ -16,20 +16,23 @@ _SENSORS = {  # For each foot, with 1, 3 and 3 values.
 
 
 def to_local(quaternion: Array, vector: Array) -> Array:
-    """A vector of the world [..., 3] in the frame of a body whose orientation is `quaternion` [..., 4], w first."""
+    """Express a world vector [..., 3] in the frame of a body whose orientation is `quaternion` [..., 4], w first."""
     w, axis = quaternion[..., :1], quaternion[..., 1:]
     turned = 2 * np.cross(vector, axis)
     return vector + w * turned + np.cross(turned, axis)
 
 
 def gravity_direction(quaternion: Array) -> Array:
-    """Down, in the body's frame, as an IMU gives it. It is (0, 0, -1) while the body is level."""
+    """Give the direction of gravity in the body's frame, as an IMU does. It is (0, 0, -1) while the body is level."""
     w, x, y, z = np.moveaxis(quaternion, -1, 0)
     return np.stack([2 * (w * y - x * z), -2 * (w * x + y * z), 2 * (x * x + y * y) - 1], -1)
 
 
 class Feet:
-    """Contacts, positions and velocities of the named geoms. It adds sensors to `spec`, so make it before compiling."""
+    """Reads the contacts, positions and velocities of the named geoms.
+
+    It adds sensors to `spec`, so make it before compiling.
+    """
 
     def __init__(self, spec: mujoco.MjSpec, geoms: Sequence[str]) -> None:
         start = spec.compile().nsensordata
@@ -40,27 +43,27 @@ class Feet:
                     sensor.intprm[:3] = 1, 0, 1  # The number of contacts; not reduced; one slot.
         self._columns = slice(start, start + 7 * len(geoms))
 
-    def contact(self, sim: Any) -> Array:
-        """[simulations, feet] of bool."""
+    def contact(self, sim: Simulations) -> Array:
+        """Tell which feet touch something, as [simulations, feet] of bool."""
         return self._read(sim)[..., 0] > 0
 
-    def position(self, sim: Any) -> Array:
-        """[simulations, feet, 3], in the world's frame."""
+    def position(self, sim: Simulations) -> Array:
+        """Give the feet's positions [simulations, feet, 3], in the world's frame."""
         return self._read(sim)[..., 1:4]
 
-    def velocity(self, sim: Any) -> Array:
-        """[simulations, feet, 3], in the world's frame."""
+    def velocity(self, sim: Simulations) -> Array:
+        """Give the feet's velocities [simulations, feet, 3], in the world's frame."""
         return self._read(sim)[..., 4:]
 
-    def update_air_time(self, sim: Any, air_time: Array, seconds: float) -> Array:
+    def update_air_time(self, sim: Simulations, air_time: Array, seconds: float) -> Array:
         """Advance `air_time` [simulations, feet], an array of `sim.memory`, by a step of `seconds`.
 
-        Gives the time that each foot which has just landed was in the air, and 0 for the others.
+        Return the time that each foot which has just landed was in the air, and 0 for the others.
         """
         contact = self.contact(sim)
         landed = air_time * contact
         air_time[:] = (air_time + seconds) * ~contact
         return landed
 
-    def _read(self, sim: Any) -> Array:
+    def _read(self, sim: Simulations) -> Array:
         return sim.sensordata[:, self._columns].reshape(sim.nsim, -1, 7)

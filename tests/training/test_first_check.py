@@ -39,12 +39,18 @@ def test_what_will_mislead_gets_one_warning(env, kwargs, parts):
         ("NormalizeReward", "ppo.normalize_rewards"),
         ("Renamed", "normalize_observations"),
         ("Centred", "normalize_observations"),
+        ("Transformed", "normalize_observations"),
         ("Scaled", "ppo.normalize_rewards"),
     ],
 )
 def test_a_wrapper_that_normalises_by_running_statistics_is_refused(wrapper, setting):
     with pytest.raises(InputError, match=f"Remove the wrapper {wrapper} .*{setting}"):
         source_of("troubled_envs:wrapped", {"wrapper": wrapper}, 2, 1)
+
+
+def test_a_normaliser_inside_the_environment_is_refused():
+    with pytest.raises(InputError, match="Remove the normaliser from SelfNormalizing"):
+        source_of("troubled_envs:SelfNormalizing", {}, 2, 1)
 
 
 def test_the_refusal_of_a_wrapper_names_its_line():
@@ -56,6 +62,7 @@ def test_the_refusal_of_a_wrapper_names_its_line():
     ("env", "kwargs"),
     [
         *(("wrapped", {"wrapper": name}) for name in ("RecordEpisodeStatistics", "Frozen", "Smoothed", "Promoting")),
+        ("wrapped", {"wrapper": "Penalizing"}),
         ("Match", {"trouble": "nan"}),
         ("Servo", {}),
     ],

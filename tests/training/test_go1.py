@@ -9,7 +9,7 @@ import pytest
 from longrein.robots import Go1Walk, gravity_direction, to_local
 from longrein_base.errors import InputError
 from longrein_training.envs.kinds import make_env
-from longrein_training.envs.tasks.simulations import Simulations
+from longrein_training.envs.mujoco.runner import TaskRunner
 from trainers import source_of, trainer
 
 GO1 = "longrein.robots:Go1Walk"
@@ -19,10 +19,10 @@ needs_menagerie = pytest.mark.skipif(not MENAGERIE.exists(), reason="Menagerie's
 
 def started(count=1, **kwargs):
     task = Go1Walk(**kwargs)
-    sim = Simulations(task, count, 1)
-    sim.dry_run()
-    sim.start_episodes(np.arange(count), np.random.default_rng(0))
-    return task, sim
+    runner = TaskRunner(task, count, 1)
+    runner.dry_run()
+    runner.start_episodes(np.arange(count), np.random.default_rng(0))
+    return task, runner.sim, runner
 
 
 def test_rotations_agree_with_mujocos():
@@ -37,11 +37,11 @@ def test_rotations_agree_with_mujocos():
 
 
 def test_feet_report_their_time_in_the_air_once_as_they_land():
-    task, sim = started()
+    task, sim, runner = started()
     sim.qpos[:, 2] += 0.2
     air_time, landings = np.zeros((1, 4)), []
     for _ in range(13):
-        sim.advance(np.zeros((1, 12)))
+        runner.advance(np.zeros((1, 12)))
         landings.append(task.feet.update_air_time(sim, air_time, 0.02)[0])
     assert np.count_nonzero(landings, axis=0).tolist() == [1] * 4
     np.testing.assert_allclose(np.max(landings, axis=0), np.sqrt(2 * 0.21 / 9.81), atol=0.03)
@@ -49,9 +49,9 @@ def test_feet_report_their_time_in_the_air_once_as_they_land():
 
 @pytest.mark.parametrize("model", [None, pytest.param(str(MENAGERIE), marks=needs_menagerie)])
 def test_it_stands_on_four_feet_with_no_action(model):
-    task, sim = started(model=model, command=[0, 0, 0], payload=0)
+    task, sim, runner = started(model=model, command=[0, 0, 0], payload=0)
     for _ in range(75):
-        _, terminated, metrics = sim.advance(np.zeros((1, 12)))
+        _, terminated, metrics = runner.advance(np.zeros((1, 12)))
         assert not terminated.any()
     assert task.feet.contact(sim).all()
     assert metrics["tracking_error"] < 0.1
@@ -61,9 +61,9 @@ def test_it_stands_on_four_feet_with_no_action(model):
 
 def test_the_given_conditions_reach_the_physics():
     def knee(last_action, **kwargs):
-        _, sim = started(**{"delay": 0, "friction": 1, "payload": 0} | kwargs)
+        _, sim, runner = started(**{"delay": 0, "friction": 1, "payload": 0} | kwargs)
         for step in range(12):
-            sim.advance(np.full((1, 12), last_action * (step == 11)))
+            runner.advance(np.full((1, 12), last_action * (step == 11)))
         return sim.qpos[0, 9]
 
     assert knee(0.5) > knee(0) + 0.01

@@ -42,7 +42,7 @@ def users(envs):
 @pytest.mark.parametrize(
     ("env", "kwargs"),
     [
-        *((env, {}) for env in ("Levels", "Hoarder", "Together", "Unseeded", "heavier", "LevelTask")),
+        *((env, {}) for env in ("Levels", "Hoarder", "Together", "Unseeded", "InLibraries", "heavier", "LevelTask")),
         ("heavier", {"name": "InvertedPendulum-v5"}),
     ],
 )
@@ -125,6 +125,16 @@ def test_a_new_stage_keeps_the_state_and_can_be_resumed_in_turn():
     assert resumed.restore(state_of(changed), 406) == {}
     np.testing.assert_array_equal(run(resumed, 9), run(changed, 9))
     assert users(resumed).schedule.seen == 212
+
+
+@pytest.mark.parametrize("env", ["Lazy", "LazyTask"])
+def test_a_new_stage_derives_anew_what_the_task_sets_up_on_first_use(env):
+    first, changed = opened(env), opened(env, goal=-1.0)
+    assert (run(first, 20)[..., -2] == 4).all()
+    changed.restore(state_of(first), 40)
+    changed.reset()
+    assert users(changed).level >= users(first).level > 5
+    assert (run(changed, 6)[..., -2] == -4).all()
 
 
 def test_large_constants_are_not_stored():

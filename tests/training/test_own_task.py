@@ -9,7 +9,7 @@ import pytest
 import longrein
 from longrein_base.errors import InputError
 from longrein_training.envs.kinds import make_env
-from longrein_training.envs.tasks.simulations import Simulations
+from longrein_training.envs.mujoco.runner import TaskRunner
 from trainers import source_of
 
 
@@ -90,7 +90,7 @@ def test_a_tasks_mistake_is_named(ball, kwargs, message):
 def test_a_push_shows_in_the_forces_of_a_body_that_touches_nothing():
     task = Ball()
     task.contact_forces = True
-    sim = Simulations(task, 3, 1)
-    sim.xfrc_applied[1, 1, 0] = 5
-    sim.advance(np.zeros((3, 1)))
-    assert sim.cfrc_ext[:, 1, 3].tolist() == [0, 5, 0]
+    runner = TaskRunner(task, 3, 1)
+    runner.sim.xfrc_applied[1, 1, 0] = 5
+    runner.advance(np.zeros((3, 1)))
+    assert runner.sim.cfrc_ext[:, 1, 3].tolist() == [0, 5, 0]

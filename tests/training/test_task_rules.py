@@ -1,5 +1,7 @@
 """Delay lines, writes to the model and wrong hooks in a MujocoTask, and the control period of any environment."""
 
+from types import SimpleNamespace
+
 import gymnasium
 import mujoco
 import numpy as np
@@ -169,13 +171,26 @@ def test_a_wrong_hook_is_refused_with_the_right_one(members, message):
 
 
 def test_a_helper_may_have_a_name_like_a_hooks():
-    helpers = {"metric": lambda self, sim: sim.time, "reward_x": lambda self, sim: 0}
+    helpers = {"metric": lambda self, sim: sim.time, "reward_x": lambda self, sim: 0, "yaw_reward": lambda self, sim: 0}
     assert source(arm(**helpers, terminated=lambda self, sim: self.metric(sim) > 1)).spec.warnings == ()
 
 
 class Twice(PendulumEnv):
     def step(self, action):
         super().step(action)
+        return super().step(action)
+
+
+class HoldsARobot(PendulumEnv):
+    """Its `dt` is not the time of a step."""
+
+    def __init__(self):
+        super().__init__()
+        model = mujoco.MjModel.from_xml_string(ARM)
+        self.robot = SimpleNamespace(model=model, mj_data=mujoco.MjData(model))
+
+    def step(self, action):
+        mujoco.mj_step(self.robot.model, self.robot.mj_data, 4)
         return super().step(action)
 
 
@@ -190,6 +205,7 @@ class Jittery(gymnasium.Wrapper):
         (lambda: MaxAndSkipObservation(gymnasium.make("Hopper-v5"), 4), 0.032),
         (lambda: MaxAndSkipObservation(gymnasium.make("CartPole-v1"), 3), 0.06),
         (Twice, 0.1),
+        (HoldsARobot, 0.02),
         (arm(control=step_in_control), 0.04),
         (Arm, 0.01),
     ],

@@ -1,4 +1,4 @@
-"""Errors from a user's environment, shown with the user's own traceback."""
+"""Shows the errors of a user's environment with the user's own traceback."""
 
 import signal
 import traceback
@@ -14,7 +14,10 @@ _OUR_FRAMES = {"longrein_training", "gymnasium", "importlib", "contextlib.py"}
 
 @contextmanager
 def user_code(doing: str) -> Iterator[None]:
-    """A call of `sys.exit` counts as an error too: it would end the command without a word, perhaps with code 0."""
+    """Turn an error in the block into an InputError that says what was being done.
+
+    A call of `sys.exit` counts as an error too: it would end the command without a word, perhaps with code 0.
+    """
     try:
         yield
     except (LongreinError, BdbQuit):  # The second is how a debugger quits.
@@ -32,7 +35,7 @@ def user_code(doing: str) -> Iterator[None]:
 
 
 def describe_error(error: BaseException) -> str:
-    """Its traceback, without our own frames."""
+    """Format an error's traceback without Longrein's own frames."""
     report = traceback.TracebackException.from_exception(error)
     theirs = [
         frame
@@ -44,6 +47,6 @@ def describe_error(error: BaseException) -> str:
 
 
 def _is_from_signal_handler(error: BaseException) -> bool:
-    """Ray's workers, and many scripts, exit that way, in the middle of whatever runs."""
+    """Tell whether a signal handler raised the error. Ray's workers and many scripts exit that way."""
     handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

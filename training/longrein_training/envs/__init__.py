@@ -1,1 +1,1 @@
-"""One batched environment interface, and a folder for each source of environments behind it."""
+"""One interface to many environments, and a folder for each kind of environment behind it."""

@@ -1,4 +1,4 @@
-"""The simulated time that a step of an environment takes, measured through all its wrappers."""
+"""Measures the simulated time that a step of an environment takes, through all its wrappers."""
 
 import math
 import time
@@ -8,7 +8,6 @@ from contextlib import ExitStack, suppress
 from copy import deepcopy
 from numbers import Real
 from typing import Any, NamedTuple
-from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import gymnasium
@@ -45,15 +44,15 @@ def control_period(env: gymnasium.Env[Any, Any]) -> float | None:
 
 def step_seconds(env: gymnasium.Env[Any, Any]) -> float:
     """Give the time for which to show a step: the control period, its mean, or else what `render_fps` implies."""
-    frame, steps = 1 / (env.metadata.get("render_fps") or 30), _steps(env) or [_Step(1, None)]
-    return control_period(env) or sum(step.seconds or step.inner_steps * frame for step in steps) / len(steps)
+    frame_seconds, steps = 1 / (env.metadata.get("render_fps") or 30), _steps(env) or [_Step(1, None)]
+    return control_period(env) or sum(step.seconds or step.inner_steps * frame_seconds for step in steps) / len(steps)
 
 
 def _steps(env: gymnasium.Env[Any, Any]) -> list[_Step]:
     inner = env.unwrapped
-    if type(env).__module__.startswith("longrein_training.envs.mjx"):  # A step would first have to be compiled.
+    if getattr(env, "dt_is_exact", False):
         return [_Step(1, _declared(inner))]
-    if env is inner and not (_declared(inner) or _clock(inner) is not None):
+    if env is inner and not (_declared(inner) or _clocks(inner)):
         return []
     if env not in _measured:
         _measured[env] = []
@@ -87,17 +86,19 @@ def _measure(env: gymnasium.Env[Any, Any]) -> list[_Step]:
     with ExitStack() as stack:
         for kind in type(inner).__mro__:  # A subclass may repeat the step of its base.
             if "step" in vars(kind) and kind is not gymnasium.Env:
-                stack.enter_context(patch.object(kind, "step", counted(kind, vars(kind)["step"])))
+                stack.callback(setattr, kind, "step", vars(kind)["step"])
+                kind.step = counted(kind, vars(kind)["step"])  # type: ignore[attr-defined]
         for seed in range(_EPISODES):
             env.reset(seed=seed)
             for _ in range(_STEPS):
                 calls.clear()
-                before, instability.cause = _clock(inner), None
+                before, instability.cause = _clocks(inner), None
                 _, _, terminated, truncated, _ = env.step(actions.sample())
-                after, count = _clock(inner), max(calls.values(), default=0)
+                after, count = _clocks(inner), max(calls.values(), default=0)
                 if instability.cause:  # MuJoCo has set its clock back.
                     break
-                seconds = count * (_declared(inner) or 0) if before is None or not after else after - before
+                advances = [now - before[path] for path, now in after.items() if now and path in before]
+                seconds = max(advances) if advances else count * (_declared(inner) or 0)
                 (last if terminated or truncated else whole).append(_Step(count, seconds if seconds > 0 else None))
                 if terminated or truncated or (whole[1:] and time.monotonic() > deadline):
                     break
@@ -107,14 +108,17 @@ def _measure(env: gymnasium.Env[Any, Any]) -> list[_Step]:
 
 
 def _declared(inner: object) -> float | None:
+    """Read the length of a step that the environment states."""
     # CartPole calls it `tau`, which elsewhere is as likely a torque.
     is_cart_pole = any(kind.__name__ == "CartPoleEnv" for kind in type(inner).__mro__)
     period = getattr(inner, "tau" if is_cart_pole else "dt", None)
     return float(period) if isinstance(period, Real) and not isinstance(period, int) and float(period) > 0 else None
 
 
-def _clock(inner: Any) -> float | None:
-    """Read the time of the environment's MuJoCo simulation, if it has one."""
-    data = getattr(getattr(inner, "physics", inner), "data", None)  # dm_control's is in `physics`, behind `ptr`.
-    data = getattr(data, "ptr", data)
-    return float(data.time) if isinstance(data, mujoco.MjData) else None
+def _clocks(inner: Any) -> dict[str, float]:
+    """Read the time of each MjData that the environment holds, itself or in one of its attributes."""
+    found = {"data": getattr(inner, "data", None), **vars(inner)}
+    for name, owner in list(found.items()):
+        found |= {f"{name}.{key}": value for key, value in getattr(owner, "__dict__", {}).items()}
+    found["physics"] = getattr(getattr(getattr(inner, "physics", None), "data", None), "ptr", None)  # dm_control's.
+    return {path: float(data.time) for path, data in found.items() if isinstance(data, mujoco.MjData)}

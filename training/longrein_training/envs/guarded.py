@@ -1,4 +1,4 @@
-"""One Gymnasium environment under the health rule, for training on either engine and for evaluation."""
+"""Steps one Gymnasium environment under the health rule, for training on either engine and for evaluation."""
 
 import json
 import math
@@ -46,7 +46,7 @@ class Guarded:
         return self.obs
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, object]:
-        """The flat observation, the reward, `terminated`, `done` and `info`. If it diverges, it sets `diverged`."""
+        """Return the flat observation, the reward, `terminated`, `done` and `info`, and note any divergence."""
         if self.bad_start:
             return self._diverge(self.bad_start)
         self.length += 1
@@ -74,7 +74,7 @@ class Guarded:
         return self.obs, 0.0, False, True, None
 
     def _cause_of(self, error: Exception) -> str:
-        """Raises it again, unless it may end just the episode."""
+        """Describe an error that may end just the episode, and raise any other again."""
         if instability.cause:  # dm_control raises when MuJoCo warns.
             return instability.cause
         if not (self.skip_errors and may_skip(error)):
@@ -89,14 +89,14 @@ class Guarded:
         return np.concatenate(parts, -1) if len(parts) > 1 else parts[0].copy()
 
     def _rearm_warnings(self) -> None:
-        """MuJoCo gives a warning only while its count is zero, and not every environment's reset clears that."""
+        """Zero MuJoCo's counts of warnings, which not every reset does. MuJoCo warns only while a count is zero."""
         data, mujoco = vars(self.env.unwrapped).get("data"), sys.modules.get("mujoco")
         if mujoco and isinstance(data, mujoco.MjData):
             data.warning.number[:] = 0
 
 
 def generator_state(env: gymnasium.Env[Any, Any]) -> dict[str, Array]:
-    """In place of a seed, for an episode that is about to start without one."""
+    """Save the environment's generator, so that an episode which starts without a seed can be replayed."""
     if not isinstance(env.np_random, np.random.Generator):
         return {}
     state = json.dumps(env.np_random.bit_generator.state, default=np.ndarray.tolist)
@@ -104,7 +104,7 @@ def generator_state(env: gymnasium.Env[Any, Any]) -> dict[str, Array]:
 
 
 def replay(env: gymnasium.Env[Any, Any], episode: DivergedEpisode) -> Iterator[tuple[gymnasium.Env[Any, Any], Any]]:
-    """The environment and its observation, after the reset and after each step."""
+    """Replay an episode, and yield the environment and its observation after the reset and after each step."""
     state = dict(episode.state)
     if "np_random" in state:
         env.np_random.bit_generator.state = json.loads(state.pop("np_random").tobytes())

@@ -1,4 +1,4 @@
-"""Whether another process would find an environment by its name."""
+"""Finds out whether another process would find an environment by its name."""
 
 import inspect
 import subprocess
@@ -22,7 +22,7 @@ sys.exit(0 if name in gymnasium.registry else {_NOT_REGISTERED})
 
 
 def check_importable_env(env: str) -> None:
-    """Call it before the environment is made, which imports its module."""
+    """Refuse an environment that Ray's workers would not find. Call this before its module is imported."""
     if not is_importable(env):
         raise InputError(
             f"{env} is defined or registered only in this process, so Ray's workers would not find it. Put it in a "
@@ -32,7 +32,7 @@ def check_importable_env(env: str) -> None:
 
 
 def is_importable(env: str) -> bool:
-    """A name that this process does not know either passes, so that making it can say what is wrong."""
+    """Tell whether a new process would find the environment. An unknown name passes, and fails when it is made."""
     module, name = module_name(env), env.rpartition(":")[2]
     if module == "__main__":
         return False
@@ -48,6 +48,6 @@ def is_importable(env: str) -> bool:
 
 @cache
 def _registers(module: str, name: str) -> bool:
-    """The registry does not say who registered an id, so a new process has to try."""
+    """Tell whether importing a module registers an id. The registry does not say, so a new process tries it."""
     command = [sys.executable, "-c", _LOOK_UP, module, name, "", *sys.path]
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode != _NOT_REGISTERED

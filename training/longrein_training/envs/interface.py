@@ -1,4 +1,4 @@
-"""What an algorithm sees of any source of environments. An observation is its groups, flattened side by side."""
+"""Defines what training sees of any kind of environment. An observation is its groups, flattened side by side."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import jax
 
 EnvMaker = Callable[..., object]  # A user's class or function, which takes the `env_kwargs`.
-ActorState = tuple[Any, Any]  # The hidden state and the earlier frames, each [env, size].
+ActorState = tuple[Any, Any]  # The hidden state and the earlier observations, each [env, size].
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class EnvSpec:
     inputs: tuple[Input, ...]  # The observation's named groups, in order.
     head: Head
     control_period: float | None
-    route: str  # For the user: which source runs the environment.
+    route: str  # For the user: how the environment is run.
     robot: Robot | None = None  # See robot.py.
     on_device: bool = False
     warnings: tuple[str, ...] = ()  # For the user, from the first check.
@@ -41,11 +41,11 @@ class Step(NamedTuple):
     done: Array  # [env] bool: a true end or a time limit.
     success: Array  # [env] float64, where `done`: whether the episode was a success, or NaN if nothing says.
     obs: Array  # [env, width] float32: what to act on next. Where an episode ended, the new one's first.
-    diverged: Mapping[int, DivergedEpisode]  # By environment. Such a step is `done`; see health.py.
+    diverged: Mapping[int, DivergedEpisode]  # By environment. Such a step is `done`; see health/rule.py.
 
 
 class RawRollout(NamedTuple, Generic[AnyArray]):
-    """From environments on the device, the four arrays that have a width stay there."""
+    """Holds a rollout as it was collected. If that was on the device, the four arrays with a width stay there."""
 
     obs: AnyArray  # [time, env, width]
     episode_start: AnyArray  # [time, env]
@@ -66,7 +66,7 @@ class Acted(NamedTuple):
     actor_state: ActorState
 
 
-# For JAX to trace. It takes (act_params, obs, actor_state, episode_start, noise).
+# The actor's step, which JAX traces. It takes (act_params, obs, actor_state, episode_start, noise).
 Act = Callable[[Any, "jax.Array", ActorState, "jax.Array", "jax.Array"], Acted]
 
 
@@ -79,18 +79,18 @@ class Unrolled(NamedTuple):
 
 
 class _Envs(Protocol):
-    """Many environments in step. An episode that ends is replaced within the same step."""
+    """Steps many environments together. An episode that ends is replaced within the same step."""
 
     def reset(self) -> Array:
-        """The first observations."""
+        """Start a new episode in every environment, and return the first observations."""
 
     def take_metrics(self) -> Totals:
-        """What the environments have reported since the last call. It comes after each rollout."""
+        """Return what the environments have reported since the last call. This is called after each rollout."""
 
     def save(self) -> dict[str, Array]: ...
 
     def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
-        """Go on mid-episode, at the trial's `steps`. Gives the first observations of any that had to start anew."""
+        """Resume in mid-episode at the trial's `steps`. Return the first observations of any that had to restart."""
 
     def close(self) -> None: ...
 
@@ -99,12 +99,12 @@ class HostEnvs(_Envs, Protocol):
     def step(self, actions: Array) -> Step: ...
 
     def save(self, quick: bool = False) -> dict[str, Array]:
-        """A quick save leaves out large state that rewinding one iteration can do without."""
+        """Save the environments. A quick save leaves out large state that rewinding one iteration can do without."""
 
 
 class DeviceEnvs(_Envs, Protocol):
     def unroll(self, act: Act, act_params: object, actor_state: ActorState, noise: Array) -> Unrolled:
-        """A step for each row of the noise."""
+        """Collect a rollout, with one step for each row of the noise."""
 
 
 Envs = HostEnvs | DeviceEnvs

@@ -1,4 +1,4 @@
-"""From the `env` setting to an environment: `Hopper-v5`, `my_module:MyEnv-v0`, `my_module:make_env`, `playground:X`."""
+"""Makes what the `env` setting names: `Hopper-v5`, `my_module:MyEnv-v0`, `my_module:make_env` or `playground:X`."""
 
 import importlib
 import importlib.machinery
@@ -29,13 +29,13 @@ CALLABLE = "<callable>"  # Stands as the module of an environment that no import
 
 
 def is_local(env: str) -> bool:
-    """Whether the environment is defined in the working folder. Imports nothing."""
+    """Tell, without importing anything, whether the environment is defined in the working folder."""
     package = "" if env.startswith(playground.PREFIX) else module_name(env).partition(".")[0]
     return bool(package and importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())]))
 
 
 def name_of(env: object) -> str:
-    """The `env` setting for an id, a class or a function."""
+    """Give the `env` setting for an id, a class or a function."""
     if isinstance(env, str):
         return env
     if not callable(env):
@@ -51,12 +51,12 @@ def name_of(env: object) -> str:
 
 
 def is_provided(name: str) -> bool:
-    """Whether the environment is Gymnasium's, Playground's or Longrein's, so that it runs no module of the user's."""
+    """Tell whether the environment is Gymnasium's, Playground's or Longrein's, and so runs no module of the user's."""
     return ":" not in name or name.startswith(playground.PREFIX) or module_name(name) == "longrein.robots"
 
 
 def is_imported(name: str) -> bool:
-    """Whether using an id or a MODULE:NAME runs nothing but an environment that this process has imported already."""
+    """Tell whether an id or a MODULE:NAME runs nothing but an environment that this process has imported already."""
     if is_provided(name):
         return True
     module, attribute = sys.modules.get(module_name(name)), name.rpartition(":")[2]
@@ -70,7 +70,7 @@ def is_imported(name: str) -> bool:
 
 
 def load(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None = None, maker: EnvMaker | None = None) -> Any:
-    """Whatever `env`, or else `maker`, gives for the arguments. sources.py finds out what kind of thing it is."""
+    """Call `maker`, or else what `env` names, with the arguments. kinds.py finds out what the result is."""
     if env.startswith(playground.PREFIX) and not maker:
         return playground.registered_env(env, env_kwargs)
     return _make(env, env_kwargs, render_mode, maker)
@@ -83,7 +83,7 @@ def wrappers_of(env: Env) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:
 
 
 def load_function(name: str, key: str) -> Callable[..., Any]:
-    """The function that the setting `key` gives as MODULE:NAME."""
+    """Import the function that the setting `key` gives as MODULE:NAME."""
     module, function = _import(name, key), name.rpartition(":")[2]
     if not callable(getattr(module, function, None)):
         raise InputError(
@@ -134,7 +134,7 @@ def _with_time_limit(made: object, steps: Any) -> object:
 
 
 def _find(env: str) -> tuple[EnvMaker, EnvMaker]:
-    """What to call, and the class or function that gets the arguments in the end."""
+    """Find what to call for `env`, and the class or function that gets the arguments in the end."""
     name = env.rpartition(":")[2]
     module = _import(env, "env") if ":" in env else None
     if module and callable(maker := getattr(module, name, None)):
@@ -148,7 +148,10 @@ def _find(env: str) -> tuple[EnvMaker, EnvMaker]:
 
 
 def _parameters(creator: EnvMaker) -> tuple[dict[str, Any], bool]:
-    """The defaults by name, and whether it may take other names. A class's `**kwargs` count as going to its bases."""
+    """Give a maker's defaults by name, and tell whether it may take other names.
+
+    A class is assumed to pass its `**kwargs` on to its bases.
+    """
     functions = [creator]
     if isinstance(creator, type):
         functions += [base for base in creator.__mro__[1:-1] if "__init__" in vars(base)]
@@ -169,7 +172,7 @@ def _renders(creator: Any) -> bool:
 
 
 def module_name(env: str) -> str:
-    """People also write the module as its file: `robots/walker.py:Walk-v0`."""
+    """Give the module of a MODULE:NAME. People also write it as a file: `robots/walker.py:Walk-v0`."""
     return env.rpartition(":")[0].removeprefix("./").removesuffix(".py").replace("/", ".")
 
 

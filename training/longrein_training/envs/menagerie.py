@@ -1,4 +1,4 @@
-"""The robots of Playground's tasks, from MuJoCo Menagerie's own package, which locks, verifies and caches each one."""
+"""Fetches the robots of Playground's tasks through Menagerie's own package, which locks, verifies and caches them."""
 
 import os
 from collections.abc import Iterator
@@ -32,7 +32,10 @@ class _Robots:
 
 @contextmanager
 def robots_on_demand() -> Iterator[None]:
-    """Playground would clone all of Menagerie into site-packages, with no lock. A clone that is there is still used."""
+    """Fetch only the robots that the block needs, unless Playground has a clone of Menagerie already.
+
+    Playground would clone all of it into site-packages, with no lock.
+    """
     from mujoco_playground._src import mjx_env
 
     clone = mjx_env.MENAGERIE_PATH

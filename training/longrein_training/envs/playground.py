@@ -1,4 +1,4 @@
-"""MuJoCo Playground's environments and users' own `MjxEnv` classes: making them, with their config and randomiser."""
+"""Makes MuJoCo Playground's environments and users' own `MjxEnv` classes, with their config and randomiser."""
 
 import copy
 import inspect
@@ -23,7 +23,7 @@ Randomizer = Callable[[Any, Any], tuple[Any, Any]]  # (model, keys) -> (models, 
 
 
 def is_mjx(thing: Any) -> bool:
-    """Whether it is an MjxEnv or a class of them. Imports nothing."""
+    """Tell, without importing anything, whether this is an MjxEnv or a class of them."""
     playground = sys.modules.get("mujoco_playground")
     return playground is not None and issubclass(thing if isinstance(thing, type) else type(thing), playground.MjxEnv)
 
@@ -39,7 +39,7 @@ def registered_env(env: str, env_kwargs: Mapping[str, Any]) -> Any:
 
 
 def own_env(kind: Any, env: str, env_kwargs: Mapping[str, Any]) -> Any:
-    """An instance of a class with Playground's signature, `(config, config_overrides)`."""
+    """Make an instance of a class with Playground's signature, `(config, config_overrides)`."""
     config = inspect.signature(kind).parameters["config"].default
     with user_code(f"Making the environment {env!r}"):
         if config in (None, inspect.Parameter.empty):
@@ -72,7 +72,7 @@ def tasks_among(classes: Sequence[type]) -> list[str]:
 
 
 def tuned_ppo_config(env: str) -> Any | None:
-    """Playground's settings for Brax's PPO, if `env` is one of its tasks."""
+    """Give Playground's settings for Brax's PPO, if `env` is one of its tasks."""
     if not env.startswith(PREFIX):
         return None
     playground, name = _playground(), env.removeprefix(PREFIX)
@@ -83,7 +83,7 @@ def tuned_ppo_config(env: str) -> Any | None:
 
 
 def batched(env: Any, randomizer: Randomizer | None, keys: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Give `reset` and `step` for a simulation to each key, which also seeds its model's randomisation.
+    """Give batched `reset` and `step` functions. Each key stands for a simulation, and seeds its random model.
 
     `reset` takes a key for each simulation, or keys and the `ids` of some.
     """
@@ -122,7 +122,7 @@ def _playground() -> Any:
 
 
 def _make(maker: Callable[..., Any], config: Any, overrides: dict[str, Any]) -> Any:
-    """Every engine can run a task whose model has impl=jax, and that is the quickest to make."""
+    """Make a task with impl=jax if it can be: every simulator runs such a model, and it is the quickest to make."""
 
     def make(impl: str) -> Any:
         # MjxEnv writes the overrides into the config, and a default argument is shared.
@@ -139,7 +139,7 @@ def _make(maker: Callable[..., Any], config: Any, overrides: dict[str, Any]) -> 
 
 
 def _overrides(config: Any, env_kwargs: Mapping[str, Any], env: str) -> dict[str, Any]:
-    """By dotted key, and checked: Playground's own errors do not name the nearest key."""
+    """Check the arguments and give them by dotted key. Playground's own errors do not name the nearest key."""
     known, overrides = _dotted(config.to_dict()), _dotted(env_kwargs)
     for key, value in overrides.items():
         if key not in known:

@@ -1,4 +1,4 @@
-"""The policy file's robot, from a MuJoCo model and from the `ctrl` that trial actions lead to.
+"""Derives the policy file's robot from a MuJoCo model, and from the `ctrl` that trial actions lead to.
 
 Nothing is assumed of the task. Unless each action sets one joint's target by a fixed scale and offset, there is none.
 """
@@ -26,7 +26,7 @@ _FOLLOWS_CTRL = (mujoco.mjtDyn.mjDYN_NONE, mujoco.mjtDyn.mjDYN_FILTER, mujoco.mj
 
 
 def robot_of(make: Callable[[], Env]) -> Robot | None:
-    """`make` gives an environment that may be stepped at will. No global generator is affected."""
+    """Derive the robot from an environment that `make` gives, which is stepped. Global generators are kept."""
     with process.global_generators_kept():
         try:
             return _derive(make())
@@ -61,7 +61,7 @@ def _derive(env: Any) -> Robot | None:
 
 
 def _trial_actions(space: Box) -> Array:
-    """[step, element]: the middle of the range, just above it, both bounds, then anywhere. Each is held."""
+    """Give actions [step, element] to try, each held: the range's middle, just above it, its bounds, and a few more."""
     low, high = (np.ravel(bound).astype(np.float64) for bound in (space.low, space.high))
     low = np.where(np.abs(low) < 1e9, low, np.minimum(high, _UNBOUNDED) - 2 * _UNBOUNDED)
     high = np.where(np.abs(high) < 1e9, high, np.maximum(low, -_UNBOUNDED) + 2 * _UNBOUNDED)
@@ -70,7 +70,7 @@ def _trial_actions(space: Box) -> Array:
 
 
 def _ctrl_after(env: Any, action: Array, step: int) -> Array:
-    """The ends of episodes are ignored: a robot that has fallen still takes its targets."""
+    """Take an action and read `ctrl`. Ends of episodes are ignored, since a fallen robot still takes its targets."""
     if hasattr(env, "ctrl_for"):
         return env.ctrl_for(action, step)
     if step in _EPISODE_STARTS:
@@ -80,7 +80,7 @@ def _ctrl_after(env: Any, action: Array, step: int) -> Array:
 
 
 def _fit(actions: Array, ctrl: Array) -> tuple[float, float, float, float] | None:
-    """The scale, offset, minimum and maximum that explain every step's `ctrl` by its action or the one before."""
+    """Find the scale, offset, minimum and maximum that explain each step's `ctrl` by its action or the one before."""
     rounding = 4 * float(np.finfo(ctrl.dtype).eps * np.abs(ctrl[: 2 * _HOLD]).max())
     held, arrived = actions[_HOLD - 1 :: _HOLD], ctrl[_HOLD - 1 :: _HOLD].astype(np.float64)
     distance = held[1] - held[0]
@@ -103,13 +103,13 @@ def _fit(actions: Array, ctrl: Array) -> tuple[float, float, float, float] | Non
 
 
 def _fewest_digits(value: float, rounding: float) -> float:
-    """0.25 for 0.2500000000000018, where the measurement cannot tell them apart."""
+    """Round to the fewest digits that the measurement allows, such as 0.2500000000000018 to 0.25."""
     candidates = (round(float(value), digits) + 0.0 for digits in range(18))
     return next((short for short in candidates if abs(short - value) <= rounding), float(value))
 
 
 def _through(actuator: Actuator, scale: float, offset: float, low: float, high: float) -> Actuator:
-    """From an actuator that takes `ctrl`, one that takes the action."""
+    """Turn an actuator that takes `ctrl` into one that takes the action."""
     limits = [sorted(actuator.scale * limit for limit in (low, high)), actuator.target_range]
     lowest, highest = max(limit[0] for limit in limits), min(limit[1] for limit in limits)
     return replace(
@@ -122,7 +122,7 @@ def _through(actuator: Actuator, scale: float, offset: float, low: float, high: 
 
 
 def _actuators(model: Any) -> list[Actuator]:
-    """With `ctrl` as their action. Empty unless all are motors or servos on hinges and slides."""
+    """Describe the actuators in terms of `ctrl`, or none unless all are motors or servos on hinges and slides."""
     found = [_actuator(model, index) for index in range(model.nu)] if model.nu == model.nactuator else []
     return [actuator for actuator in found if actuator] if all(found) else []
 
@@ -165,7 +165,7 @@ def _actuator(model: Any, index: int) -> Actuator | None:
 
 
 def _force_limit(model: Any, index: int, joint: int) -> float | None:
-    """None also where it differs between the two directions."""
+    """Give an actuator's force limit at its joint, or None if it has none or the two directions differ."""
     ranges = [np.array([-math.inf, math.inf])]
     if model.actuator_forcelimited[index]:
         ranges.append(np.sort(model.actuator_gear[index, 0] * model.actuator_forcerange[index]))
@@ -176,7 +176,7 @@ def _force_limit(model: Any, index: int, joint: int) -> float | None:
 
 
 def _with_true_gains(nominal: Actuator, simulated: Actuator, spread: float) -> Actuator:
-    """Without those of the model's values that the simulation is further from than the factor `spread`."""
+    """Drop the model's gains and limits from which the simulation's differ by more than the factor `spread`."""
     if nominal.control != simulated.control or not 1 / spread <= simulated.scale / nominal.scale <= spread:
         raise ValueError("The task replaces the model's actuators.")
     pairs = {name: (getattr(nominal, name), getattr(simulated, name)) for name in _GAINS}
@@ -189,7 +189,7 @@ def _is_near(ours: float, used: float, spread: float) -> bool:
 
 
 def _with_default_pose(model: Any, actuators: list[Actuator]) -> tuple[Actuator, ...]:
-    """The default pose is that of the model's poses which a zero action asks for."""
+    """Set the default positions, if a zero action asks for one of the model's keyframes or for its initial pose."""
     if all(actuator.control == "position" and actuator.joint for actuator in actuators):
         places = [model.joint(actuator.joint).qposadr[0] for actuator in actuators]
         for pose in (*model.key_qpos[:, places], model.qpos0[places]):

@@ -1,4 +1,4 @@
-"""A Gymnasium environment's spaces and time step, as the policy's inputs, head and control period."""
+"""Turns a Gymnasium environment's spaces and time step into the policy's inputs, head and control period."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -24,7 +24,7 @@ KeyPath = tuple[str | int, ...]
 
 
 def spec_of(env: gymnasium.Env[Any, Any], route: str, settings: Settings) -> EnvSpec:
-    """Observation groups that neither network sees are left out, so they may be of any kind."""
+    """Describe an environment. Observation groups that neither network sees are left out, and may be of any kind."""
     network, space, read = settings.network, env.observation_space, None
     has_teacher = bool(getattr(settings.algorithm, "teacher", None))  # It reads groups of its own.
     if network.actor_obs and network.critic_obs and not (has_teacher or settings.legacy.stores_unread_obs):
@@ -40,12 +40,12 @@ def names_in(space: spaces.Space[Any]) -> list[str]:
 
 
 def inputs_of(space: spaces.Space[Any], only: Collection[str] | None = None) -> tuple[Input, ...]:
-    """The arrays of an observation space, in order."""
+    """List the arrays of an observation space, in order."""
     return tuple(_input(leaf, path) for path, leaf in _leaves(space) if only is None or _name(path) in only)
 
 
 def arrays_of(space: spaces.Space[Any]) -> tuple[Input, ...]:
-    """The shape and the path of each array, of whatever kind it is."""
+    """List the shape and the path of each array, of whatever kind it is."""
     return tuple(Input(leaf.shape or (), path) for path, leaf in _leaves(space))
 
 
@@ -81,7 +81,7 @@ def _input(space: spaces.Space[Any], path: KeyPath) -> Input:
 
 
 def head_of(space: spaces.Space[Any], squash: Squash) -> Head:
-    """The head that gives actions in the space. `squash` matters only for a Box."""
+    """Make the head that gives actions in the space. `squash` matters only for a Box."""
     match space:
         case spaces.Box():
             low, high = space.low.astype(np.float64), space.high.astype(np.float64)
@@ -103,7 +103,7 @@ def _categories(space: "spaces.Discrete[Any] | spaces.MultiDiscrete") -> tuple[t
 
 
 def _pixel_type(space: spaces.Space[Any]) -> str | None:
-    """None for what is no image."""
+    """Give the type in which an image's pixels are stored, or None if the space is no image."""
     if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3):
         return None
     (height, width, _), _ = image_layout(space.shape)

@@ -1,4 +1,4 @@
-"""A trial's episodes that diverged: how many, the first of them, and whether they are too common to go on."""
+"""Counts a trial's diverged episodes, keeps the first, and stops the trial if they are too common."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from longrein_base.errors import LongreinError
 from longrein_training.health.rule import DivergedEpisode
 from longrein_training.state import Subtree, flatten
 
-# At least. Each environment has an equal share, so that one bad model cannot crowd out the rest.
+# At least so many episodes count as recent. Each environment has an equal share, so one cannot crowd out the rest.
 _RECENT_EPISODES = 100
 
 
@@ -20,10 +20,10 @@ class Divergences:
         self.count = 0
         self.first: DivergedEpisode | None = None
         self._recent = np.zeros((envs, math.ceil(_RECENT_EPISODES / envs)), bool)  # [env, episode], newest last.
-        self._worst: tuple[int, DivergedEpisode] | None = None  # The most of `_recent` since the last check.
+        self._worst: tuple[int, DivergedEpisode] | None = None  # Since the last check: the peak count, and its episode.
 
     def record(self, slot: int, diverged: DivergedEpisode | None) -> None:
-        """An episode of that environment has ended."""
+        """Record the end of an episode in one environment."""
         if not (diverged and diverged.ended_all) or self._stands_for_all(slot):
             self._recent[slot] = [*self._recent[slot, 1:], diverged is not None]
         if diverged:
@@ -34,7 +34,10 @@ class Divergences:
                 self._worst = recent, diverged
 
     def _stands_for_all(self, slot: int) -> bool:
-        """An exception that ends every environment's episode weighs as one episode in 100, in other slots each time."""
+        """Tell whether this slot counts an exception that ended the episodes of all environments.
+
+        Such an exception counts as one diverged episode in every 100 environments, and in other slots each time.
+        """
         envs = len(self._recent)
         exceptions = (self.count - slot) // envs
         return (slot + exceptions) % min(envs, _RECENT_EPISODES) == 0
@@ -44,7 +47,7 @@ class Divergences:
         if worst and worst[0] > max_share * self._recent.size:
             raise LongreinError(
                 f"Too many episodes diverge: {self.count:,} so far, and over health.max_diverged={max_share:g} of the "
-                f"recent ones. Mend the environment, or raise that setting.\n{worst[1]}"
+                f"recent ones. Fix the environment, or raise that setting.\n{worst[1]}"
             )
 
     def save(self) -> dict[str, Array]:

@@ -25,7 +25,7 @@ OVERFLOW_METRIC = "warp_overflow"  # The share of steps whose episode has lost c
 
 @dataclass(frozen=True, eq=False)
 class DivergedEpisode:
-    """From the `seed` or the `state`, the `actions` lead to the step that diverged."""
+    """Describes a diverged episode. From the `seed` or the `state`, the `actions` lead to the step that diverged."""
 
     cause: str
     length: int  # With the step that diverged.
@@ -48,7 +48,7 @@ def feature_name(group: Input, index: int) -> str:
 
 
 def not_finite(inputs: Sequence[Input], obs: Array, reward: float = 0) -> str | None:
-    """The cause, if one environment's flat observation or its reward is not finite."""
+    """Describe the cause, if one environment's flat observation or its reward is not finite."""
     if not is_finite(obs):
         column = np.flatnonzero(~np.isfinite(obs))[0]
         names = [feature_name(group, index) for group in inputs for index in range(group.width)]
@@ -57,7 +57,7 @@ def not_finite(inputs: Sequence[Input], obs: Array, reward: float = 0) -> str | 
 
 
 def may_skip(error: Exception) -> bool:
-    """Our own errors are about every episode, and the other is how a debugger quits."""
+    """Tell whether an error may end just its episode. Longrein's own concern every episode, and BdbQuit is a quit."""
     return not isinstance(error, LongreinError | BdbQuit)
 
 
@@ -66,7 +66,7 @@ def raised(error: Exception) -> str:
 
 
 class _Instability(threading.local):
-    """What a simulator has reported within a step. MuJoCo then resets itself, so no observation would show it."""
+    """Holds the instability that MuJoCo reported in a step. It then resets itself, so no observation would show it."""
 
     cause: str | None = None
 

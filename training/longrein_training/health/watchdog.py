@@ -63,7 +63,7 @@ def start(seconds: float | None) -> None:
 
 @contextmanager
 def shown_if_slow(doing: str, seconds: float) -> Iterator[None]:
-    """For the user's own process, which is never ended: after a share of that time, show where the block is."""
+    """Log the stack if the block takes a share of that time. This is for the user's process, which is never ended."""
     watched, wait = threading.get_ident(), seconds * _WARNING_SHARE
     timer = threading.Timer(wait, lambda: _log(f"{doing} has taken {wait:.0f} s.", sys._current_frames().get(watched)))
     timer.start()
@@ -74,12 +74,12 @@ def shown_if_slow(doing: str, seconds: float) -> Iterator[None]:
 
 
 def limit() -> float | None:
-    """For a process that steps environments for this one, to start its own."""
+    """Give the running watchdog's limit in seconds, so that a subprocess can start its own."""
     return _running[0].seconds if _running else None
 
 
 def _call_into_environment(frame: FrameType | None) -> FrameType | None:
-    """The frame that lasts as long as the call does. For a call into C, that is the caller's."""
+    """Find the stack frame that lasts as long as the current call into an environment. For C, it is the caller's."""
     callee = None
     while frame and "/jax/_src/" not in frame.f_code.co_filename:
         if _CALLS_ENVIRONMENTS.search(frame.f_code.co_filename):
@@ -90,6 +90,6 @@ def _call_into_environment(frame: FrameType | None) -> FrameType | None:
 
 
 def _log(headline: str, frame: FrameType | None) -> None:
-    """As faulthandler writes a crash."""
+    """Write a headline and a stack to stderr, in the form in which faulthandler writes a crash."""
     lines = [f'  File "{one.filename}", line {one.lineno} in {one.name}' for one in traceback.extract_stack(frame)]
     os.write(2, "\n".join([headline, "Stack (most recent call first):", *reversed(lines), ""]).encode())

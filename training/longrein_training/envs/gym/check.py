@@ -1,4 +1,4 @@
-"""A short run of one Gymnasium environment that refuses what cannot work, and warns of what will mislead."""
+"""Runs one Gymnasium environment briefly, to refuse what cannot work and to warn of what will mislead."""
 
 import inspect
 import time
@@ -15,6 +15,7 @@ from longrein_base.errors import InputError
 from longrein_policy.inputs import Input
 from longrein_training.envs.loading import Env
 from longrein_training.envs.own_state import OwnState
+from longrein_training.envs.own_state.unsaved import fingerprints, warnings_of_unsaved
 from longrein_training.health.rule import STEPPING, feature_name, may_skip, not_finite, raised
 from longrein_training.user_code import user_code
 
@@ -23,12 +24,12 @@ _OLD_API = "That is the old Gym API; see Gymnasium's migration guide."
 
 
 class Checked(NamedTuple):
-    step_seconds: float  # The usual.
+    step_seconds: float  # The median.
     warnings: list[str]
 
 
 def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, own: OwnState | None) -> Checked:
-    """An episode that diverges is no reason to refuse, unless no step is healthy."""
+    """Check and time a few random steps. An episode that diverges is no reason to refuse, unless all steps do."""
     actions = deepcopy(env.action_space)  # It may belong to the class.
     actions.seed(0)
     durations: list[float] = []
@@ -40,7 +41,7 @@ def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, o
                 if is_over:
                     observations.append(_flatten(inputs, _reset(env, name, attempt), f"{name}.reset()"))
                     if own and not attempt:
-                        unsaved = own.fingerprints()
+                        unsaved = fingerprints(own)
                     if cause := not_finite(inputs, observations[-1]):
                         continue
                 action, start = actions.sample(), time.perf_counter()
@@ -60,6 +61,8 @@ def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, o
             cause = not_finite(inputs, observations[-1], np.asarray(reward).item())
             is_over = bool(cause or terminated or truncated)
             if not cause:
+                if own and not durations:
+                    own.note_setup()
                 durations.append(seconds)
             # What a class attribute counts here stays, so it must not depend on the time.
             if sum(durations) >= _SECONDS and not (own and own.changes_a_class()):
@@ -67,10 +70,10 @@ def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, o
     if not durations:
         raise InputError(f"{name} diverged at once in each of {_STEPS} episodes. In the last, {cause}")
     warnings = _bounds_warnings(env, inputs, np.array(observations))
-    if own and own.fingerprints():
-        with suppress(Exception):  # What the same seed sets up in the same way again, a replay restores.
+    if own and fingerprints(own):
+        with suppress(Exception):  # A replay restores whatever the same seed sets up in the same way again.
             env.reset(seed=0)
-        warnings += own.warnings(unsaved)
+        warnings += warnings_of_unsaved(own, unsaved)
     return Checked(float(np.median(durations)), warnings)
 
 
@@ -121,7 +124,7 @@ def _flatten(inputs: Sequence[Input], observation: Any, call: str) -> Array:
 
 
 def _bounds_warnings(env: Env, inputs: Sequence[Input], observations: Array) -> list[str]:
-    """At most one. `observations` are [step, width]."""
+    """Warn of the first value in `observations` [step, width] that lies outside its space."""
     ends = np.cumsum([group.width for group in inputs])
     for group, values in zip(inputs, np.split(observations, ends[:-1], 1), strict=True):
         space: Any = env.observation_space

@@ -1,4 +1,4 @@
-"""Checking a Gymnasium environment, and choosing how many processes step it."""
+"""Checks a Gymnasium environment, and chooses how many processes step it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +9,9 @@ import gymnasium
 
 from longrein_base.errors import InputError
 from longrein_training import process
-from longrein_training.envs.global_draws import may_draw
 from longrein_training.envs.gym.check import check_env
 from longrein_training.envs.gym.normalizers import refuse_normalizers
-from longrein_training.envs.gym.replayable import keeps_own_state
+from longrein_training.envs.gym.replayable import Findings, keeps_own_state
 from longrein_training.envs.gym.vector import GymEnvs
 from longrein_training.envs.importable import is_importable
 from longrein_training.envs.interface import EnvRequest, PreparedEnv
@@ -20,6 +19,7 @@ from longrein_training.envs.loading import Env, load, wrappers_of
 from longrein_training.envs.mujoco import builtin
 from longrein_training.envs.mujoco import kind as mujoco_kind
 from longrein_training.envs.own_state import OwnState
+from longrein_training.envs.own_state.global_draws import may_draw
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
 from longrein_training.user_code import user_code
@@ -37,7 +37,7 @@ def single(made: Env, name: str) -> Env:
 
 
 def batched(made: Env, request: EnvRequest) -> PreparedEnv:
-    """Gymnasium's own MuJoCo tasks go on to batched MuJoCo."""
+    """Check the environment and prepare its groups. Gymnasium's own MuJoCo tasks go to batched MuJoCo instead."""
     settings = request.settings
     name, env_kwargs = settings.env, settings.env_kwargs
     count, skip_errors = settings.num_envs, settings.health.skip_errors
@@ -62,7 +62,8 @@ def batched(made: Env, request: EnvRequest) -> PreparedEnv:
     useful = int(2 * count * step_seconds / _WORTH_SHARING_SECONDS)
     processes = max(1, min(request.cpus, count, useful))
     # A class attribute that changes would depend on which environments share a process.
-    if processes > 1 and (changes_class or request.maker or not request.subprocesses or not is_importable(name)):
+    must_stay_here = changes_class or request.maker or not request.subprocesses
+    if processes > 1 and (must_stay_here or not is_importable(name)):
         processes = 1
     route = f"Gymnasium's interface in {processes} process{'es' * (processes > 1)}"
     if unsupported:
@@ -72,7 +73,8 @@ def batched(made: Env, request: EnvRequest) -> PreparedEnv:
     spec = replace(
         spec, route=route, warnings=tuple(warnings), has_time_limit=has_time_limit, uses_global_generators=draws
     )
-    return PreparedEnv(spec, lambda seed: GymEnvs(make, spec.inputs, count, seed, processes, skip_errors, draws))
+    found = Findings(draws, own.setup)
+    return PreparedEnv(spec, lambda seed: GymEnvs(make, spec.inputs, count, seed, processes, skip_errors, found))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Refusing wrappers that normalise by running statistics, which no policy file would hold."""
+"""Refuses environments that normalise by running statistics, which no policy file would hold."""
 
 import inspect
 import re
@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
-from typing import Any
-from unittest.mock import patch
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -21,8 +21,12 @@ from longrein_training.envs.loading import Env, module_name, wrappers_of
 from longrein_training.envs.own_state import OwnState
 from longrein_training.user_code import user_code
 
-_STATISTIC = re.compile(r"(^|_)(means?|avg|average|mu|var|variance|std|sigma|m2|sumsq|rms)(_|$)")
-_STEPS = 5
+_MEAN = re.compile(r"[._](means?|avg|average|mu|rms)([._]|$)")
+_SPREAD = re.compile(r"[._](var|variance|std|sigma|m2|sumsq|rms)([._]|$)")
+# Behind the wrappers no inner steps show what a statistic does, so only a normaliser's usual names count there.
+_NORMALIZER = re.compile(r"[._](rms|normali[sz]er)\b.*[._](mean|var|std)$")
+_HOLD_NO_STATISTICS = (gymnasium.Env, type, ModuleType, FunctionType)
+_STEPS, _DEPTH = 5, 4
 _OBSERVATIONS = (
     "No policy file would hold them, so an evaluation and a robot would see other observations than training does. "
     "The setting normalize_observations, which is on by default, does that job."
@@ -33,75 +37,118 @@ _REWARDS = (
 )
 
 
+class _Steps(NamedTuple):
+    inner: list[object]  # The observations and rewards that a wrapper got.
+    observations: list[object]
+    rewards: list[object]
+
+
+class _Spy(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env, steps: list[object]) -> None:
+        super().__init__(env)
+        self._steps = steps
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._steps.append(deepcopy(result[:2]))
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+
 def refuse_normalizers(env: Env, name: str, own: OwnState) -> None:
-    """Gymnasium's are known by their class, and others by what they do. One whose statistics are frozen may stay."""
+    """Refuse Gymnasium's normalisers by their class, and others by what they do. One that is frozen may stay."""
     for one in own.objects:  # An environment may also hold a wrapped one as an attribute.
         if isinstance(one, NormalizeObservation | NormalizeReward) and one.update_running_mean:
             raise _refusal(one, name, _OBSERVATIONS if isinstance(one, NormalizeObservation) else _REWARDS)
-    for wrapper in wrappers_of(env):
+    for layer in (*wrappers_of(env), env.unwrapped):
+        paths = [path for path, _, _ in _entries(layer)] + [f".{name}" for name in dir(type(layer))]
         harm = None
-        if not type(wrapper).__module__.startswith("gymnasium.") and any(_statistics(wrapper, numbers_only=False)):
+        if any(_is_statistic(layer, path) for path in paths):
             # The environment's faults are for the first check and the health rule to report.
             with own.reverted_afterwards(), suppress(LongreinError), user_code("The environment"):
-                harm = _harm_of(wrapper, own)
+                harm = _harm_of(layer, own)
         if harm:
-            raise _refusal(wrapper, name, harm)
+            raise _refusal(layer, name, harm)
 
 
-def _harm_of(wrapper: gymnasium.Wrapper[Any, Any, Any, Any], own: OwnState) -> str | None:
-    """Find out whether the statistics of another episode change what the wrapper makes of the very same steps."""
+def _harm_of(layer: Env, own: OwnState) -> str | None:
+    """Find out whether the statistics of another episode change what a layer makes of the very same steps.
+
+    Observations must depend on a mean or a spread, and rewards on a spread: a curriculum may well follow a mean.
+    """
     start = own.save()
-    _play(wrapper, own, start, 1)
-    others = {path: deepcopy(holder[key]) for path, holder, key in _statistics(wrapper)}
-    _play(wrapper, own, start, 2)
+    _run(layer, own, start, 1)
+    others = {path: deepcopy(holder[key]) for path, holder, key in _statistics(layer)}
+    _run(layer, own, start, 2)
     state = own.save()
-    for path, holder, key in _statistics(wrapper):
-        holder[key] = others.get(path, holder[key])
-    mixed = own.save()
-    usual, again, changed = (_play(wrapper, own, one, 3) for one in (state, state, mixed))
-    if data_equivalence(usual, again, exact=True) and data_equivalence(usual[0], changed[0], exact=True):
-        for index, harm in ((1, _OBSERVATIONS), (2, _REWARDS)):
-            if not data_equivalence(usual[index], changed[index], exact=True):
-                return harm
-    return None
+    usual, again = _run(layer, own, state, 3), _run(layer, own, state, 3)
+    if not data_equivalence(usual, again, exact=True):
+        return None
+
+    def run_with(statistics: dict[str, Any]) -> _Steps:
+        own.restore(state)
+        for path, holder, key in _statistics(layer):
+            holder[key] = deepcopy(statistics.get(path, holder[key]))
+        steps = _run(layer, own, own.save(), 3)
+        return steps if data_equivalence(steps.inner, usual.inner, exact=True) else usual
+
+    if not data_equivalence(run_with(others).observations, usual.observations, exact=True):
+        return _OBSERVATIONS
+    spreads = {path: value for path, value in others.items() if _SPREAD.search(path)}
+    return None if data_equivalence(run_with(spreads).rewards, usual.rewards, exact=True) else _REWARDS
 
 
-def _play(wrapper: Any, own: OwnState, state: Array, seed: int) -> tuple[tuple[Any, ...], ...]:
-    """Give the observations and rewards that the wrapper gets, its own observations, and its own rewards."""
+def _run(layer: Env, own: OwnState, state: Array, seed: int) -> _Steps:
+    """Take a few seeded steps from a saved state."""
     own.restore(state)
     process.seed_global_generators(seed)
-    actions, inner_step, inner, outer = deepcopy(wrapper.action_space), wrapper.env.step, [], []
+    actions, steps, is_over = deepcopy(layer.action_space), _Steps([], [], []), True
     actions.seed(seed)
-
-    def recorded_step(action: object) -> object:
-        inner.append(deepcopy((result := inner_step(action))[:2]))
-        return result
-
-    with patch.object(wrapper.env, "step", recorded_step):
-        is_over = True
-        for index in range(_STEPS):
-            if is_over:
-                wrapper.reset(seed=seed * _STEPS + index)
-            observation, reward, terminated, truncated, _ = wrapper.step(actions.sample())
-            outer.append(deepcopy((observation, reward)))
-            is_over = terminated or truncated
-    return tuple(inner), *zip(*outer, strict=True)
+    if isinstance(layer, gymnasium.Wrapper):
+        layer.env = _Spy(layer.env, steps.inner)
+    for index in range(_STEPS):
+        if is_over:
+            layer.reset(seed=seed * _STEPS + index)
+        observation, reward, terminated, truncated, _ = layer.step(actions.sample())
+        steps.observations.append(deepcopy(observation))
+        steps.rewards.append(reward)
+        is_over = terminated or truncated
+    if isinstance(layer, gymnasium.Wrapper):
+        layer.env = vars(layer.env)["env"]
+    return steps
 
 
-def _statistics(wrapper: object, numbers_only: bool = True) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """List the means, variances and the like that a wrapper holds, itself or in an object such as a RunningMeanStd."""
-    helpers = {name: one for name, one in vars(wrapper).items() if not isinstance(one, gymnasium.Env | type)}
-    for name, one in {"": wrapper, **helpers}.items():
-        holder = one if isinstance(one, dict) else getattr(one, "__dict__", {})
-        names = [*holder, *(() if numbers_only or name else dir(type(wrapper)))]
-        for key in names:
-            is_named = _STATISTIC.search(f"{name}_{key}")
-            if is_named and (not numbers_only or isinstance(holder[key], float | np.ndarray | np.floating)):
-                yield f"{name}.{key}", holder, key
+def _statistics(layer: Env) -> Iterator[tuple[str, dict[Any, Any], Any]]:
+    """List the means, variances and the like that a layer holds, itself or in objects such as a RunningMeanStd."""
+    for path, holder, key in _entries(layer):
+        if _is_statistic(layer, path) and isinstance(holder[key], float | np.ndarray | np.floating):
+            yield path, holder, key
 
 
-def _refusal(wrapper: object, env: str, harm: str) -> InputError:
-    kind, place = type(wrapper).__name__, ""
+def _is_statistic(layer: Env, path: str) -> bool:
+    patterns = (_MEAN, _SPREAD) if isinstance(layer, gymnasium.Wrapper) else (_NORMALIZER,)
+    return any(pattern.search(path) for pattern in patterns)
+
+
+def _entries(layer: Env) -> list[tuple[str, dict[Any, Any], Any]]:
+    """List the path, the dict and the key of each attribute of a layer, and of the dicts and objects that it holds."""
+    entries: list[tuple[str, dict[Any, Any], Any]] = []
+    owners: list[tuple[str, object]] = [("", layer)]
+    for _ in range(_DEPTH):
+        holders = [(path, one if isinstance(one, dict) else getattr(one, "__dict__", {})) for path, one in owners]
+        found = [(f"{path}.{key}", holder, key) for path, holder in holders for key in holder]
+        by_id = {id(holder[key]): (path, holder[key]) for path, holder, key in found}
+        owners = [(path, one) for path, one in by_id.values() if not isinstance(one, _HOLD_NO_STATISTICS)]
+        entries += found
+    return entries
+
+
+def _refusal(layer: object, env: str, harm: str) -> InputError:
+    kind, place = type(layer).__name__, ""
+    if not isinstance(layer, gymnasium.Wrapper):
+        return InputError(f"Remove the normaliser from {kind}. It normalises by running statistics. {harm}")
     with suppress(KeyError, OSError, TypeError):  # The module is not known, or has no source.
         module = sys.modules[module_name(env)]
         for number, line in enumerate(inspect.getsource(module).splitlines(), 1):

@@ -1,7 +1,8 @@
-"""Any deterministic Gymnasium environment, saved without pickle: its state before a reset, and the actions since."""
+"""Saves a deterministic Gymnasium environment without pickle, as its state before a reset and the actions since."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,15 +11,22 @@ from longrein_policy.inputs import Input
 from longrein_training import process
 from longrein_training.envs.guarded import Guarded
 from longrein_training.envs.loading import Env, wrappers_of
-from longrein_training.envs.own_state import OwnState
+from longrein_training.envs.own_state import OwnState, Setup
 from longrein_training.streams import Stream, stream
 
 _MOST_EARLIER_STEPS = 2000
 _QUICK_COST = 500
 
 
+class Findings(NamedTuple):
+    """Holds what the first check has found out about the environment."""
+
+    draws: bool = False  # Whether it draws from `random` or `np.random`.
+    setup: Setup | None = None
+
+
 def keeps_own_state(env: Env) -> bool:
-    """Tell whether anything may outlive a reset. In what `gymnasium.make` gives for its own ids, nothing does."""
+    """Tell whether anything may outlive a reset. In Gymnasium's own environments, nothing does."""
     modules = [type(layer).__module__ for layer in (env.unwrapped, *wrappers_of(env))]
     return not all(module.startswith(("gymnasium.envs.", "gymnasium.wrappers.common")) for module in modules)
 
@@ -26,21 +34,22 @@ def keeps_own_state(env: Env) -> bool:
 class Replayable(Guarded):
     """Seeds each episode from (trial seed, slot, episode number).
 
-    A replay starts from the environment's own state before a reset. Taking that state at each reset would slow short
-    episodes, so the dearer it is to take, the more episodes go by, whose actions are kept instead.
+    A replay starts from the environment's own state before a reset. Saving that state at each reset would slow short
+    episodes. So the more a save costs, the more episodes go by between two, and their actions are kept instead.
     """
 
     def __init__(
-        self, env: Env, inputs: Sequence[Input], skip_errors: bool, seed: int, slot: int, draws: bool = False
+        self, env: Env, inputs: Sequence[Input], skip_errors: bool, seed: int, slot: int, found: Findings
     ) -> None:
-        """`draws` tells whether the environment draws from `random` or `np.random`."""
         super().__init__(env, inputs, skip_errors)
-        self.slot, self._trial_seed, self._episode, self._draws = slot, seed, -1, draws
-        self.own = OwnState(env) if keeps_own_state(env) else None
+        self.slot, self._trial_seed, self._episode, self._draws = slot, seed, -1, found.draws
+        self.own = OwnState(env, found.setup) if keeps_own_state(env) else None
         self.shared: set[int] = set()  # The ids of the parts that other environments have too.
         self._start = np.zeros(0, np.uint8)
         self._earlier: list[bytes] = []  # The actions of each whole episode since `_start`.
         self._steps_to_next_start = 0
+        # Most environments skip the seeding, and the cost of one more call in each step.
+        self.advance = self._step_with_seeded_generators if found.draws else self.step
 
     def next_episode(self) -> Array:
         self._episode += 1
@@ -52,13 +61,8 @@ class Replayable(Guarded):
             process.seed_global_generators(self._global_seed)
         return self.reset(seed)
 
-    def step(self, action: Array) -> tuple[Array, float, bool, bool, object]:
-        if self._draws:  # The draws then depend on no other environment, so a replay repeats them.
-            process.seed_global_generators(self._global_seed + 1 + self.length)
-        return Guarded.step(self, action)
-
     def save(self, quick: bool = False) -> dict[str, Array]:
-        """A `quick` save leaves a large state for the replay to find."""
+        """Save what a replay needs. A `quick` save leaves out a large own state, which the replay rebuilds."""
         saved = {
             "counts": np.array([self._episode, self.length]),
             "actions": self.as_actions(bytes(self.actions)).ravel(),
@@ -73,7 +77,7 @@ class Replayable(Guarded):
         return saved
 
     def replay(self, saved: Mapping[str, Array], twin: Callable[[], OwnState]) -> bool:
-        """Play up to the saved step, and tell whether the episode has turned out as it did then."""
+        """Replay up to the saved step, and tell whether the episode has turned out as it did then."""
         episode, length = saved["counts"].tolist()
         earlier = []
         if self.own and "start" in saved:
@@ -84,14 +88,14 @@ class Replayable(Guarded):
         self._episode, self._steps_to_next_start = episode - len(earlier) - 1, 0
         skip_errors, self.skip_errors = self.skip_errors, True  # What raises now and did not then is no replay.
         for data in earlier:
-            self._play(self.as_actions(data.tobytes()))
+            self._run_episode(self.as_actions(data.tobytes()))
         actions = saved["actions"].reshape(-1, *self.env.action_space.shape or ())
-        is_whole = self._play(actions if len(actions) == length else actions[:0]) and self.length == length
+        is_whole = self._run_episode(actions if len(actions) == length else actions[:0]) and self.length == length
         self.skip_errors = skip_errors
         return is_whole and np.array_equal(self._outcome(hashed=saved["outcome"].dtype == np.uint8), saved["outcome"])
 
     def restore_own_state(self, saved: Mapping[str, Array], twin: Callable[[], OwnState]) -> bool:
-        """Put right what a replay has left otherwise than it was saved, and tell whether nothing is missing."""
+        """Restore the own state if the replay has not rebuilt it exactly, and tell whether nothing is missing."""
         if not self.own or "own" not in saved or np.array_equal(self.own.save(), saved["own"]):
             return True
         self._steps_to_next_start = 0
@@ -99,15 +103,23 @@ class Replayable(Guarded):
 
     def restart(self) -> Array:
         """Begin a new episode, from which any later replay starts."""
+        if self.own:
+            self.own.renew_setup()
         self._steps_to_next_start = 0
         return self.next_episode()
 
-    def _play(self, actions: Array) -> bool:
-        """Play the next episode, and tell whether it goes on after these actions."""
+    def _step_with_seeded_generators(self, action: Array) -> tuple[Array, float, bool, bool, object]:
+        """Seed `random` and `np.random` and step. The draws then depend on no other environment, and replay exactly."""
+        process.seed_global_generators(self._global_seed + 1 + self.length)
+        return self.step(action)
+
+    def _run_episode(self, actions: Array) -> bool:
+        """Run the next episode, and tell whether it goes on after these actions."""
         self.next_episode()
-        return not any(done for _, _, _, done, _ in map(self.step, actions))
+        return not any(done for _, _, _, done, _ in map(self.advance, actions))
 
     def _keep_start(self, own: OwnState) -> None:
+        """Before a reset, either keep the last episode's actions or save the state as the new start of replays."""
         if self._steps_to_next_start > 0:
             self._earlier.append(bytes(self.actions))
             self._steps_to_next_start -= self.length or 1
@@ -118,6 +130,6 @@ class Replayable(Guarded):
             self._steps_to_next_start = min(10 * own.cost, _MOST_EARLIER_STEPS) if is_alone else 0
 
     def _outcome(self, hashed: bool) -> Array:
-        """An image would make it large."""
+        """Give the observation and the return so far, to compare a replay with. With images, give their hash."""
         outcome = np.append(self.obs, self.total_reward)
         return np.frombuffer(hashlib.sha256(outcome.data).digest(), np.uint8) if hashed else outcome

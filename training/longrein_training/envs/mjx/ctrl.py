@@ -1,4 +1,4 @@
-"""The `ctrl` that an MJX task hands to the physics, found without tracing or compiling the rest of its step."""
+"""Finds the `ctrl` that an MJX task hands to the physics, without tracing or compiling the rest of its step."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,11 +15,11 @@ from longrein_training.envs.mjx.task import MjxTask
 
 
 class _Reached(Exception):
-    """The step has come to the physics. It holds the `ctrl`."""
+    """Carries the `ctrl` out of a step that has reached the physics."""
 
 
 class _Stop:
-    """An engine that ends the step."""
+    """Stands in for a simulator, and ends the step."""
 
     def advance(self, data: Fields, model_changes: Fields, substeps: int) -> Fields:
         if any(name.startswith("actuator_") or name == "dof_damping" for name in model_changes):
@@ -30,7 +30,7 @@ class _Stop:
 
 
 def ctrl_function(task: MjxTask, state_shapes: Any) -> Callable[[Array, int], Array]:
-    """It takes an action and a seed. The state is drawn at random, which exposes a `ctrl` that depends on it."""
+    """Make a function from an action and a seed to `ctrl`. A random state exposes a `ctrl` that depends on it."""
     derived = task.physics.derived if task.physics else ()
     step = replace(task, physics=Physics(_Stop(), task.env.mj_model, derived, Usage())).with_physics(task.env.step)
 

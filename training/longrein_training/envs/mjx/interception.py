@@ -1,4 +1,4 @@
-"""The one place where Longrein stands in for functions of MJX, Playground and JAX, and only while it traces a task."""
+"""Stands in for functions of MJX, Playground and JAX while a task is traced. No other module replaces them."""
 
 import sys
 import threading
@@ -23,12 +23,12 @@ _WARP_LIMITS = ("naconmax", "naccdmax", "njmax")
 
 class Simulator(Protocol):
     def advance(self, data: Fields, model_changes: Fields, substeps: int) -> Fields:
-        """One simulation's fields after so many substeps, from its state alone. With none, after a `forward`."""
+        """Compute one simulation's fields after some substeps, from its state alone. With none, run `forward`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Physics:
-    """What the task's calls go to."""
+    """Serves a task's calls of `make_data`, `forward` and `step` with another simulator than MJX."""
 
     simulator: Simulator
     model: mujoco.MjModel
@@ -49,7 +49,7 @@ class Physics:
         return self._advance(model, data.replace(ctrl=action), n_substeps) if n_substeps else data
 
     def _advance(self, model: mjx.Model, data: Any, substeps: int) -> SlimData:
-        """`data` may also be a real `mjx.Data`, which the task made before it was traced."""
+        """Run the simulator. `data` may also be a real `mjx.Data`, which the task made before it was traced."""
         self.usage.has_stepped = True
         fields = self._initial_fields()
         for name in (*STATE_FIELDS, OVERFLOW) if isinstance(data, SlimData) else STATE_FIELDS:
@@ -68,7 +68,7 @@ class Physics:
 
 
 def _changes(ours: Any, mujocos: Any, prefix: str = "") -> Fields:
-    """Where an MJX model differs from MuJoCo's: by randomisation, or because the task has edited one of the two."""
+    """Find the fields in which an MJX model differs from MuJoCo's, by randomisation or by the task's edits."""
     changes = {}
     for field in ours.fields():
         name, value = prefix + field.name, getattr(ours, field.name)
@@ -92,7 +92,7 @@ def _redirected(method: str, original: Callable[..., Any], *arguments: Any, **ke
 
 
 def _clip(*arguments: Any, **keywords: Any) -> jax.Array:
-    """Two of Playground's tasks still write `a_max`, which JAX no longer takes."""
+    """Call `jnp.clip`, also with the keyword `a_max`, which JAX has dropped and two Playground tasks still use."""
     return _jax_clip(*arguments, **{name.removeprefix("a_"): value for name, value in keywords.items()})
 
 
@@ -106,7 +106,10 @@ _STAND_INS = {
 
 @contextmanager
 def intercepted(env: Any, physics: Physics | None) -> Iterator[None]:
-    """Without `physics`, the task's calls still reach MJX. Its own modules may have imported the functions by name."""
+    """Send the task's calls to `physics` within the block, or to MJX if that is None.
+
+    The task's own modules are patched too, since they may have imported the functions by name.
+    """
     own = (sys.modules.get(kind.__module__) for part in (env, env.unwrapped) for kind in type(part).__mro__)
     with _patching, _active(physics), ExitStack() as stack:
         for module in {jnp, mjx, mujoco_playground, *filter(None, own)}:

@@ -1,4 +1,4 @@
-"""Checking an MjxEnv, and opening its simulations. JAX is imported only once there is one."""
+"""Checks an MjxEnv, and opens its simulations. JAX is imported only once there is one."""
 
 from dataclasses import replace
 from functools import partial
@@ -61,7 +61,7 @@ def _single(task: "MjxTask", name: str) -> Env:
 
 
 def _warp_limits(settings: Settings, asked: dict[str, int]) -> dict[str, int]:
-    """Those that the user has set stay as they are."""
+    """Scale Warp's contact limits to the number of environments, except those that the user has set."""
     from longrein_training.envs.mjx.warp import USUAL_NUM_ENVS, contact_limits
 
     tuned = playground.tuned_ppo_config(settings.env)

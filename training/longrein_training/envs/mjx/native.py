@@ -1,4 +1,4 @@
-"""physics=native: MuJoCo's C engine on the trial's cores, called back from the task's compiled code."""
+"""Serves physics=native: the task's compiled code calls back to MuJoCo's C library, on the trial's cores."""
 
 import math
 import threading
@@ -16,7 +16,7 @@ from mujoco.batch import MODEL_FIELDS, Batch, SimulationError
 from longrein_base.arrays import Array
 from longrein_training import process
 from longrein_training.envs.mjx.slim_data import OVERFLOW, STATE_FIELDS, Fields, UnsupportedError
-from longrein_training.envs.tasks.simulations import INSTABILITIES
+from longrein_training.envs.mujoco.runner import INSTABILITIES
 from longrein_training.health.rule import instability
 
 Sizes = Mapping[str, int]  # Of the fields that lie side by side in a row.
@@ -25,7 +25,7 @@ _KEPT_BY_MJX = ("body_invweight0", "dof_invweight0", "tendon_invweight0", "tendo
 
 
 class NativeSimulator:
-    """It keeps nothing between calls: the whole state comes with each, so a checkpoint needs only the task's."""
+    """Steps MuJoCo's batches. Each call brings the whole state, so a checkpoint needs only the task's."""
 
     def __init__(self, model: mujoco.MjModel, threads: int) -> None:
         self._model, self._threads = model, threads
@@ -57,7 +57,7 @@ class NativeSimulator:
     def _run(
         self, state: Sizes, changes: Sizes, results: Sizes, substeps: int, state_rows: Array, model_rows: Array
     ) -> Array:
-        """Each `vmap` around the call has added a leading axis."""
+        """Step the simulations on the host. Each `vmap` around the call has added a leading axis."""
         axes = np.broadcast_shapes(state_rows.shape[:-1], model_rows.shape[:-1])
         count = math.prod(axes)
         state_rows, model_rows = (
@@ -71,7 +71,10 @@ class NativeSimulator:
                 _write(batch.bind(name), state_rows[:, columns])
             batch.warning[:] = 0
             with suppress(SimulationError):  # `status` says which simulations failed.
-                batch.step(nstep=substeps) if substeps else batch.forward()
+                if substeps:
+                    batch.step(nstep=substeps)
+                else:
+                    batch.forward()
             rows = np.concatenate(outputs, 1, dtype=state_rows.dtype)
             # MuJoCo resets an unstable simulation, which would hide it from the health rule.
             rows[batch.warning[:, list(INSTABILITIES), 1].any(1) | (batch.status != 0)] = np.nan
@@ -93,7 +96,10 @@ class NativeSimulator:
 
 
 def _call_on_host(function: Callable[..., Array], like: jax.ShapeDtypeStruct, *arrays: jax.Array) -> jax.Array:
-    """On a CPU, `pure_callback` can wait for ever: it has XLA's pool copy large arguments, while it holds a thread."""
+    """Call a NumPy function from compiled code.
+
+    On a CPU, `pure_callback` can wait for ever: it has XLA's pool copy large arguments, while it holds a thread.
+    """
     if jax.default_backend() != "cpu":
         return jax.pure_callback(function, like, *arrays, vmap_method="expand_dims")
 

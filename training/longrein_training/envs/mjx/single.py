@@ -1,4 +1,4 @@
-"""One simulation of an MJX task as a Gymnasium environment, for checks and evaluation."""
+"""Presents one simulation of an MJX task as a Gymnasium environment, for checks and evaluation."""
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
@@ -20,7 +20,7 @@ from longrein_training.health.rule import UNSTABLE, instability
 
 
 def repeated(step: Callable[..., Any], times: int, state: Any, action: Any) -> Any:
-    """The state after holding the action for some steps, with their rewards summed up to the first end."""
+    """Hold an action for some steps. The returned state has their rewards, summed up to the first end."""
     if times == 1:
         return step(state, action)
 
@@ -35,7 +35,7 @@ def repeated(step: Callable[..., Any], times: int, state: Any, action: Any) -> A
 
 @lru_cache(1)
 def _compiled(task: MjxTask) -> tuple[Any, Any]:
-    """`reset` and `step`, each of which gives the state and whether it is unstable."""
+    """Compile `reset` and `step`, each of which returns the state and whether it is unstable."""
     reset, step = map(task.with_physics, (task.env.reset, task.env.step))
 
     def checked(function: Callable[..., Any], *arguments: Any) -> tuple[Any, jax.Array]:
@@ -46,10 +46,11 @@ def _compiled(task: MjxTask) -> tuple[Any, Any]:
 
 
 class MjxSingleEnv(gymnasium.Env[Any, Any]):
-    """`model` and `data` follow the simulation, for a renderer. Nothing is compiled before the first reset."""
+    """Runs one simulation, which `model` and `data` follow for a renderer. It compiles nothing before a reset."""
 
+    dt_is_exact = True  # So the control period is not measured, which would compile a step.
     state: Any  # The task's, from the first reset on.
-    held_command: Array | None = None  # It replaces the task's own.
+    held_command: Array | None = None  # If it is set, it replaces the task's command.
 
     def __init__(self, task: MjxTask) -> None:
         self.task, self._steps = task, 0
@@ -65,7 +66,7 @@ class MjxSingleEnv(gymnasium.Env[Any, Any]):
         self.dt = float(env.dt * task.action_repeat)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        """`options` may give the `state` of an episode that diverged."""
+        """Start an episode. `options` may give the `state` from which an episode diverged."""
         super().reset(seed=seed)
         self._steps = 0
         state, unstable = self._reset(self.np_random.integers(2**32, size=2, dtype=np.uint32))

@@ -1,4 +1,4 @@
-"""What a task holds in place of `mjx.Data`, on native physics and on Warp: one simulation's fields, no scratch."""
+"""Replaces `mjx.Data` on native physics and on Warp with one simulation's fields, without any scratch space."""
 
 import traceback
 from pathlib import Path
@@ -30,7 +30,7 @@ class UnsupportedError(InputError):
 
 
 class Usage:
-    """What tracing has seen a task ask of the physics."""
+    """Records what a task asks of the physics while it is traced."""
 
     def __init__(self) -> None:
         self.fields = {"qacc"}  # The health rule reads it.
@@ -70,7 +70,7 @@ class SlimData:
     bind = mjx.Data.bind
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, ...], Usage]]:
-        """With the keys of `mjx.Data`, so that a checkpoint's names are the same on every engine."""
+        """Flatten with the keys of `mjx.Data`, so that a checkpoint's names are the same for every simulator."""
         names = tuple(sorted(self._fields))
         return [(jax.tree_util.GetAttrKey(name), self._fields[name]) for name in names], (names, self._usage)
 
@@ -87,6 +87,6 @@ class SlimData:
 
 
 def _mjx_call() -> str | None:
-    """The public function of MJX that the task is in, if it is in one."""
+    """Name the public function of MJX that is on the stack, if there is one."""
     inside = (frame for frame in traceback.extract_stack() if Path(frame.filename).is_relative_to(mjx.__path__[0]))
     return next((frame.name for frame in inside if hasattr(mjx, frame.name)), None)

@@ -1,4 +1,4 @@
-"""An MJX task's state: whether it is stable, and its leaves as named arrays."""
+"""Tests an MJX task's state for stability, and converts it to and from named arrays."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from longrein_training.envs.mjx.slim_data import OVERFLOW, STATE_FIELDS, SlimDat
 
 
 def is_unstable(state: Any) -> jax.Array:
-    """For one simulation or many. MuJoCo's own test, which MJX does not make. NaN fails it too."""
+    """Apply MuJoCo's test of stability, which MJX does not make, to one simulation or many. NaN fails it too."""
     values = [getattr(state.data, name) for name in ("qpos", "qvel", "qacc") if hasattr(state.data, name)]
     values.append(jnp.zeros((*state.reward.shape, 0)))  # A task may have no physics.
     return ~(jnp.abs(jnp.concatenate(values, -1)) <= mujoco.mjMAXVAL).all(-1)
@@ -24,7 +24,7 @@ def is_key(leaf: Any) -> bool:
 
 
 def without_weak_types(state: Any) -> Any:
-    """A checkpoint does not keep them, and `reset` and `step` may differ in them, which would compile a step twice."""
+    """Remove weak types. Checkpoints lose them and `reset` and `step` may differ in them, so a step would recompile."""
     return jax.tree.map(lambda leaf: leaf if is_key(leaf) else leaf.astype(leaf.dtype), state)
 
 
@@ -38,7 +38,7 @@ def named(state: Any) -> dict[str, Any]:
 
 
 def fits(like: Any, saved: Mapping[str, Array]) -> bool:
-    """Whether a state of the form of `like` can go on from `saved`, which may come from another engine."""
+    """Tell whether a state shaped like `like` can go on from `saved`, which may come from another simulator."""
     spare = _not_needed(like, saved)
     return all(
         saved[name].shape == leaf.shape if name in saved else name in spare for name, leaf in named(like).items()
@@ -46,7 +46,7 @@ def fits(like: Any, saved: Mapping[str, Array]) -> bool:
 
 
 def from_named(like: Any, saved: Mapping[str, Array]) -> Any:
-    """A state of the form of `like`, and on its devices."""
+    """Build a state from saved arrays, in the form of `like` and on its devices."""
 
     def put(old: Any, array: Any) -> Any:
         return jax.device_put(jax.random.wrap_key_data(array) if is_key(old) else array.astype(old.dtype), old.sharding)
@@ -57,7 +57,10 @@ def from_named(like: Any, saved: Mapping[str, Array]) -> Any:
 
 
 def _not_needed(like: Any, saved: Mapping[str, Array]) -> set[str]:
-    """Native physics and Warp keep the state and what the task reads. MJX computes its other fields in each step."""
+    """Name the arrays that a saved state may lack.
+
+    Native physics and Warp keep only the state and what the task reads. MJX computes its other fields in each step.
+    """
     is_from_slim_data = any(name.endswith(f".{OVERFLOW}") for name in saved)
 
     def spare_part(node: Any) -> Any:

@@ -1,4 +1,4 @@
-"""An MjxEnv with the engine that simulates it: choosing one, and finding out what the task asks of it."""
+"""Chooses the simulator for an MjxEnv, and finds out what the task asks of it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ class PhysicsRequest:
     threads: int = 1
     devices: int = 1
     randomizer: Randomizer | None = None
-    # From those that the task asks for. By default they are for one simulation.
+    # Turns the contact limits that the task asks for into those to use. By default they are for one simulation.
     warp_limits: Callable[[dict[str, int]], dict[str, int]] | None = None
 
 
@@ -43,7 +43,7 @@ class MjxTask:
     warnings: tuple[str, ...] = ()
 
     def with_physics(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For JAX to trace. `function` is the task's `reset` or `step`, or a batched form of it."""
+        """Wrap the task's `reset` or `step`, or a batched form of it, so that JAX traces it with this physics."""
 
         def call(*arguments: Any) -> Any:
             with intercepted(self.env, self.physics):
@@ -52,7 +52,7 @@ class MjxTask:
         return call
 
     def close(self) -> None:
-        """End the engine's threads. JAX's caches would keep them for as long as the process lives."""
+        """End the simulator's threads. JAX's caches would keep them for as long as the process lives."""
         if self.physics and isinstance(self.physics.simulator, NativeSimulator):
             self.physics.simulator.close()
 
@@ -105,14 +105,14 @@ def _with_simulator(task: MjxTask, name: str, request: PhysicsRequest) -> MjxTas
 
 
 class _NoSimulator:
-    """Warp's can be made only once the task's contact limits are known."""
+    """Stands in for Warp while the task is traced, since Warp needs the contact limits that tracing finds."""
 
     def advance(self, data: Fields, model_changes: Fields, substeps: int) -> Fields:
         return data
 
 
 def _trace(task: MjxTask, randomizer: Randomizer | None) -> Usage:
-    """Tracing takes every branch, so it sees all that a task will ever read. Nothing is compiled."""
+    """Trace a reset and a step without compiling. Tracing takes every branch, so it sees all that the task reads."""
 
     def first_states() -> tuple[Any, Any]:
         keys, reset, step = np.zeros(2, np.uint32), task.env.reset, task.env.step

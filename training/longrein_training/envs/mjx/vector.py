@@ -1,4 +1,4 @@
-"""MJX simulations on the trial's devices. A whole rollout, with its acting, is one compiled call."""
+"""Runs MJX simulations on the trial's devices. A whole rollout, with its acting, is one compiled call."""
 
 from collections.abc import Mapping
 from functools import cache, partial
@@ -26,7 +26,7 @@ _RESET_BATCHES = 16  # Within a rollout, resetting every simulation would take t
 
 
 class MjxEnvs:
-    """Playground's own auto-reset loses the observation that a time limit cuts off, so this wraps the raw task.
+    """Steps and resets the raw task. Playground's own auto-reset loses the observation that a time limit cuts off.
 
     A reset costs as much as a step, and compiled code would pay it for every simulation at every step. So each
     simulation has a spare first state, and the spares are drawn anew after any rollout that used one. Within a
@@ -110,7 +110,7 @@ class MjxEnvs:
         return {}
 
     def close(self) -> None:
-        jax.block_until_ready((self._states, self._spares))  # Unfinished work would start the engine again.
+        jax.block_until_ready((self._states, self._spares))  # Unfinished work would start the simulator again.
         self._task.close()
 
     def _keys(self, purpose: Stream, *counters: int) -> Array:
@@ -137,7 +137,7 @@ class MjxEnvs:
         return jnp.concatenate(parts, 1, dtype=jnp.float32)
 
     def _scalar_metrics(self, states: Any) -> dict[str, jax.Array]:
-        """Those of `state.metrics` that are one number for each simulation."""
+        """Pick the entries of `state.metrics` that are one number for each simulation."""
         overflow = {OVERFLOW_METRIC: states.data.overflow} if self._task.physics_name == "warp" else {}
         return {
             jax.tree_util.keystr(path, simple=True, separator="/"): leaf.reshape(self._count).astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""physics=warp: MuJoCo Warp through MJX. Its scratch, which pools all simulations' contacts, lives for one call."""
+"""Serves physics=warp through MJX. Warp's scratch space, which pools all simulations' contacts, lives for one call."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,7 @@ _NOT_ABOUT_ROOM = OverflowType.ITERATIONS | OverflowType.LS_ITERATIONS | Overflo
 
 
 def contact_limits(asked: Mapping[str, int], asked_for: int, count: int, most: int = _MOST_CONTACTS) -> dict[str, int]:
-    """The limits for `count` simulations, where the task's were chosen for `asked_for`.
+    """Scale the contact limits to `count` simulations, where the task's were chosen for `asked_for`.
 
     A pool for many can count on few being busy at once, so it does not shrink in proportion.
     """
@@ -55,12 +55,12 @@ class WarpSimulator:
 
 
 def _with_wide_masks(model: Any) -> Any:
-    """A contact sensor sets bit 42 of a mask that MJX hands to JAX, which refuses so large a Python int."""
+    """Make large masks int64. A contact sensor sets bit 42 of one, and JAX refuses so large a Python int."""
     masks = {name: mask for name, mask in vars(model._impl).items() if isinstance(mask, int) and mask >= 2**31}
     return model.tree_replace({f"_impl.{name}": np.int64(mask) for name, mask in masks.items()})
 
 
 def _filled(array: Any) -> jax.Array:
-    """As constants, the pools would make the compiled program hundreds of megabytes long."""
+    """Rebuild a uniform array by a fill. As constants, the pools would add hundreds of megabytes to the program."""
     is_uniform = array.size and np.all(array == array.flat[0])
     return jnp.full(array.shape, array.flat[0]) if is_uniform else jnp.asarray(array)

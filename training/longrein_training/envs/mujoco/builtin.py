@@ -1,4 +1,4 @@
-"""Gymnasium's v5 MuJoCo tasks in vector form. The model and the arguments come from Gymnasium's own environment."""
+"""Runs Gymnasium's v5 MuJoCo tasks on batched MuJoCo, with the model and arguments of Gymnasium's environment."""
 
 import inspect
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_training.envs.mujoco.lean_physics import with_listed_contacts
+from longrein_training.envs.tasks.simulations import Simulations
 from longrein_training.envs.tasks.task import MujocoTask
 
 
@@ -26,7 +27,7 @@ def _join(*parts: Array) -> Array:
 
 
 class _Builtin(MujocoTask):
-    """`reward` leaves its terms in `self.info`, under the names that they have in Gymnasium's `info`."""
+    """Resets as Gymnasium does, and reports what `reward` leaves in `self.info`, under Gymnasium's names."""
 
     info: dict[str, Array]
     normal_velocity_noise = False
@@ -41,36 +42,36 @@ class _Builtin(MujocoTask):
             self.model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND.value
         self.args = SimpleNamespace(**arguments)
 
-    def reset(self, sim: Any, ids: Array, rng: np.random.Generator) -> None:
+    def reset(self, sim: Simulations, ids: Array, rng: np.random.Generator) -> None:
         scale, shape = self.args.reset_noise_scale, (len(ids), self.model.nv)
         sim.qpos[ids] += rng.uniform(-scale, scale, (len(ids), self.model.nq))
         sim.qvel[ids] = scale * (
             rng.standard_normal(shape) if self.normal_velocity_noise else rng.uniform(-1, 1, shape)
         )
 
-    def metrics(self, sim: Any) -> dict[str, Array]:
+    def metrics(self, sim: Simulations) -> dict[str, Array]:
         return self.info
 
 
 class _Runner(_Builtin):
-    """The reward is the forward velocity, less a control cost."""
+    """Rewards the forward velocity, less a control cost."""
 
     hidden_positions = 1
 
-    def x(self, sim: Any) -> Array:
+    def x(self, sim: Simulations) -> Array:
         return sim.qpos[:, 0]
 
-    def positions(self, sim: Any) -> Array:
+    def positions(self, sim: Simulations) -> Array:
         return sim.qpos[:, self.hidden_positions * self.args.exclude_current_positions_from_observation :]
 
-    def control(self, sim: Any, action: Array) -> None:
+    def control(self, sim: Simulations, action: Array) -> None:
         self.x_before = self.x(sim).copy()  # Used within this step only.
         sim.ctrl[:] = action
 
-    def observe(self, sim: Any) -> Array:
+    def observe(self, sim: Simulations) -> Array:
         return np.concatenate([self.positions(sim), sim.qvel], 1)
 
-    def reward(self, sim: Any, action: Array) -> Array:
+    def reward(self, sim: Simulations, action: Array) -> Array:
         velocity = (self.x(sim) - self.x_before) / self.dt
         forward, control = self.args.forward_reward_weight * velocity, -self.args.ctrl_cost_weight * _squares(action)
         self.info = {
@@ -93,29 +94,29 @@ class Swimmer(_Runner):
 class _Upright(_Runner):
     """Adds a reward for staying healthy. A fall terminates the episode."""
 
-    def healthy(self, sim: Any) -> Array:
+    def healthy(self, sim: Simulations) -> Array:
         return _inside(sim.qpos[:, 2], self.args.healthy_z_range)
 
-    def reward(self, sim: Any, action: Array) -> Array:
+    def reward(self, sim: Simulations, action: Array) -> Array:
         reward = super().reward(sim, action)
         self.info["reward_survive"] = self.args.healthy_reward * self.healthy(sim)
         return reward + self.info["reward_survive"]
 
-    def terminated(self, sim: Any) -> Array:
+    def terminated(self, sim: Simulations) -> Array:
         return ~self.healthy(sim) & bool(self.args.terminate_when_unhealthy)
 
 
 class Walker2d(_Upright):
-    def healthy(self, sim: Any) -> Array:
+    def healthy(self, sim: Simulations) -> Array:
         height, angle = sim.qpos[:, 1], sim.qpos[:, 2]
         return _inside(height, self.args.healthy_z_range) & _inside(angle, self.args.healthy_angle_range)
 
-    def observe(self, sim: Any) -> Array:
+    def observe(self, sim: Simulations) -> Array:
         return np.concatenate([self.positions(sim), sim.qvel.clip(-10, 10)], 1)
 
 
 class Hopper(Walker2d):
-    def healthy(self, sim: Any) -> Array:
+    def healthy(self, sim: Simulations) -> Array:
         state = np.concatenate([sim.qpos[:, 2:], sim.qvel], 1)
         return super().healthy(sim) & _inside(state, self.args.healthy_state_range).all(1)
 
@@ -124,21 +125,21 @@ class Ant(_Upright):
     normal_velocity_noise = contact_forces = True
     hidden_positions = 2
 
-    def x(self, sim: Any) -> Array:
+    def x(self, sim: Simulations) -> Array:
         return sim.xpos[:, self.model.body(self.args.main_body).id, 0]
 
-    def healthy(self, sim: Any) -> Array:
+    def healthy(self, sim: Simulations) -> Array:
         (low, high), height = self.args.healthy_z_range, sim.qpos[:, 2]
         return np.isfinite(_join(sim.qpos, sim.qvel)).all(1) & (low <= height) & (height <= high)
 
-    def forces(self, sim: Any) -> Array:
+    def forces(self, sim: Simulations) -> Array:
         return sim.cfrc_ext.clip(*self.args.contact_force_range)
 
-    def observe(self, sim: Any) -> Array:
+    def observe(self, sim: Simulations) -> Array:
         forces = [self.forces(sim)[:, 1:]] if self.args.include_cfrc_ext_in_observation else []
         return _join(self.positions(sim), sim.qvel, *forces)
 
-    def reward(self, sim: Any, action: Array) -> Array:
+    def reward(self, sim: Simulations, action: Array) -> Array:
         reward = super().reward(sim, action)
         self.info["reward_contact"] = -self.args.contact_cost_weight * _squares(self.forces(sim))
         return reward + self.info["reward_contact"]
@@ -149,15 +150,15 @@ class Humanoid(_Upright):
     listed_contacts = False  # Its contacts would come in another order, which changes the rounding.
     hidden_positions = 2
 
-    def x(self, sim: Any) -> Array:
+    def x(self, sim: Simulations) -> Array:
         return (sim.xipos[:, :, 0] * self.model.body_mass).sum(1) / self.model.body_mass.sum()
 
-    def observe(self, sim: Any) -> Array:
+    def observe(self, sim: Simulations) -> Array:
         skipped = {"cinert": 1, "cvel": 1, "qfrc_actuator": 6, "cfrc_ext": 1}  # The world body; the free joint.
         wanted = [name for name in skipped if getattr(self.args, f"include_{name}_in_observation")]
         return _join(self.positions(sim), sim.qvel, *(getattr(sim, name)[:, skipped[name] :] for name in wanted))
 
-    def reward(self, sim: Any, action: Array) -> Array:
+    def reward(self, sim: Simulations, action: Array) -> Array:
         reward = super().reward(sim, sim.ctrl)
         contact_cost = (self.args.contact_cost_weight * _squares(sim.cfrc_ext)).clip(*self.args.contact_cost_range)
         self.info["reward_contact"] = -contact_cost
@@ -165,25 +166,25 @@ class Humanoid(_Upright):
 
 
 class InvertedPendulum(_Builtin):
-    def observe(self, sim: Any) -> Array:
+    def observe(self, sim: Simulations) -> Array:
         return np.concatenate([sim.qpos, sim.qvel], 1)
 
-    def reward(self, sim: Any, action: Array) -> Array:
+    def reward(self, sim: Simulations, action: Array) -> Array:
         self.info = {"reward_survive": ~self.terminated(sim)}
         return self.info["reward_survive"]
 
-    def terminated(self, sim: Any) -> Array:
+    def terminated(self, sim: Simulations) -> Array:
         return ~np.isfinite(self.observe(sim)).all(1) | (np.abs(sim.qpos[:, 1]) > 0.2)
 
 
 class InvertedDoublePendulum(_Builtin):
     normal_velocity_noise = True
 
-    def observe(self, sim: Any) -> Array:
+    def observe(self, sim: Simulations) -> Array:
         angles, force = sim.qpos[:, 1:], sim.qfrc_constraint[:, :1]
         return _join(sim.qpos[:, :1], np.sin(angles), np.cos(angles), sim.qvel.clip(-10, 10), force.clip(-10, 10))
 
-    def reward(self, sim: Any, action: Array) -> Array:
+    def reward(self, sim: Simulations, action: Array) -> Array:
         x, _, height = sim.site_xpos[:, 0].T
         distance = 0.01 * x**2 + (height - 2) ** 2
         lower, upper = 1e-3 * sim.qvel[:, 1] ** 2, 5e-3 * sim.qvel[:, 2] ** 2
@@ -191,7 +192,7 @@ class InvertedDoublePendulum(_Builtin):
         self.info = {"reward_survive": survive, "distance_penalty": -distance, "velocity_penalty": -(lower + upper)}
         return survive - (distance + lower + upper)
 
-    def terminated(self, sim: Any) -> Array:
+    def terminated(self, sim: Simulations) -> Array:
         return sim.site_xpos[:, 0, 2] <= 1
 
 
@@ -207,7 +208,7 @@ def _defaults(env: Any) -> dict[str, Any]:
 
 
 def unsupported_arguments(env: Any, env_kwargs: Mapping[str, Any]) -> list[str]:
-    """The arguments that only Gymnasium's own class or `gymnasium.make` understands."""
+    """List the arguments that only Gymnasium's own class or `gymnasium.make` understands."""
     return [key for key in env_kwargs if key not in _defaults(env) and key != "max_episode_steps"]
 
 

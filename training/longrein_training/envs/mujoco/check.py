@@ -1,4 +1,4 @@
-"""Refusing a MujocoTask whose hooks or attributes are not those of the interface, before any of it runs."""
+"""Refuses a MujocoTask whose hooks or attributes are not those of the interface, before any of it runs."""
 
 import difflib
 import inspect
@@ -17,7 +17,8 @@ _HOOKS = {
     for name, hook in vars(MujocoTask).items()
     if inspect.isfunction(hook) and not name.startswith("_")
 }
-_OTHER_NAMES = {  # Those of other libraries.
+_VERBS = ("is_", "get_", "on_", "do_")
+_OTHER_NAMES = {  # What other libraries call the hooks.
     **dict.fromkeys(("observation", "obs", "get_obs", "get_observation"), "observe"),
     **dict.fromkeys(("done", "is_done", "is_terminal"), "terminated"),
     **dict.fromkeys(("post_step", "on_step", "post_physics_step"), "after_step"),
@@ -69,25 +70,34 @@ def _are_shapes(shapes: object) -> bool:
 def _check_spelling(task: MujocoTask) -> None:
     """Refuse a method or class attribute that nothing uses, and whose name is nearly one of the interface's."""
     classes = [kind for kind in type(task).__mro__ if kind not in MujocoTask.__mro__]
-    members = [getattr(one, "fget", one) for kind in classes for one in vars(kind).values()]
-    functions = [inspect.unwrap(one) for one in members if callable(one)]
-    used = {name for one in functions if inspect.isfunction(one) for name in _names_in(one.__code__)}
+    members = [getattr(member, "fget", member) for kind in classes for member in vars(kind).values()]
+    functions = [inspect.unwrap(member) for member in members if callable(member)]
+    used = {name for function in functions if inspect.isfunction(function) for name in _names_in(function.__code__)}
     for kind in classes:
         for name, member in vars(kind).items():
-            is_method = inspect.isfunction(member)
             if name in used or name.startswith("_") or hasattr(MujocoTask, name) or name == "model":
                 continue
-            if is_method and list(inspect.signature(member).parameters)[1:2] != ["sim"]:
-                continue
-            known = _HOOKS if is_method else MujocoTask.__annotations__.keys() - {"model"}
-            close = difflib.get_close_matches(name.lower(), known, 1, 0.75 if is_method else 0.85)
-            meant = _OTHER_NAMES.get(name) or next(iter(close), "")
-            # A term such as `reward_air` may be called by a name that is put together.
-            if meant in known and meant not in vars(kind) | vars(task) and not name.startswith(f"{meant}_"):
+            meant = _meant_by(name, member)
+            if meant and meant not in vars(kind) | vars(task):
                 raise InputError(
                     f"{kind.__name__}.{name} is never used. Did you mean {_signature(meant)}? "
                     "If it is something of your own, begin its name with an underscore."
                 )
+
+
+def _meant_by(name: str, member: object) -> str | None:
+    """Find the hook or the attribute of the interface that a member's name is close to."""
+    if not inspect.isfunction(member):
+        known, cutoff = MujocoTask.__annotations__.keys() - {"model"}, 0.85
+    elif list(inspect.signature(member).parameters)[1:2] == ["sim"]:
+        known, cutoff = set(_HOOKS), 0.75
+    else:
+        return None
+    close = difflib.get_close_matches(name.lower(), known, 1, cutoff)
+    meant = _OTHER_NAMES.get(name) or next(iter(close), None)
+    # A term such as `reward_air` or `yaw_reward` may be called by a name that is put together.
+    is_term = name.startswith(f"{meant}_") or (name.endswith(f"_{meant}") and not name.startswith(_VERBS))
+    return meant if meant in known and not is_term else None
 
 
 def _names_in(code: CodeType) -> Iterator[object]:

@@ -1,19 +1,20 @@
-"""Checking a MujocoTask, and opening its simulations."""
+"""Checks a MujocoTask, and opens its simulations."""
 
 from dataclasses import replace
 from functools import partial
 
 from longrein_training import process
-from longrein_training.envs.global_draws import may_draw
 from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.envs.loading import Env, load
 from longrein_training.envs.mujoco.noise import half_widths
+from longrein_training.envs.mujoco.runner import TaskRunner
 from longrein_training.envs.mujoco.single import TaskEnv
 from longrein_training.envs.mujoco.vector import MujocoEnvs
 from longrein_training.envs.own_state import OwnState, twin_of
+from longrein_training.envs.own_state.global_draws import may_draw
+from longrein_training.envs.own_state.unsaved import fingerprints, warnings_of_unsaved
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
-from longrein_training.envs.tasks.simulations import Simulations
 from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.user_code import user_code
 
@@ -30,10 +31,10 @@ def batched(task: MujocoTask, request: EnvRequest) -> PreparedEnv:
     settings, generators = request.settings, process.global_generators_state()
     own = OwnState(task)
     with user_code(f"Running {type(task).__name__}"), own.reverted_afterwards(), process.global_generators_kept():
-        unsaved = own.fingerprints()
-        checked = Simulations(task, 3, 1, training=True)  # One simulation alone would hide mistakes in broadcasting.
+        unsaved = fingerprints(own)
+        checked = TaskRunner(task, 3, 1, training=True)  # One simulation alone would hide mistakes in broadcasting.
         checked.dry_run()
-        warnings = (*checked.warnings, *own.warnings(unsaved))
+        warnings = (*checked.warnings, *warnings_of_unsaved(own, unsaved))
         draws = process.global_generators_state() != generators or may_draw(own.objects)
     count, skip_errors = settings.num_envs, settings.health.skip_errors
     threads = min(request.cpus, count)

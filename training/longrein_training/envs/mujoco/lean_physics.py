@@ -1,4 +1,4 @@
-"""Sparing MuJoCo its search for contacts in the built-in robots. No result changes by a bit."""
+"""Spares MuJoCo its search for contacts in the built-in robots. No result changes by a bit."""
 
 import warnings
 from itertools import combinations
@@ -11,9 +11,10 @@ from longrein_training.health.rule import instability
 
 
 def with_listed_contacts(xml_file: str) -> Any:
-    """The model, with each pair of geoms that can touch listed. For so few, a search costs more than testing all.
+    """Compile the model with a list of all pairs of geoms that can touch.
 
-    It knows only the ways to mix contact parameters that Gymnasium's own models use.
+    For so few geoms, a search costs more than testing every pair.
+    This knows only the ways to mix contact parameters that Gymnasium's own models use.
     """
     spec = mujoco.MjSpec.from_file(xml_file)
     for index, geom in enumerate(spec.geoms):

@@ -1,4 +1,4 @@
-"""The observation noise that a MujocoTask declares."""
+"""Reads and checks the observation noise that a MujocoTask declares."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from longrein_training.envs.tasks.task import MujocoTask
 
 
 def half_widths(task: MujocoTask, inputs: Sequence[Input]) -> dict[Input, Array]:
-    """For each noisy array of the observation, in its shape. A group may be a dict that holds several."""
+    """Give the noise's half-widths for each noisy array, in its shape. A group may be a dict of several arrays."""
     found = {}
     for group, half_width in task.noise.items():
         for member in _members(group, inputs):

@@ -1,4 +1,4 @@
-"""Many simulations of a MujocoTask, for training."""
+"""Steps many simulations of a MujocoTask for training, under the health rule."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,8 +9,8 @@ from longrein_policy.inputs import Input
 from longrein_training import process
 from longrein_training.envs.interface import Step
 from longrein_training.envs.mujoco.noise import half_widths
+from longrein_training.envs.mujoco.runner import TaskRunner
 from longrein_training.envs.own_state import OwnState
-from longrein_training.envs.tasks.simulations import Simulations
 from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.health.rule import DivergedEpisode, is_finite, may_skip, not_finite, raised
 from longrein_training.metrics import MetricLog, Totals, success_in, totals_of
@@ -30,16 +30,19 @@ class MujocoEnvs:
     ) -> None:
         process.stop_mujoco_timers()
         self.task, self._inputs, self._seed, self._skip_errors = task, inputs, seed, skip_errors
-        self.sim = Simulations(task, count, threads, training=True)
+        self._runner = TaskRunner(task, count, threads, training=True)
+        self.sim = self._runner.sim
         self._own, self._twin = OwnState(task), twin
         with self._own.reverted_afterwards():
-            self.sim.dry_run()
+            self._runner.dry_run()
+            self._own.note_setup(self.sim.arrays())
         self.sim.make_rng = lambda: stream(seed, Stream.TASK_STEPS, self.sim.steps)
         noise = half_widths(task, inputs)
         is_noisy = np.repeat([group in noise for group in inputs], [group.size for group in inputs])
         self._noisy_columns = np.flatnonzero(is_noisy)
         self._noise = np.concatenate([[], *map(np.ravel, noise.values())]).astype(np.float32)
-        self._bad_starts: dict[int, str] = {}  # The cause. Their observations are zero, and their first steps diverge.
+        # The cause, for each episode whose reset went wrong. Its observation is zero, and its first step diverges.
+        self._bad_starts: dict[int, str] = {}
         # To tell how an episode diverged: this rollout's actions, and the state that each episode took them from.
         self._actions: list[Array] = []
         self._origins: dict[str, Array] = {}
@@ -49,6 +52,7 @@ class MujocoEnvs:
 
     def reset(self) -> Array:
         self._actions.clear()
+        self._own.renew_setup(self.sim.arrays())
         self._obs = self._start_episodes(np.arange(self.sim.nsim))
         return self._with_noise(self._obs)[0]
 
@@ -76,19 +80,19 @@ class MujocoEnvs:
         return Step(next_obs, reward, terminated, done, success, obs, diverged)
 
     def take_metrics(self) -> Totals:
-        self._actions.clear()  # A checkpoint may follow, so what a resume would not know is forgotten.
+        self._actions.clear()  # A checkpoint may follow, and a resumed run would not have these.
         return totals_of(self._metrics.take())
 
     def save(self, quick: bool = False) -> dict[str, Array]:
         if not quick:
-            self.sim.model_watch.check()
+            self._runner.model_watch.check()
         arrays, counts = self.sim.arrays(), {"ages": self._lengths, "resets": np.array(self._resets)}
         own = self._own.save(arrays, quick)
         return arrays | self.sim.model_defaults() | counts | ({"own": own} if own.size else {})
 
     def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
         self.sim.steps, self._resets = steps, int(saved.get("resets", 0))
-        fits = "state" in saved and self.sim.restore(saved)  # Or else another source saved them, or another task.
+        fits = "state" in saved and self.sim.restore(saved)  # Another kind of environment saves none.
         is_whole = "own" not in saved or self._own.restore(saved["own"], self._twin, self.sim.arrays())
         if not (fits and is_whole):
             return dict(enumerate(self.reset()))
@@ -99,15 +103,15 @@ class MujocoEnvs:
         return {}
 
     def close(self) -> None:
-        """The simulations' threads end once nothing refers to them, or to their arrays."""
+        """End the simulations' threads, by dropping every reference to the batch and its arrays."""
         if self.sim.nthread > 1:
             self.sim.__dict__.clear()
 
     def _advance(self, actions: Array) -> tuple[Array, Array, Array, Mapping[str, Array], dict[int, str]]:
-        """Observations, rewards, true ends, metrics, and the cause for each simulation that diverged."""
+        """Step, and return observations, rewards, `terminated`, metrics, and why any simulation diverged."""
         causes, self._bad_starts, self._has_raised = self._bad_starts, {}, False
         try:
-            reward, terminated, metrics = self.sim.advance(actions)
+            reward, terminated, metrics = self._runner.advance(actions)
             next_obs = self._observe()
         except Exception as error:
             if not (self._skip_errors and may_skip(error)):
@@ -119,7 +123,7 @@ class MujocoEnvs:
         if not (is_finite(next_obs) and is_finite(reward)):
             found = (not_finite(self._inputs, *row) for row in zip(next_obs, reward, strict=True))
             causes = {index: cause for index, cause in enumerate(found) if cause} | causes
-        return next_obs, reward, terminated, metrics, causes | self.sim.unstable
+        return next_obs, reward, terminated, metrics, causes | self._runner.unstable
 
     def _episode(self, index: int, cause: str) -> DivergedEpisode:
         length = int(self._lengths[index])
@@ -128,7 +132,7 @@ class MujocoEnvs:
         return DivergedEpisode(cause, length, actions, state=state, ended_all=self._has_raised)
 
     def _start_episodes(self, ids: Array) -> Array:
-        self.sim.start_episodes(ids, stream(self._seed, Stream.RESETS, self._resets))
+        self._runner.start_episodes(ids, stream(self._seed, Stream.RESETS, self._resets))
         self._resets += 1
         self._lengths[ids] = 0
         if self._actions:
@@ -138,7 +142,7 @@ class MujocoEnvs:
         return self._first_obs(ids)
 
     def _first_obs(self, ids: Array) -> Array:
-        """Of all simulations, of which `ids` have begun an episode."""
+        """Observe all simulations, and note which of the new episodes `ids` start with a value that is not finite."""
         obs = self._observe()
         if not is_finite(obs):
             self._bad_starts = {
@@ -148,7 +152,7 @@ class MujocoEnvs:
         return obs
 
     def _with_noise(self, *batches: Array) -> tuple[Array, ...]:
-        """Each is followed by a noisy copy of the groups that the task names."""
+        """Append to each batch of observations a noisy copy of the groups that the task's `noise` names."""
         if not self._noise.size:
             return batches
         uniform = stream(self._seed, Stream.OBS_NOISE, self.sim.steps).random((self.sim.nsim, self._noise.size), "f4")

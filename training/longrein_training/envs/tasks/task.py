@@ -1,24 +1,25 @@
-"""The public interface for a robot on batched MuJoCo."""
+"""Defines the public interface for a robot on batched MuJoCo."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+import mujoco
 import numpy as np
 from gymnasium.spaces import Box
 
 from longrein_base.arrays import Array
+from longrein_training.envs.tasks.simulations import Simulations
 
 
 class MujocoTask(ABC):
-    """A MuJoCo model, with reset, observation, reward and end written for many simulations at once.
+    """Describes a robot's task: a MuJoCo model, and hooks that each handle many simulations at once.
 
-    `sim` is a `mujoco.batch.Batch`: every MjData field has a leading axis of simulations, as in `sim.qpos[:, 2]`.
-    Checkpoints hold `sim`, and the plain data in `self`. `sim.steps` is the trial's environment steps so far, and
-    `sim.training` is false in evaluation. `control` and `after_step` may draw from `sim.rng`.
+    In `sim`, every MjData field has a leading axis of simulations, as in `sim.qpos[:, 2]`. Checkpoints hold `sim`, and
+    the plain data in `self`.
     """
 
-    model: Any  # A mujoco.MjModel, set in __init__ and never written afterwards.
+    model: mujoco.MjModel  # Set in __init__ and never written afterwards.
     frame_skip: int = 1  # Physics steps for each action.
     max_steps: int = 1000  # An episode's time limit, in actions.
     memory: Mapping[str, tuple[int, ...]] = {}  # Names and shapes of the arrays in `sim.memory`; a reset zeroes them.
@@ -29,39 +30,39 @@ class MujocoTask(ABC):
 
     @property
     def action_space(self) -> Box:
-        """By default the actuators' control ranges, and -1..1 where they have none."""
+        """Give the bounds of an action: by default the actuators' control ranges, and -1..1 where they have none."""
         limited = self.model.actuator_ctrllimited.astype(bool)[:, None]
         low, high = np.where(limited, self.model.actuator_ctrlrange, [-1, 1]).astype(np.float32).T
         return Box(low, high)
 
     @abstractmethod
-    def reset(self, sim: Any, ids: Array, rng: np.random.Generator) -> None:
+    def reset(self, sim: Simulations, ids: Array, rng: np.random.Generator) -> None:
         """Start new episodes in the simulations `ids`, which stand at the model's default state.
 
         Write `sim.qpos[ids]` and the like. To randomise the model, write `sim.expand("body_mass")[ids]`.
         """
 
-    def control(self, sim: Any, action: Array) -> None:
+    def control(self, sim: Simulations, action: Array) -> None:
         """Apply the actions [simulations, ...] before the physics runs."""
         sim.ctrl[:] = action
 
-    def after_step(self, sim: Any) -> None:  # noqa: B027
-        """Runs once after the physics, before the reward and the observation: for commands, pushes and timers."""
+    def after_step(self, sim: Simulations) -> None:  # noqa: B027
+        """Update commands, pushes and timers. This runs once after the physics, before the reward and observation."""
 
     @abstractmethod
-    def observe(self, sim: Any) -> Array | Mapping[str, Any]:
-        """An array [simulations, ...], or a dict of them. It must not change `sim`."""
+    def observe(self, sim: Simulations) -> Array | Mapping[str, Any]:
+        """Return the observations: an array [simulations, ...], or a dict of them. This must not change `sim`."""
 
     @abstractmethod
-    def reward(self, sim: Any, action: Array) -> Array | Mapping[str, Array]:
-        """[simulations], or a dict of such terms, which are weighted, summed and logged as `reward/NAME`."""
+    def reward(self, sim: Simulations, action: Array) -> Array | Mapping[str, Array]:
+        """Return the rewards [simulations], or a dict of terms, to be weighted, summed and logged as `reward/NAME`."""
 
-    def terminated(self, sim: Any) -> Array:
-        """[simulations] of bool: a true end, such as a fall. The time limit is not one."""
+    def terminated(self, sim: Simulations) -> Array:
+        """Tell which simulations have come to a true end, such as a fall. The time limit is not one."""
         return np.zeros(sim.nsim, bool)
 
-    def metrics(self, sim: Any) -> Mapping[str, Array]:
-        """Arrays [simulations] by name, after each step's reward. Their means are logged as `env/NAME`.
+    def metrics(self, sim: Simulations) -> Mapping[str, Array]:
+        """Return arrays [simulations] by name, after each step's reward. Their means are logged as `env/NAME`.
 
         One named `is_success` or `success` also gives `success_rate`, by its value at an episode's last step.
         """

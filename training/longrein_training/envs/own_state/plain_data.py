@@ -1,4 +1,4 @@
-"""Plain data as JSON, bit for bit. Reading it imports nothing and calls no constructor of the user's."""
+"""Writes and reads plain data as JSON, bit for bit. Reading imports nothing and runs no user code."""
 
 import random
 import sys
@@ -18,12 +18,15 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 Json = Any
+MISSING = object()
 SCALARS = frozenset({type(None), bool, int, float, str})
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set, deque)}  # Of a defaultdict.
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
+# Other libraries' classes that are no more than their attributes.
+_NAMESPACES = {("argparse", "Namespace"), ("ml_collections", "ConfigDict")}
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -46,7 +49,7 @@ def is_own(kind: type, packages: frozenset[str]) -> bool:
 @cache
 def is_record(kind: Any, packages: frozenset[str]) -> bool:
     """Tell whether the objects of a class are no more than their attributes."""
-    if kind is SimpleNamespace:
+    if kind is SimpleNamespace or (kind.__module__.partition(".")[0], kind.__name__) in _NAMESPACES:
         return True
     bases = set(kind.__mro__) - {object, ABC, Generic}
     is_python = kind.__new__ is object.__new__ and kind is not object
@@ -61,7 +64,10 @@ def _slots(kind: Any) -> tuple[str, ...]:
 
 def attributes_of(record: Any) -> dict[str, Any]:
     attributes = dict(getattr(record, "__dict__", ()))
-    return attributes | {name: getattr(record, name) for name in _slots(record.__class__) if hasattr(record, name)}
+    for name in _slots(record.__class__):
+        if hasattr(record, name):
+            attributes[name] = getattr(record, name)
+    return attributes
 
 
 def set_attribute(record: Any, name: str, value: object) -> None:
@@ -94,13 +100,37 @@ def owner_of(array: Any) -> Any:
     return array
 
 
+def label(value: object) -> str:
+    """Name a function, or else the value's class."""
+    return str(getattr(value if callable(value) else None, "__qualname__", type(value).__qualname__))
+
+
+def is_lost(written: Json) -> bool:
+    return isinstance(written, list) and written[0] == "lost"
+
+
 class Codec:
     """Writes or reads values that may share objects. `named` objects exist on both sides, and go by their names."""
 
     def __init__(self, named: Mapping[str, Any], names: Mapping[int, str], packages: frozenset[str]) -> None:
         self._named, self._names, self._packages = named, names, packages
-        self.written: dict[int, tuple[int, object]] = {}  # By id, the number of each object that can change.
+        self._written: dict[int, tuple[int, object]] = {}  # By id, the number of each object that can change.
         self._read: dict[int, object] = {}
+
+    def write_or_mark_lost(self, value: object) -> Json:
+        count = len(self._written)
+        try:
+            return self.write(value)
+        except (NotPlainError, RecursionError):
+            while len(self._written) > count:  # Nothing else may refer to what is left out.
+                self._written.popitem()
+            return ["lost", label(value)]
+
+    def read_or_missing(self, written: Json) -> Any:
+        try:
+            return self.read(written)
+        except NotPlainError:
+            return MISSING
 
     def write(self, value: Any) -> Json:
         kind = type(value)
@@ -108,8 +138,8 @@ class Codec:
             return value
         if id(value) in self._names:
             return ["named", self._names[id(value)]]
-        if id(value) in self.written:
-            return ["again", self.written[id(value)][0]]
+        if id(value) in self._written:
+            return ["again", self._written[id(value)][0]]
         if isinstance(value, np.generic) and not value.dtype.hasobject:
             return ["scalar", dtype_to_descr(value.dtype), _text(np.asarray(value))]
         if kind in (bytes, complex):
@@ -124,8 +154,14 @@ class Codec:
             return ["namedtuple", self._class_name(kind), self.write_all(value)]
         if kind is MethodType and self._method(value.__self__, value.__name__) == value:
             return ["method", self.write(value.__self__), value.__name__]
-        number = len(self.written)
-        self.written[id(value)] = number, value
+        if (
+            kind.__module__.startswith("jaxlib")
+            and isinstance(value, sys.modules["jax"].Array)
+            and value.dtype.kind != "V"
+        ):
+            return ["jax", self.write(np.array(value))]
+        number = len(self._written)
+        self._written[id(value)] = number, value
         return ["new", number, *self._write_mutable(value)]
 
     def write_all(self, values: Collection[Any]) -> list[Json]:
@@ -155,6 +191,8 @@ class Codec:
                 return tuple.__new__(self._class(name), self.read_all(items))
             case ["method", owner, name]:
                 return self._method(self.read(owner), name)
+            case ["jax", array] if "jax" in sys.modules:
+                return sys.modules["jax"].numpy.asarray(self.read(array))
             case ["new", number, *rest]:
                 return self._read_mutable(number, rest)
             case list():
@@ -186,7 +224,7 @@ class Codec:
         raise NotPlainError
 
     def _read_mutable(self, number: int, data: list[Json]) -> Any:
-        """Make the object before its contents, which may refer to it."""
+        """Read an object that can change. It is made before its contents, which may refer to it."""
         made: Any
         match data:
             case ["view", descr, shape, name, offset, strides] if isinstance(self._named.get(name), np.ndarray):

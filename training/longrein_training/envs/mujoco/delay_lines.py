@@ -1,4 +1,4 @@
-"""Filling MuJoCo's delay lines at an episode's start. MuJoCo leaves zeros there, toward which a servo would jerk."""
+"""Fills MuJoCo's delay lines at an episode's start. MuJoCo leaves zeros there, toward which a servo would jerk."""
 
 from typing import Any
 
@@ -9,9 +9,10 @@ from longrein_base.arrays import Array
 
 
 class DelayLines:
-    """In `history`, a line is a free slot, a cursor, a time for each sample, and then the samples.
+    """Fills the delay lines of actuators and sensors.
 
-    An actuator's free slot is 1 while its line waits for the first action, so a checkpoint holds that too.
+    In `history`, a line is a free slot, a cursor, a time for each sample, and then the samples. An actuator's
+    free slot is 1 while its line waits for the first action, so a checkpoint holds that too.
     """
 
     def __init__(self, sim: Batch) -> None:
@@ -45,7 +46,7 @@ class DelayLines:
             self._history[ids], delays[ids] = history, kept
 
     def take_first_action(self) -> None:
-        """Fill the lines that wait for it."""
+        """Fill the lines that wait for their first action with the current `ctrl`."""
         ids = np.flatnonzero(self._history[:, self._each_slot].any(1))
         if ids.size:
             history = self._history[ids]

@@ -1,4 +1,4 @@
-"""Finding draws from `random` or `np.random` in an environment's code, which the first check may not reach."""
+"""Finds draws from `random` or `np.random` in an environment's code, which the first check may not reach."""
 
 import dis
 import random
