@@ -11,11 +11,11 @@ from longrein_cluster.runtime.connect import check_lasting, connect, starts_own_
 from longrein_experiments.evaluation.conditions import check_env_kwargs, grid
 from longrein_experiments.evaluation.folder import Folder
 from longrein_experiments.evaluation.job import Workers, complete
+from longrein_experiments.evaluation.loading import load_targets
 from longrein_experiments.evaluation.page import write_results
 from longrein_experiments.evaluation.processes import local_pool
 from longrein_experiments.evaluation.scores import Evaluation
 from longrein_experiments.evaluation.selection import select
-from longrein_experiments.evaluation.targets import load_targets
 from longrein_experiments.runs.sources import Pathlike
 from longrein_training.envs.loading import is_local
 from longrein_training.process import usable_cpus

@@ -10,8 +10,8 @@ import psutil
 
 from longrein_base.storage import Location
 from longrein_experiments.evaluation.folder import Folder
+from longrein_experiments.evaluation.loading import load_targets
 from longrein_experiments.evaluation.selection import select
-from longrein_experiments.evaluation.targets import load_targets
 from longrein_experiments.evaluation.worker import run_chunk
 from longrein_policy.file import save_policy
 from longrein_policy.heads import BoxHead, ChoiceHead

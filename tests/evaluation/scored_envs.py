@@ -1,6 +1,7 @@
 """Environments whose right scores are known."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import mujoco
@@ -36,6 +37,18 @@ class OwnLimit(Steady):
     def reset(self, *, seed=None, options=None):
         self.length = self.max_steps = 10_003
         return super().reset(seed=seed)
+
+
+class Configured(Steady):
+    def __init__(self):
+        super().__init__(10_003)
+        self.cfg = SimpleNamespace(max_steps=10_003)
+
+
+class ConfiguredByDict(Steady):
+    def __init__(self):
+        super().__init__(10_003)
+        self.config = {"episode_limit": 10_003}
 
 
 class Curriculum(Steady):

@@ -17,9 +17,9 @@ from longrein import InputError, evaluate
 from longrein._cli.group import cli
 from longrein_base.errors import LongreinError
 from longrein_base.storage import Location
+from longrein_experiments.evaluation.loading import load_targets
 from longrein_experiments.evaluation.records import read_records
 from longrein_experiments.evaluation.scores import summarize
-from longrein_experiments.evaluation.targets import load_targets
 from longrein_experiments.evaluation.worker import Chunk, run_chunk
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input

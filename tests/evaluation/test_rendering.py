@@ -24,7 +24,7 @@ from policies import random_policy
 from trainers import settings
 
 
-def film(policy, env, steps, seed=0, **options):
+def render(policy, env, steps, seed=0, **options):
     video_renderer = VideoRenderer(env, **options)
     episode = run_episode(policy, env, seed, steps, video_renderer.capture)
     return episode, video_renderer.finish(), video_renderer
@@ -34,7 +34,7 @@ def test_videos_stay_whole_when_environments_come_and_go(renderer):
     videos = []
     for seeds in ([0, 1, 2], [3]):
         with make_env("HalfCheetah-v5", {}) as env:
-            videos += [film(random_policy(), env, 5, seed) for seed in seeds]
+            videos += [render(random_policy(), env, 5, seed) for seed in seeds]
     for _, video, video_renderer in videos:
         assert video_renderer.method == renderer
         assert_shows_motion(video)
@@ -43,7 +43,7 @@ def test_videos_stay_whole_when_environments_come_and_go(renderer):
 def test_a_video_keeps_real_time_and_changes_no_score(renderer):
     policy = random_policy((Input((11,)),), head=BoxHead("rescale", -np.ones(3), np.ones(3)))
     env = make_env("Hopper-v5", {"terminate_when_unhealthy": False, "max_episode_steps": 50})
-    episode, video, _ = film(policy, env, 1000)
+    episode, video, _ = render(policy, env, 1000)
     frames, frame_seconds = decode(video)
     assert (len(frames) - 1) * frame_seconds == pytest.approx(50 * 0.008)
     assert len(frames) == 11
@@ -53,14 +53,14 @@ def test_a_video_keeps_real_time_and_changes_no_score(renderer):
 def test_the_floor_goes_on_under_a_robot_that_has_run_far(renderer):
     env = make_env("HalfCheetah-v5", {})
     env.unwrapped.init_qpos[0] = 500
-    bottom = decode(film(random_policy(), env, 1)[1])[0][0, -30]
+    bottom = decode(render(random_policy(), env, 1)[1])[0][0, -30]
     assert np.ptp(bottom[:, 1]) > 25  # Light and dark tiles.
 
 
 def test_the_camera_follows_a_users_own_robot(project, renderer):
     policy = random_policy((Input((3,)),), head=BoxHead("rescale", [-1], [1]))
     env = make_env("own_envs:Ball", {})
-    frames, _ = decode(film(policy, env, 1000)[1])
+    frames, _ = decode(render(policy, env, 1000)[1])
     assert env.unwrapped.data.qpos[0] > 2
     red, green, _ = frames[:, 240, 240].T
     assert (red > green + 60).all()
@@ -89,7 +89,7 @@ def test_a_bare_model_is_lit_from_above_over_a_floor_that_shows_its_motion(rende
     assert np.flatnonzero(is_box).max() < 300  # Its lower half is under the floor.
 
 
-def test_a_fine_mesh_is_filmed_with_few_triangles_and_looks_the_same(renderer, monkeypatch):
+def test_a_fine_mesh_is_rendered_with_few_triangles_and_looks_the_same(renderer, monkeypatch):
     xml = """<mujoco><asset><mesh name="ring" builtin="supertorus" params="150 .3 1 1"/></asset>
         <worldbody><geom type="mesh" mesh="ring" rgba="1 0 0 1"/></worldbody></mujoco>"""
     monkeypatch.setattr(meshes, "_TRIANGLES", 10**6)
@@ -140,7 +140,7 @@ class ForgetsWhenClosed(PendulumEnv):
 def test_full_quality_smooths_edges_of_the_same_view(renderer):
     policy = random_policy((Input((4,)),), head=BoxHead("rescale", [-3], [3]))
     env = make_env("InvertedPendulum-v5", {})
-    fast, full = (decode(film(policy, env, 1, full_quality=quality)[1])[0][0] for quality in (False, True))
+    fast, full = (decode(render(policy, env, 1, full_quality=quality)[1])[0][0] for quality in (False, True))
     cart_fast, cart_full = (frame[..., 0] > frame[..., 2] + 60 for frame in (fast, full))
     assert (cart_fast & cart_full).sum() > 0.8 * cart_fast.sum() > 100
     assert np.abs(fast - full).max() > 30
@@ -150,19 +150,19 @@ def test_classic_control_is_drawn_by_its_own_render(monkeypatch):
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
     monkeypatch.setenv("SDL_VIDEODRIVER", "offscreen")
     with make_env("Pendulum-v1", {}, "rgb_array") as env:
-        video = film(pendulum_policy(), env, 10)[1]
+        video = render(pendulum_policy(), env, 10)[1]
     assert_shows_motion(video)
     assert decode(video)[1] == pytest.approx(0.05)  # Its `dt`, where its metadata claims 30 frames a second.
 
 
 def test_frames_of_odd_size_are_encoded(project):
-    frames, frame_seconds = decode(film(corridor_policy(), make_env("own_envs:Drawn", {}, "rgb_array"), 99)[1])
+    frames, frame_seconds = decode(render(corridor_policy(), make_env("own_envs:Drawn", {}, "rgb_array"), 99)[1])
     assert frames.mean(axis=(1, 2, 3)) == pytest.approx(20 * np.arange(13), abs=4)
     assert frame_seconds == 0.25
 
 
 def test_a_failure_to_draw_does_not_cost_the_episode(project):
-    episode, video, video_renderer = film(
+    episode, video, video_renderer = render(
         corridor_policy(), make_env("own_envs:Drawn", {"broken": True}, "rgb_array"), 99
     )
     assert (episode.length, video, video_renderer.problem) == (12, None, "RuntimeError: out of paint")

@@ -100,7 +100,7 @@ def test_each_condition_counts_its_failures_and_a_cut_episode_is_no_success(here
     assert scored("Steady", vary={"length": [3, 9]}, max_steps=5).metrics["success_rate"] == 0.5
 
 
-@pytest.mark.parametrize("name", ["wrapped", "OwnLimit", "LongTask"])
+@pytest.mark.parametrize("name", ["wrapped", "OwnLimit", "Configured", "ConfiguredByDict", "LongTask"])
 def test_an_episode_lasts_as_long_as_its_environment_declares(here, name):
     assert scored(name, episodes=1).return_mean == 10_003
     assert column("ending") == ["truncated"]

@@ -38,7 +38,7 @@ def advance(live, steps):
         live.step()
 
 
-def test_left_alone_it_plays_the_episodes_of_evaluate_one_after_another():
+def test_left_alone_it_runs_the_episodes_of_evaluate_one_after_another():
     policy = random_policy(memory="gru", env="HalfCheetah-v5")
     live = live_of(policy, max_episode_steps=20)
     advance(live, 39)
@@ -135,7 +135,7 @@ def texts_sent(client):
 
 
 @pytest.mark.slow
-def test_the_command_listens_on_loopback_alone_and_plays_once_a_page_connects():
+def test_the_command_listens_on_loopback_alone_and_steps_once_a_page_connects():
     viser = pytest.importorskip("viser")
     with start("view", saved(puck_policy(), "p.safetensors"), "--env", "own_envs:Puck", "--port", 0) as process:
         try:

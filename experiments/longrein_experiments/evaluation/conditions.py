@@ -1,4 +1,4 @@
-"""The grid of `--vary`: every combination of some values of the environment's arguments."""
+"""Reads and applies changes to the environment's arguments: `--env-kwargs`, and the grid of `--vary`."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ MAX_CONDITIONS = 1000
 
 
 def read_vary(words: Iterable[str]) -> dict[str, list[Any]]:
-    """From words such as `friction=0.2,0.5` and `command=[1,0,0],[0,0,1]`."""
+    """Read the values of each argument from words such as `friction=0.2,0.5` and `command=[1,0,0],[0,0,1]`."""
     vary: dict[str, list[Any]] = {}
     for word in words:
         name, _, text = (part.strip() for part in word.partition("="))
@@ -31,12 +31,13 @@ def read_vary(words: Iterable[str]) -> dict[str, list[Any]]:
         if text.startswith("("):  # Python's tuples.
             text = text.replace("(", "[").replace(")", "]")
         values = parse_yaml(f"[{text}]", f"--vary {word!r}")
-        vary[name] = values[0] if len(values) == 1 and isinstance(values[0], list) else values  # As a sweep is written.
+        is_bracketed = len(values) == 1 and isinstance(values[0], list)  # As a sweep is written.
+        vary[name] = values[0] if is_bracketed else values
     return vary
 
 
 def grid(vary: Any) -> list[Condition]:
-    """The last argument changes fastest. With nothing to vary, there is one empty condition."""
+    """List every combination of the values, the last changing fastest. Nothing to vary gives one empty condition."""
     try:
         axes = json.loads(json.dumps({**vary}, default=_plain))
     except (TypeError, ValueError):
@@ -63,7 +64,7 @@ def check_env_kwargs(env_kwargs: Any) -> None:
 
 
 def applied(env_kwargs: Mapping[str, Any], condition: Condition) -> dict[str, Any]:
-    """A dotted name changes one entry of a nested argument, and keeps the others."""
+    """Apply a condition to arguments. A dotted name changes one entry of a nested argument, and keeps the others."""
     changed = dict(env_kwargs)
     for name, value in condition.items():
         outer, dot, inner = name.partition(".")

@@ -1,4 +1,8 @@
-"""What episodes depend on beside their setup, so that an interrupted evaluation never goes on across an edit."""
+"""Hashes the files that episodes read, so that an interrupted evaluation never goes on across an edit.
+
+Training's `identity` asks whether a task is the same on any machine, and so looks only at its code and model.
+Here any byte of any file counts, data files included, because a false alarm only costs some episodes.
+"""
 
 import hashlib
 import math
@@ -57,7 +61,7 @@ def _first_seen(file: str) -> tuple[str, str] | None:
 
 
 def _digest(path: Path, unchanged_since: float = math.inf) -> str | None:
-    """Hash a file. One that was written later may have been read before that, and gets a digest that nothing has."""
+    """Hash a file. One that was written after `unchanged_since` may have been read before, so it gets "edited"."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:

@@ -1,7 +1,7 @@
-"""Seeded episodes of a policy in a Gymnasium environment."""
+"""Runs one seeded episode of a policy in a Gymnasium environment."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
@@ -19,7 +19,17 @@ from longrein_training.metrics import MetricLog, Totals, episode_success, totals
 
 Ending = Literal["terminated", "truncated", "cut", "diverged"]  # "cut" is our own limit, not the environment's.
 _ENDLESS_LIMIT = 10_000  # Steps, where the environment declares no longer time limit.
-_LIMITS = ("max_episode_steps", "max_steps", "max_episode_length", "episode_length", "horizon", "step_limit")
+_LIMITS = [
+    "max_episode_steps",
+    "max_steps",
+    "max_episode_length",
+    "episode_length",
+    "horizon",
+    "step_limit",
+    "episode_limit",
+    "time_limit",
+]
+_PARTS = ("task", "_task", "_env", "cfg", "config", "_config")  # They may hold the limit. `_env` is dm_control's.
 
 
 @dataclass(frozen=True)
@@ -28,8 +38,8 @@ class Episode:
     total_reward: float
     length: int
     ending: Ending
-    success: float | None  # By the last step's `info`, if that tells.
-    metrics: Totals  # Of the numbers in every step's `info`.
+    success: float | None  # From the last step's `info`, if that reports it.
+    metrics: Totals  # The sums of the numbers in every step's `info`.
     cause: str | None = None  # Why it diverged.
 
 
@@ -38,10 +48,10 @@ def run_episode(
     env: gymnasium.Env[Any, Any],
     seed: int,
     max_steps: int | None,
-    watch: Callable[[bool], None] = lambda last: None,
+    on_step: Callable[[bool], None] = lambda last: None,
     skip_errors: bool = False,
 ) -> Episode:
-    """Play one episode. `watch` is called after the reset and each step, with whether it is the last.
+    """Run one episode. `on_step` is called after the reset and each step, with whether it is the last.
 
     Without `max_steps`, it lasts as long as the environment declares. One that diverges keeps what it had earned.
     """
@@ -52,7 +62,7 @@ def run_episode(
         if guarded.bad_start:
             return Episode(seed, 0, 0, "diverged", None, {}, guarded.bad_start)
         limit = max_steps or _step_limit(env)
-        watch(is_over)
+        on_step(is_over)
         while not is_over:
             action, state = policy.step(guarded.observation, state)
             _, _, terminated, done, info = guarded.step(action)
@@ -61,23 +71,25 @@ def run_episode(
                 return Episode(seed, guarded.total_reward, guarded.length, "diverged", None, metrics, cause)
             log.add_info(info)
             is_over = done or guarded.length >= limit
-            watch(is_over)
+            on_step(is_over)
     except InputError as error:
         raise LongreinError(f"The observation at step {guarded.length} of seed {seed} is unusable. {error}") from None
     ending: Ending = "terminated" if terminated else "truncated" if done else "cut"
-    success, metrics = episode_success(info), totals_of(log.take())
-    return Episode(
-        seed, guarded.total_reward, guarded.length, ending, success if math.isfinite(success) else None, metrics
-    )
+    reported = episode_success(info)
+    success = reported if math.isfinite(reported) else None
+    return Episode(seed, guarded.total_reward, guarded.length, ending, success, totals_of(log.take()))
 
 
 def _step_limit(env: gymnasium.Env[Any, Any]) -> int:
     """Find a number of steps that cuts no episode before a time limit of the environment, its task or a wrapper."""
-    inner = (getattr(env.unwrapped, name, None) for name in ("task", "_task", "_env"))  # The last is dm_control's.
-    holders = [*wrappers_of(env), env.unwrapped, env.unwrapped.spec, *inner]
-    limits = (getattr(holder, prefix + name, None) for holder in holders for name in _LIMITS for prefix in ("", "_"))
-    finite = (math.ceil(float(limit)) for limit in limits if isinstance(limit, Real) and math.isfinite(limit))
-    return max([_ENDLESS_LIMIT, *finite])
+    parts = [getattr(env.unwrapped, name, None) for name in _PARTS]
+    longest = _ENDLESS_LIMIT
+    for holder in [*wrappers_of(env), env.unwrapped, env.unwrapped.spec, *parts]:
+        for name in [*_LIMITS, *(f"_{name}" for name in _LIMITS)]:
+            limit = holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+            if isinstance(limit, Real) and math.isfinite(limit):
+                longest = max(longest, math.ceil(float(limit)))
+    return longest
 
 
 def check_fit(policy: Policy, env: gymnasium.Env[Any, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The output folder, which loses no episode, and lets a command complete an evaluation that was interrupted."""
+"""Keeps an evaluation's output folder, so that no episode is lost and an interrupted evaluation can go on."""
 
 import hashlib
 import json

@@ -7,9 +7,9 @@ from statistics import fmean
 from longrein_base.errors import LongreinError
 from longrein_base.storage import Location
 from longrein_experiments.evaluation.folder import Folder
+from longrein_experiments.evaluation.loading import load_targets
 from longrein_experiments.evaluation.records import Record
 from longrein_experiments.evaluation.scores import check_health, summarize
-from longrein_experiments.evaluation.targets import load_targets
 from longrein_experiments.evaluation.worker import run_chunk
 from longrein_experiments.runs.evaluations import Result, Video
 from longrein_experiments.runs.objective import EVAL_PREFIX

@@ -1,4 +1,4 @@
-"""What the page draws of a grid: lines against one varied argument, or heat maps against several."""
+"""Arranges a grid's scores for the page: lines against one varied argument, or heat maps against several."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from longrein_experiments.evaluation.conditions import value_text
 from longrein_experiments.evaluation.scores import ConditionScore
-from longrein_experiments.pages import MOST_CHARTS
+from longrein_experiments.pages import COLOURS, MOST_CHARTS
 
-_MOST_LINES = 6
 _FIRST = ("Return", "Falls", "env/success_rate")
 
 
@@ -29,14 +28,16 @@ class Plots:
 
 
 def plots_of(scores: Sequence[ConditionScore], best_first: Sequence[str]) -> Plots:
-    """The scores come in the grid's order."""
+    """Make a plot of each figure, from scores that are in the grid's order."""
     first = scores[0].condition
     varied = [name for name, value in first.items() if any(score.condition[name] != value for score in scores)]
     *down, across = varied or list(first)[-1:]
     rows: dict[str, list[ConditionScore]] = {}
-    for name in best_first[: 1 if down else _MOST_LINES]:
-        for score in (score for score in scores if score.name == name):
-            rows.setdefault(", ".join(value_text(score.condition[key]) for key in down) or name, []).append(score)
+    for name in best_first[: 1 if down else len(COLOURS)]:
+        for score in scores:
+            if score.name == name:
+                label = ", ".join(value_text(score.condition[key]) for key in down) or name
+                rows.setdefault(label, []).append(score)
     figures = {label: list(map(_figures, row)) for label, row in rows.items()}
     plots = []
     titles = dict.fromkeys(title for row in figures.values() for cell in row for title in cell)

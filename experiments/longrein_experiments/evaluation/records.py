@@ -1,4 +1,4 @@
-"""The stored episodes of an evaluation folder. See docs/evaluate.md for the format."""
+"""Reads and writes the episodes of an evaluation folder. docs/evaluate.md describes the format."""
 
 import json
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from longrein_experiments.evaluation.edits import Digests
 from longrein_training.metrics import ENV_PREFIX
 
 FORMAT_VERSION = 4
-EPISODES = "episodes.parquet"  # Those of the latest command.
-EARLIER = "earlier.parquet"  # Those of other commands, which would otherwise be lost.
+EPISODES = "episodes.parquet"  # The episodes of the latest command.
+EARLIER = "earlier.parquet"  # The episodes of earlier commands, which would otherwise be lost.
 _MARK = b"longrein_evaluation_format"
 _UNFINISHED = b"longrein_unfinished"
 _SCHEMA = pa.schema(  # Each metric adds a column.
@@ -59,7 +59,7 @@ class Record:
 
 
 def read_records(file: Location) -> list[Record]:
-    """Read the file's episodes; none if there is no file."""
+    """Read the file's episodes. A missing file has none."""
     return read_progress(file)[0]
 
 
@@ -97,7 +97,7 @@ def _row(record: Record) -> dict[str, Any]:
 
 
 def _record(row: dict[str, Any]) -> Record:
-    """Version 1 has no success, metrics or cause, and version 2 no condition."""
+    """Read one row. Format 1 has no success, metrics or cause, and format 2 has no condition."""
     counts = dict(row.get("metric_counts") or {})
     metrics = {name: row[ENV_PREFIX + name] for name in counts}
     fields = {name: row[name] for name in ("policy", "env", "seed", "length", "ending", "video", "setup")}

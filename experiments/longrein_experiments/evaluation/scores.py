@@ -1,4 +1,4 @@
-"""What an evaluation returns."""
+"""Sums up episodes into the scores that `evaluate` returns."""
 
 import json
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from longrein_training.metrics import Total, add_totals, means
 
 @dataclass(frozen=True)
 class Score:
-    """One policy's episodes."""
+    """The scores of one policy's episodes."""
 
     name: str
     episodes: int
@@ -23,12 +23,12 @@ class Score:
     return_std: float
     videos: tuple[str, ...]  # Paths or URIs.
     metrics: dict[str, float] = field(hash=False)  # The mean of each that the environment reports, and `success_rate`.
-    diverged: int = 0  # Of the `episodes`. They count as failures, with what they had earned.
+    diverged: int = 0  # How many of the episodes diverged. They count as failures, with what they had earned.
 
 
 @dataclass(frozen=True)
 class ConditionScore:
-    """One policy's episodes under one condition."""
+    """The scores of one policy's episodes under one condition."""
 
     name: str
     condition: dict[str, Any] = field(hash=False)
@@ -43,7 +43,7 @@ class ConditionScore:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """All episodes together, and those of each policy."""
+    """The scores of all episodes together, and those of each policy and condition."""
 
     episodes: int
     return_mean: float

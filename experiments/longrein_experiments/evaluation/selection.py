@@ -1,4 +1,4 @@
-"""The policies that a source stands for, each with a name."""
+"""Finds the policies that a SOURCE stands for."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -12,7 +12,10 @@ from longrein_experiments.runs.sources import is_trial_folder, policy_of
 
 
 def select(source: Location, each: str | None) -> Iterator[tuple[str, Location]]:
-    """Lazy, so that a checkpoint of a live run is read before training can prune it."""
+    """Yield the name and location of each policy.
+
+    They come one by one, so that a checkpoint of a live run is read before training can prune it.
+    """
     if each is None:
         yield source.absolute().name, source
         return

@@ -1,4 +1,4 @@
-"""HTML pages that need no script and no network. Templates escape everything, so users' text stays text."""
+"""Writes HTML pages that need no script and no network. Templates escape everything, so users' text stays text."""
 
 import math
 from typing import Any
@@ -8,12 +8,14 @@ import jinja2
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
 
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 MOST_CHARTS = 256  # Under one heading. A task may report thousands of metrics.
 _MARK = b'<meta name="generator" content="Longrein">'  # In base.html.
 
 
 def number(value: float | None) -> str:
-    """About four significant digits, without an exponent for the usual sizes."""
+    """Format a number with about four significant digits, without an exponent for the usual sizes."""
     if value is None or not math.isfinite(value):
         return "\N{EN DASH}"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
@@ -28,6 +30,7 @@ def write_page(file: Location, template: str, **values: Any) -> None:
         lstrip_blocks=True,
     )
     templates.filters["number"] = number
+    templates.globals["colours"] = COLOURS
     file.write_bytes(templates.get_template(template).render(values).encode(errors="replace"))
 
 

@@ -1,4 +1,4 @@
-"""One self-contained page about a run. It reads the run folder only, and starts no Ray."""
+"""Writes one self-contained page about a run. It reads the run folder only, and starts no Ray."""
 
 from longrein_experiments.report.page import write_report
 

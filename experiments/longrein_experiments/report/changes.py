@@ -1,4 +1,4 @@
-"""The steps at which a resume changed how a run trains or is evaluated."""
+"""Finds the steps at which a resume changed how a run trains or is evaluated."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,13 @@ from longrein_experiments.runs.checkpoints import newest_manifest
 from longrein_experiments.runs.records import Run, Trial
 from longrein_experiments.runs.stages import stages_of
 
-_WITHOUT_EFFECT = ("seeds", "sweep.", "checkpoint.", "resources.", "track", "objective")  # On any curve.
+# A change to these settings affects no curve.
+_WITHOUT_EFFECT = ("seeds", "sweep.", "checkpoint.", "resources.", "track", "objective")
 
 
 @dataclass(frozen=True)
 class Change:
-    mark: str  # On the charts.
+    mark: str  # Its label on the charts.
     text: str
     steps: dict[str, int]  # By trial.
 

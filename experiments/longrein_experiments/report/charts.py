@@ -1,4 +1,4 @@
-"""Curves with bands over seeds, as images. They hold none of the user's text; the page's table is their legend."""
+"""Draws curves with bands over seeds, as images. They hold no text of the user's: the page has the legend."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,6 @@ from matplotlib.ticker import EngFormatter
 from longrein_experiments.report.curves import Curve
 from longrein_experiments.runs.statistics import band
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 GREY = "#a9b2bf"
 _MOST_DOTS = 60
 _INK = "#5a6575"
@@ -44,7 +42,7 @@ def chart(
     from_zero: bool = False,
     dotted: bool = False,
 ) -> bytes | None:
-    """An SVG file with the first series on top, or None if there is nothing to draw.
+    """Draw an SVG file with the first series on top. Return None if there is nothing to draw.
 
     `marks` are upright lines, by their steps, with a label each. `dotted` shows each point of a lone curve.
     """

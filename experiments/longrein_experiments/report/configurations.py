@@ -1,6 +1,5 @@
-"""A run's configurations, each summed up over its seeds."""
+"""Sums up each configuration of a run over its seeds."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from longrein_base.redaction import redacted
+from longrein_experiments.evaluation.conditions import value_text
 from longrein_experiments.runs.objective import Objective
 from longrein_experiments.runs.ranking import ranked_configurations, scores_of
 from longrein_experiments.runs.records import Trial
@@ -19,7 +19,7 @@ from longrein_experiments.runs.statistics import bootstrap_interval, interquarti
 class Configuration:
     label: str
     trials: list[Trial]
-    scores: list[float]  # Each seed's, by the objective.
+    scores: list[float]  # Each seed's value of the objective.
     score: float | None  # Their interquartile mean.
     interval: tuple[float, float] | None
     steps_per_second: float | None
@@ -32,9 +32,7 @@ def ranked(trials: Sequence[Trial], objective: Objective) -> list[Configuration]
 
 def settings_text(settings: Mapping[str, Any], digits: int = 4) -> str:
     def shown(value: Any) -> str:
-        if isinstance(value, float):
-            return f"{value:.{digits}g}"
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return f"{value:.{digits}g}" if isinstance(value, float) else value_text(value)
 
     return ", ".join(f"{key}={shown(value)}" for key, value in redacted(settings).items())
 

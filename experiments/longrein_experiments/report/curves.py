@@ -1,4 +1,4 @@
-"""A trial's columns and its throughput over its steps, from its metrics file."""
+"""Turns a trial's metrics into curves over its steps."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ _SPEED_POINTS = 40
 
 
 def curves_of(table: pa.Table | None) -> dict[str, Curve]:
-    """Each column that has points, and `SPEED`."""
+    """Make a curve of each column that has finite values, and one of the throughput, named `SPEED`."""
     if not table or not {"steps", "seconds"} <= set(table.column_names):
         return {}
     columns = {name: np.asarray(table[name], float) for name in table.column_names}

@@ -1,4 +1,4 @@
-"""Gathering a run's records into report.html."""
+"""Gathers a run's records into report.html."""
 
 import json
 from base64 import b64encode
@@ -9,9 +9,9 @@ from itertools import chain, repeat
 from longrein_base.redaction import redacted_text
 from longrein_base.storage import Location, concurrently
 from longrein_experiments.evaluation.conditions import condition_text
-from longrein_experiments.pages import MOST_CHARTS, check_replaceable, write_page
+from longrein_experiments.pages import COLOURS, MOST_CHARTS, check_replaceable, write_page
 from longrein_experiments.report.changes import Change, changes_of
-from longrein_experiments.report.charts import COLOURS, GREY, Series, chart
+from longrein_experiments.report.charts import GREY, Series, chart
 from longrein_experiments.report.configurations import Configuration, ranked, settings_text
 from longrein_experiments.report.curves import SPEED, Curve, curves_of
 from longrein_experiments.report.sections import by_section
@@ -37,7 +37,7 @@ class _Drawing:
         return self._image(column, _SMALL, self.rows[: len(COLOURS)], shows_resumes=False)
 
     def large(self, column: str) -> tuple[str, str | None] | None:
-        """For a wide screen and for a narrow one, where the former's text would shrink away."""
+        """Draw a chart for a wide screen, and one for a narrow screen, where the first's text would be too small."""
         wide = self._image(column, _LOW if column == SPEED else _WIDE, self.rows, shows_resumes=True)
         return (wide, self._image(column, _NARROW, self.rows, shows_resumes=True)) if wide else None
 
@@ -57,11 +57,14 @@ class _Drawing:
 
 
 def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Location:
-    """Works during a run too. Videos come from `evaluation`, or else from evaluation folders inside the run."""
+    """Write the report of a run, which may still be training, and return its location.
+
+    Videos come from `evaluation`, or else from evaluation folders inside the run.
+    """
     run = open_run(Location.parse(source))
     file, objective = run.location / "report.html", run.objective
     check_replaceable(file)
-    videos, filmed = choose_videos(run.location, None if evaluation is None else Location.parse(evaluation))
+    videos, video_count = choose_videos(run.location, None if evaluation is None else Location.parse(evaluation))
     trials, best = _trials(run)
     rows = list(zip(ranked(trials, objective), chain(COLOURS, repeat(GREY)), strict=False))
     curves = {trial.name: curves_of(read_metrics(run, trial)) for trial in trials}
@@ -82,7 +85,6 @@ def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Locati
         trials=trials,
         best=best,
         rows=rows,
-        coloured=len(COLOURS),
         low=min(scores, default=0),
         high=max(scores, default=0),
         learning={column: images for column in leading if (images := drawing.large(column))},
@@ -95,7 +97,7 @@ def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Locati
         progress=[(_embedded("video/mp4", content), steps, video) for content, steps, video in progress],
         videos=[(_embedded("video/mp4", video), record) for video, record in videos],
         condition_texts={r.condition: condition_text(json.loads(r.condition)) for _, r in videos if r.condition},
-        filmed=filmed,
+        video_count=video_count,
         diverged=diverged if any(diverged.values()) else None,
         warnings=_warnings(run, trials, sum(diverged.values()), sections),
         settings_text=settings_text,
@@ -104,7 +106,7 @@ def write_report(source: Pathlike, evaluation: Pathlike | None = None) -> Locati
 
 
 def _marks(changes: Sequence[Change], best: Trial | None) -> dict[int, str]:
-    """The best trial's. Others may have taken a change at another step, and a line for each would hide the curves."""
+    """Label the steps at which the best trial took each change. A line for every trial would hide the curves."""
     marks: dict[int, list[str]] = {}
     for change in changes:
         if best and best.name in change.steps:
@@ -126,7 +128,7 @@ def _warnings(run: Run, trials: Sequence[Trial], diverged: int, sections: dict[s
 
 
 def _trials(run: Run) -> tuple[list[Trial], Trial | None]:
-    """As `status` shows them: a killed trial's own record still says that it runs."""
+    """Read the trials and the best one as `status` shows them, since a killed trial's record says that it runs."""
     recorded, now = {trial.name: trial for trial in read_trials(run)}, status(run.location)
     trials = [
         replace(recorded[trial.name], state=trial.state, steps=trial.steps, return_mean=trial.return_mean)

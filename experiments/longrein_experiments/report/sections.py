@@ -1,4 +1,4 @@
-"""Which small chart goes under which heading."""
+"""Sorts the report's small charts under their headings."""
 
 from collections.abc import Collection
 
@@ -11,7 +11,7 @@ _SHOWN_ELSEWHERE = {"steps", "seconds", "episodes", "diverged", "return_mean", S
 
 
 def by_section(columns: Collection[str]) -> dict[str, list[str]]:
-    """Whatever has no other place is the algorithm's."""
+    """Group the columns by section. Those that fit no other section are the learner's."""
     sections: dict[str, list[str]] = {"evaluation": [], "reward": [], "environment": [], "learner": []}
     for column in sorted(set(columns) - _SHOWN_ELSEWHERE, key=_position):
         if column.startswith(EVAL_PREFIX):

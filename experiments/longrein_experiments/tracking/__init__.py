@@ -1,1 +1,1 @@
-"""Sending a run to MLflow or W&B. Each tracker has a process that follows the run folder, so training never waits."""
+"""Sends a run to MLflow or W&B. Each tracker has a process that follows the run folder, so training never waits."""

@@ -1,4 +1,4 @@
-"""A tracker's process: `python -m longrein_experiments.tracking RUN TRACKER`.
+"""Follows a run for one tracker: `python -m longrein_experiments.tracking RUN TRACKER`.
 
 A line on stdin asks for a last round, and the exit code says whether that went through. The end of stdin means that
 the driver is gone. Each line on stdout is for the user.
@@ -34,12 +34,11 @@ def _end_with_driver(is_ending: threading.Event) -> None:
 
 
 def _wait_for_predecessor(run: Location, name: str) -> None:
-    """That of a driver which was killed may still be closing its trials."""
+    """Wait for the tracker's process of a killed driver, which may still be closing its trials."""
     if run.is_local:
         with suppress(OSError):
-            fcntl.flock(
-                os.open(Path(run.path, FOLDER, f".{name}.lock"), os.O_CREAT | os.O_WRONLY, 0o666), fcntl.LOCK_EX
-            )
+            descriptor = os.open(Path(run.path, FOLDER, f".{name}.lock"), os.O_CREAT | os.O_WRONLY, 0o666)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)  # Held until this process ends.
 
 
 def _follow(run: Location, name: str) -> int:

@@ -1,4 +1,4 @@
-"""RUN/tracking/: the run's name with its trackers, and what each has been sent."""
+"""Keeps RUN/tracking/, which holds the run's id and name in its trackers, and what each has been sent."""
 
 import hashlib
 import json
@@ -19,10 +19,10 @@ _IDENTITY = "identity.json"
 
 @dataclass
 class Entry:
-    """Of one trial."""
+    """Records what a tracker has been sent of one trial."""
 
     closed: str = ""  # A digest of the trial as it was when its run was last closed.
-    steps: int = 0  # Sent by then. Only for a tracker that cannot be asked.
+    steps: int = 0  # The last step sent by then, for a tracker that cannot be asked.
     unfinished: str = ""  # The name of an offline folder that has not been closed.
 
 
@@ -31,7 +31,7 @@ def digest(*parts: Any) -> str:
 
 
 def identity(run: Location) -> tuple[str, str]:
-    """The run's id and name, which are made at the first call."""
+    """Return the run's id and name. The first call makes and stores them."""
     file = run / FOLDER / _IDENTITY
     with suppress(*UNREADABLE), reading_record(file, FORMAT_VERSION) as (record, _):
         return str(record["id"]), str(record["name"])
@@ -41,7 +41,7 @@ def identity(run: Location) -> tuple[str, str]:
 
 
 class Ledger:
-    """A damaged one is empty, and each trial is then compared with what the tracker has."""
+    """Holds one tracker's entries. A damaged file reads as empty, and the tracker is then asked what it has."""
 
     def __init__(self, run: Location, tracker: str, destination: str) -> None:
         self._run, self._file = run, run / FOLDER / f"{tracker}-{digest(destination)[:8]}.json"

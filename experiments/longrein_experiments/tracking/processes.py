@@ -1,4 +1,4 @@
-"""The driver's side: it starts each tracker's process, passes on what that says, and gives it a while to end."""
+"""Starts each tracker's process from the driver, passes on what it says, and gives it a while to end."""
 
 import os
 import shlex
@@ -61,7 +61,7 @@ class _Process:
         self._reader.join(seconds)
 
     def leave(self, *, kill: bool) -> None:
-        """Left alone, it ends within seconds."""
+        """Stop waiting for the process. If it is not killed, it ends by itself within seconds."""
         assert self._process.stdin
         self._process.stdin.close()
         if kill and self.exit_code is None:

@@ -1,4 +1,4 @@
-"""What a tracker does. Any of its calls may fail or hang."""
+"""Declares what a tracker does. Any of its calls may fail or hang."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,10 +22,10 @@ class Label:
 
 class TrackedTrial(Protocol):
     def last_step(self) -> int:
-        """Of the rows that the tracker has, or 0."""
+        """Return the step of the last row that the tracker has, or 0."""
 
     def send(self, rows: Sequence[Row], videos: Mapping[int, Sequence[Path]]) -> None:
-        """Rows beyond the last step, with finite values only, and the videos at some of their steps."""
+        """Send rows beyond the last step, which hold only finite values, and the videos at some of their steps."""
 
     def send_policies(self, files: Sequence[Path]) -> None: ...
 
@@ -37,4 +37,4 @@ class Tracker(Protocol):
     where: str  # For the user, once a trial has been opened.
 
     def open(self, trial: Label, group: Label | None, settings: Flat, entry: Entry) -> TrackedTrial:
-        """The trial's one run, made if it is not there. What the tracker notes in `entry` is stored."""
+        """Open or make the trial's one run. What the tracker notes in `entry` is stored."""

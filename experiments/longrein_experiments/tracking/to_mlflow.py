@@ -1,4 +1,4 @@
-"""MLflow, through its client's own environment variables. The server is asked what it has."""
+"""Sends trials to MLflow, as its client's environment variables say. The server is asked what it already has."""
 
 import json
 import os
@@ -73,7 +73,7 @@ class MlflowTrial:
         return int(self._client.get_run(self._id).data.metrics.get("steps", 0))
 
     def send(self, rows: Sequence[Row], videos: Mapping[int, Sequence[Path]]) -> None:
-        """A request holds whole rows, and comes after their videos, so the metric `steps` tells how far all has got."""
+        """Send whole rows in each request, after their videos, so that the metric `steps` tells what has arrived."""
         from mlflow.entities import Metric
 
         batch: list[Metric] = []
@@ -99,7 +99,7 @@ class MlflowTrial:
 
 
 def _key(name: str) -> str:
-    """MLflow refuses a whole request for one name that is not a plain path."""
+    """Turn a name into a plain path, since MLflow refuses a whole request for one name that is not."""
     plain = re.sub(r"[^\w./ -]", "_", name)
     if posixpath.normpath(plain) != plain:
         plain = re.sub(r"[./]", "_", plain)

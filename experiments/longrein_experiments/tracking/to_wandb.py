@@ -1,4 +1,4 @@
-"""Weights & Biases, through its client's own environment variables."""
+"""Sends trials to Weights & Biases, as its client's environment variables say."""
 
 import os
 import shutil
@@ -63,8 +63,8 @@ class WandbTrial:
         for row in rows:
             steps = int(row["steps"])
             files = enumerate(videos.get(steps, ()))
-            filmed = {f"videos/episode-{index}": wandb.Video(str(file), format="mp4") for index, file in files}
-            self._run.log({**row, **filmed}, step=steps, commit=True)
+            media = {f"videos/episode-{index}": wandb.Video(str(file), format="mp4") for index, file in files}
+            self._run.log({**row, **media}, step=steps, commit=True)
             self._last_step = steps
 
     def send_policies(self, files: Sequence[Path]) -> None:

@@ -1,4 +1,4 @@
-"""Bringing one tracker up to date with a run folder.
+"""Brings one tracker up to date with a run folder.
 
 Only rows that a checkpoint holds are sent, and each only once its evaluation is in. So a kill takes back nothing that
 was sent, and each step is sent once, whole and in order.
@@ -25,11 +25,11 @@ from longrein_training.configure.keys import flat_settings
 from longrein_training.history import Row
 from longrein_training.migrations import Flat
 
-_MOST_ERRORS = 3  # In a round. One trial's trouble must not hold up the rest, nor an outage be met by every trial.
+_MOST_ERRORS = 3  # In a round: one trial's error must not stop the rest, but an outage is not tried for each.
 
 
 class Uploader:
-    """For one launch, during which the run's settings stay as they are."""
+    """Uploads a run during one launch, in which its settings stay as they are."""
 
     def __init__(self, location: Location, name: str, tracker: Tracker, tell: Callable[[str], None]) -> None:
         self._run, self._tracker, self._tell = open_run(location), tracker, tell
@@ -40,7 +40,7 @@ class Uploader:
         self._has_told = False
 
     def sync(self, *, is_last: bool) -> None:
-        """One round over the trials. The last closes them all. Raises the first error, after trying others."""
+        """Upload what is new of each trial, and close them all if `is_last`. Raise the first error at the end."""
         names = [folder.name for folder in (self._run.location / "trials").children()]
         errors: list[Exception] = []
         for trial in concurrently(self._run.trial, [name for name in names if name not in self._settled]):
@@ -59,9 +59,9 @@ class Uploader:
             return
         evaluations, settings = self._run.evaluations(trial), self._settings(trial)
         policies = evaluations.policies() if settings["evaluate.every"] else []
-        unplayed = set(policies) - evaluations.recorded()
-        up_to = min(trial.saved_steps, min(unplayed, default=math.inf) - 1)
-        if state in ("done", "stopped") and unplayed:
+        unevaluated = set(policies) - evaluations.recorded()
+        up_to = min(trial.saved_steps, min(unevaluated, default=math.inf) - 1)
+        if state in ("done", "stopped") and unevaluated:
             state = "interrupted" if is_last else "running"
         fingerprint, entry = digest(state, up_to, settings), self._ledger.entries[trial.name]
         if fingerprint not in (entry.closed, self._sent.get(trial.name)):

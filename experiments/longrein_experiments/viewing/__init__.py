@@ -1,1 +1,1 @@
-"""`longrein view`: a policy live in a browser. Only `page.py` needs the view extra."""
+"""Shows a policy live in a browser, for `longrein view`. Only `page.py` needs the view extra."""

@@ -1,4 +1,4 @@
-"""`--watch`: the newest policy of a source that fits the environment."""
+"""Follows a source for `--watch`, and keeps its newest policy that fits the environment."""
 
 import time
 from collections.abc import Callable
@@ -20,7 +20,7 @@ POLL_SECONDS = 2
 
 
 def wait_for_checkpoint(source: Location) -> None:
-    """A run that has just begun has none."""
+    """Wait until a run that has just begun has its first checkpoint."""
     has_said = False
     while Run.is_at(source):
         try:
@@ -39,7 +39,7 @@ class Follower:
         self._stamp, self._problem = "", ""
 
     def poll(self) -> None:
-        """Whatever has happened to the source, the last good policy stays."""
+        """Load the source's policy if it has changed. If that fails in any way, the last good policy stays."""
         try:
             stamp = source_stamp(self._source)  # Taken first, so a write during the load is seen next time.
             if stamp == self._stamp:

@@ -1,4 +1,4 @@
-"""Episodes without end, in which the robot can be pushed and steered."""
+"""Runs one episode after another, in which the robot can be pushed and steered."""
 
 from typing import Any, Protocol, runtime_checkable
 
@@ -19,7 +19,7 @@ from longrein_training.rendering.simulation import Simulation, simulation_of
 
 @runtime_checkable
 class SingleTask(Protocol):
-    """One simulation of a MujocoTask or an MJX task, whose `data` is only a copy."""
+    """Steers and pushes one simulation of a MujocoTask or an MJX task, whose `data` is only a copy."""
 
     held_command: Array | None
 
@@ -29,11 +29,11 @@ class SingleTask(Protocol):
 
 
 class Live:
-    """`data` follows the simulation. Forces in its `xfrc_applied` act on the next step, and on that alone."""
+    """Steps a policy, and keeps `data` as a copy of the simulation. Forces in its `xfrc_applied` act for one step."""
 
     def __init__(self, policy: Policy, env: gymnasium.Env[Any, Any], seed: int) -> None:
         if not simulation_of(env):
-            raise InputError(f"{policy.env} has no MuJoCo model to show. `longrein evaluate` can film it.")
+            raise InputError(f"{policy.env} has no MuJoCo model to show. `longrein evaluate` can render it.")
         self.policy, self.seed, self.dt = policy, seed, step_seconds(env)
         self.last_episode = ""
         self._state: Array | None = None
@@ -42,7 +42,7 @@ class Live:
         self.model = self._simulation.model
         self.data = mujoco.MjData(self.model)
         self.robot = travelling_body(self.model)
-        self._follow()
+        self._copy_state()
 
     @property
     def seconds(self) -> float:
@@ -53,30 +53,30 @@ class Live:
         return self._episode.total_reward
 
     def command(self) -> Array | None:
-        """Forward, sideways and yaw, where the task has such a command."""
+        """Return the commanded forward, sideways and yaw speeds, if the task has such a command."""
         command = self._task.command() if self._task else None
         return command if command is not None and command.shape == (3,) else None
 
     def steer(self, command: Array | None) -> None:
-        """The command holds through resets, and lifts the time limit. None hands it back to the task."""
+        """Set a command that lasts through resets and lifts the time limit. None hands it back to the task."""
         assert self._task
         self._task.held_command = command
 
     def push(self, forward: float, left: float) -> None:
-        """A gust that adds so many m/s to a free robot, along and across its heading."""
+        """Apply a force that adds so many m/s to a free robot, along and across its heading."""
         x, _, _, y = self.data.xmat[self.robot or 0, :4]
         velocity = complex(forward, left) * np.exp(1j * np.arctan2(y, x))
         masses = self.model.body_mass * (self.model.body_rootid == self.robot if self.robot else 1)
         self.data.xfrc_applied[:, :2] += np.outer(masses, [velocity.real, velocity.imag]) / self.dt
 
     def swap(self, policy: Policy) -> None:
-        """It takes over at once, from an empty hidden state."""
+        """Let another policy take over at once, from an empty hidden state."""
         self.policy, self._state = policy, None
 
     def reset(self) -> None:
         self.seed += 1
         self._start()
-        self._follow()
+        self._copy_state()
 
     def step(self) -> None:
         episode = self._episode
@@ -93,7 +93,7 @@ class Live:
         elif terminated or (done and not is_steered):
             self.last_episode = f"{self.total_reward:,.1f} in {self.seconds:.1f} s"
         else:
-            self._follow()
+            self._copy_state()
             return
         self.reset()
 
@@ -104,14 +104,14 @@ class Live:
         return simulation
 
     def _start(self) -> None:
-        """As `evaluate` starts the episode of this seed."""
+        """Start the episode of this seed exactly as `evaluate` does."""
         seed_global_generators(self.seed)
         self._episode, self._state = Guarded(self._env, self.policy.inputs), None
         self._episode.reset(self.seed)
         if self._episode.bad_start:
             raise LongreinError(f"The episode of seed {self.seed} cannot start: {self._episode.bad_start}")
 
-    def _follow(self) -> None:
+    def _copy_state(self) -> None:
         for name in ("qpos", "qvel", "mocap_pos", "mocap_quat"):
             ours, theirs = getattr(self.data, name), getattr(self._simulation.data, name)
             if ours.shape != theirs.shape:
@@ -121,7 +121,7 @@ class Live:
         mujoco.mj_forward(self.model, self.data)
 
     def _apply_forces(self) -> None:
-        """As an impulse, since a task may write `xfrc_applied` for pushes of its own."""
+        """Apply the forces as an impulse, since a task may write `xfrc_applied` for pushes of its own."""
         model, data = self.model, self.data
         if not data.xfrc_applied.any():
             return

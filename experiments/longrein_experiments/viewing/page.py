@@ -1,4 +1,4 @@
-"""The page: mjviser's scene, and a panel of controls. The browser draws, so this process needs no OpenGL."""
+"""Serves mjviser's scene and a panel of controls. The browser draws, so this process needs no OpenGL."""
 
 import io
 import logging
@@ -25,11 +25,11 @@ _SCENERY = ("body_pos", "body_quat", "geom_pos", "geom_quat", "geom_size", "site
 
 class _Server(viser.ViserServer):
     def request_share_url(self, verbose: bool = True) -> None:
-        """Any client could otherwise open a public tunnel to this server."""
+        """Do nothing, since any client could otherwise open a public tunnel to this server."""
 
 
 class Page:
-    """viser calls back on threads of its own, so buttons only queue their work for `take_input`."""
+    """Shows a `Live`. viser calls back on threads of its own, so buttons only queue their work for `take_input`."""
 
     def __init__(self, live: Live, host: str, port: int) -> None:
         self.is_paused, self._live = False, live
@@ -65,7 +65,7 @@ class Page:
         self._scene.create_scene_gui(camera_distance=camera_for(Simulation(live.model, live.data)).distance)
 
     def take_input(self) -> None:
-        """Before each step, and now and then during a pause."""
+        """Apply what the user has done. Call this before each step, and now and then during a pause."""
         self._mouse.step(self._live.data, paused=False)  # With `paused`, it would move bodies in our copy alone.
         while not self._queued.empty():
             self._queued.get()()
@@ -76,7 +76,7 @@ class Page:
         self._scene.update_from_mjdata(self._live.data)
 
     def show_status(self, pace: float) -> None:
-        """`pace` is simulated seconds for each real one."""
+        """Update the panel, and any scenery that has moved. `pace` is the simulated seconds in a real one."""
         for name, text in self._status(pace).items():
             if self._fields[name].value != text:
                 self._fields[name].value = text

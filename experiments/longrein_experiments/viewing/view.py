@@ -1,4 +1,4 @@
-"""`view`, from the arguments to the loop that keeps real time."""
+"""Checks the arguments of `longrein view`, and runs its loop in real time."""
 
 import socket
 import threading
@@ -12,8 +12,8 @@ from longrein_base.errors import InputError, missing_extra
 from longrein_base.redaction import redacting_errors
 from longrein_base.storage import Location
 from longrein_experiments.evaluation.conditions import check_env_kwargs
+from longrein_experiments.evaluation.loading import load_targets
 from longrein_experiments.evaluation.selection import select
-from longrein_experiments.evaluation.targets import load_targets
 from longrein_experiments.runs.sources import load_source
 from longrein_experiments.viewing.following import POLL_SECONDS, Follower, wait_for_checkpoint
 from longrein_experiments.viewing.live import Live
@@ -37,7 +37,7 @@ def view(
     import_options: Mapping[str, Any],
     on_ready: Callable[[str], None],
 ) -> NoReturn:
-    """Until it is interrupted. `on_ready` gets the page's address. Without a port, the first free one from 8080."""
+    """Serve the page until interrupted, on `port` or the first free one from 8080. `on_ready` gets its address."""
     check_env_kwargs(env_kwargs)
     if port:
         _check_free(port)
@@ -63,7 +63,7 @@ def view(
 
 
 def _check_free(port: int) -> None:
-    """viser would take the next one without a word."""
+    """Refuse a port that is in use, as viser would silently take the next one."""
     try:
         socket.create_server((_HOST, port)).close()
     except OSError as error:
@@ -77,7 +77,7 @@ def _follow(follower: Follower) -> None:
 
 
 def _run(live: Live, page: "Page", follower: Follower) -> NoReturn:
-    """The simulation stands still while no browser is open."""
+    """Step and draw in real time. The simulation stands still while no browser is open."""
     due = drawn = reported = time.monotonic()
     simulated = 0.0
     while True:

@@ -1,1 +1,1 @@
-"""Videos of episodes, with or without a display, a GPU or any GL library."""
+"""Renders videos of episodes, with or without a display, a GPU or any GL library."""

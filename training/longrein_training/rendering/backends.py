@@ -1,5 +1,8 @@
-"""Finding an OpenGL backend that works. Each is tried in a process of its own: a bad driver can crash its caller,
-and PyOpenGL is tied for good to the first platform that it loads."""
+"""Finds an OpenGL backend that works.
+
+Each is tried in a process of its own: a bad driver can crash its caller, and PyOpenGL is tied for good to the first
+platform that it loads.
+"""
 
 import os
 import subprocess
@@ -27,7 +30,7 @@ class Search:
 
 
 def candidates(gpu: bool) -> list[Backend]:
-    """What to try, in order: the user's choice, or else the platform's headless backends."""
+    """List the backends to try, in order: the user's choice, or else the platform's headless backends."""
     asked = os.environ.get("MUJOCO_GL", "").lower().strip()
     if asked in _OFF:
         return []
@@ -47,7 +50,7 @@ def candidates(gpu: bool) -> list[Backend]:
 
 @cache
 def find_backend(gpu: bool = False) -> Search:
-    """The first backend that draws a test scene. Without `gpu`, NVIDIA's devices are left alone."""
+    """Find the first backend that draws a test scene. Without `gpu`, NVIDIA's devices are left alone."""
     failures = {}
     for backend in candidates(gpu):
         try:

@@ -1,17 +1,17 @@
-"""Where a MuJoCo scene is seen from. Both renderers use it, so their videos show the same view."""
+"""Chooses the camera for a MuJoCo scene. Both renderers use it, so their videos show the same view."""
 
 import mujoco
 import numpy as np
 
 from longrein_training.rendering.simulation import Simulation
 
-SIZE = 480  # Of a frame's sides, in pixels.
+SIZE = 480  # A frame's width and height, in pixels.
 ZENITH, HAZE = np.array([[96, 140, 196], [214, 225, 236]], np.float32)  # The sky's colours.
 TO_SUN = np.array([-0.3, -0.4, 0.866])
 
 
 def camera_for(simulation: Simulation) -> mujoco.MjvCamera:
-    """The environment's chosen camera; else its default view, unless the robot can leave that; else one of ours."""
+    """Take the environment's camera, or else its default view if the robot cannot leave that, or else make one."""
     model, camera, robot = simulation.model, mujoco.MjvCamera(), travelling_body(simulation.model)
     mujoco.mjv_defaultFreeCamera(model, camera)
     if simulation.camera_id >= 0:
@@ -34,13 +34,14 @@ def camera_for(simulation: Simulation) -> mujoco.MjvCamera:
 
 
 def follows(model: mujoco.MjModel, camera: mujoco.MjvCamera) -> bool:
+    """Tell whether the camera moves with a body."""
     if camera.type != mujoco.mjtCamera.mjCAMERA_FIXED:
         return bool(camera.type == mujoco.mjtCamera.mjCAMERA_TRACKING)
     return bool(model.body_weldid[model.cam_bodyid[camera.fixedcamid]])
 
 
 def travelling_body(model: mujoco.MjModel) -> int | None:
-    """The root of the robot, if it can leave the view: the driven tree with a free or endless sliding joint."""
+    """Find the root of the actuated bodies, if a free or endless sliding joint lets it leave the view."""
     endless = (model.jnt_type == mujoco.mjtJoint.mjJNT_SLIDE.value) & (model.jnt_limited == 0)
     roots = model.body_rootid[model.jnt_bodyid]
     if not len(roots):
@@ -52,7 +53,7 @@ def travelling_body(model: mujoco.MjModel) -> int | None:
 
 
 def _is_walled_in(simulation: Simulation, robot: int) -> bool:
-    """Whether fixed geoms stand on all four sides of it, as in a maze."""
+    """Tell whether fixed geoms stand on all four sides of the robot, as in a maze."""
     model, data = simulation.model, simulation.data
     is_wall = (model.body_weldid[model.geom_bodyid] == 0) & (model.geom_type != mujoco.mjtGeom.mjGEOM_PLANE.value)
     offsets = data.geom_xpos[is_wall, :2] - data.subtree_com[robot, :2]
@@ -60,6 +61,6 @@ def _is_walled_in(simulation: Simulation, robot: int) -> bool:
 
 
 def _reach(simulation: Simulation, geoms: np.ndarray, centre: np.ndarray) -> float:
-    """About how far the geoms reach from `centre`."""
+    """Estimate how far the geoms reach from `centre`."""
     offsets = np.linalg.norm(simulation.data.geom_xpos[geoms] - centre, axis=1)
     return float(np.hypot(offsets, simulation.model.geom_rbound[geoms]).max(initial=0.05))

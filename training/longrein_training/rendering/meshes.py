@@ -1,19 +1,21 @@
-"""Coarser meshes for filming. Software GL pays for each triangle, and most of a CAD model's are under a pixel."""
+"""Coarsens meshes for videos. Software GL pays for each triangle, and most of a CAD model's are under a pixel."""
 
 import fast_simplification
 import mujoco
 import numpy as np
 
-_TRIANGLES = 24_000  # In a frame, of all meshes together.
-_FEWEST = 200  # Of one mesh.
+_TRIANGLES = 24_000  # For all meshes of a frame together.
+_FEWEST = 200  # The triangles that any one mesh keeps.
 
 
 def coarsen_meshes(model: mujoco.MjModel) -> None:
-    """The model can then be drawn, but no longer simulated. Textured meshes stay whole, as their seams would tear."""
-    shown = (model.geom_type == mujoco.mjtGeom.mjGEOM_MESH.value) & mujoco.MjvOption().geomgroup[
-        model.geom_group.clip(0, mujoco.mjNGROUP - 1)
-    ].astype(bool)
-    geoms = np.flatnonzero(shown).tolist()
+    """Reduce a model's meshes in place, after which it can be drawn but not simulated.
+
+    Textured meshes stay whole, as their seams would tear.
+    """
+    is_mesh = model.geom_type == mujoco.mjtGeom.mjGEOM_MESH.value
+    is_shown = mujoco.MjvOption().geomgroup[model.geom_group.clip(0, mujoco.mjNGROUP - 1)].astype(bool)
+    geoms = np.flatnonzero(is_mesh & is_shown).tolist()
     meshes, radii = model.geom_dataid[geoms], model.geom_rbound[geoms]
     if model.mesh_facenum[meshes].sum() <= _TRIANGLES:
         return
@@ -30,7 +32,7 @@ def _is_textured(model: mujoco.MjModel, geom: int) -> bool:
 
 
 def _coarsen(model: mujoco.MjModel, mesh: int, triangles: int) -> None:
-    """The result takes the first of the mesh's own rows."""
+    """Simplify one mesh, and write the result over the first of its own rows."""
     vertex_rows = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
     normal_rows = model.mesh_normal[model.mesh_normaladr[mesh] :][: model.mesh_normalnum[mesh]]
     first_face = model.mesh_faceadr[mesh]

@@ -1,4 +1,4 @@
-"""MuJoCo's own renderer, off screen. Run as a module, it tries the backend that is named."""
+"""Draws frames off screen with MuJoCo's own renderer. Run as a module, it tries the backend that is named."""
 
 import copy
 import sys
@@ -21,12 +21,12 @@ _HIDDEN_GROUP = 5
 
 @cache
 def _context(backend: str) -> Any:
-    """One for the life of the process, because freeing a context can turn another's frames black."""
+    """Make one GL context for the life of the process, because freeing one can turn another's frames black."""
     return import_module(f"mujoco.{backend}").GLContext(SIZE, SIZE)
 
 
 class OpenGL:
-    """Frames of a simulation, which is never changed."""
+    """Draws frames of a simulation, and never changes it."""
 
     def __init__(self, simulation: Simulation, backend: str, full_quality: bool) -> None:
         self._simulation, self._camera, self._gl = simulation, camera_for(simulation), _context(backend)
@@ -78,7 +78,7 @@ class OpenGL:
 
 
 def _has_only_lamps(model: mujoco.MjModel) -> bool:
-    """A robot that walks out from under them is left in the dim default headlight."""
+    """Tell whether all lights are lamps, which leave a robot that walks away in the dim default headlight."""
     has_sun = mujoco.mjtLightType.mjLIGHT_DIRECTIONAL.value in model.light_type
     return not has_sun and np.allclose(model.vis.headlight.diffuse, _DEFAULT_HEADLIGHT)
 
@@ -111,9 +111,9 @@ def _simplify(model: mujoco.MjModel, scene: mujoco.MjvScene) -> None:
 
 
 def _bring_the_scenery_along(model: mujoco.MjModel, scene: mujoco.MjvScene) -> None:
-    """A plane is endless to the physics but drawn finite, and a good HalfCheetah leaves it within seconds.
+    """Move a wide floor under the camera by whole tiles, which cannot be seen, and the sun's shadows with it.
 
-    So a wide floor moves under the camera by whole tiles, which cannot be seen, and the sun's shadows move with it.
+    A plane is endless to the physics but is drawn finite, and a good HalfCheetah leaves it within seconds.
     """
     eye = scene.camera[0].pos
     for index in range(scene.ngeom):
@@ -127,9 +127,8 @@ def _bring_the_scenery_along(model: mujoco.MjModel, scene: mujoco.MjvScene) -> N
             geom.pos += axes @ (np.round((eye - geom.pos) @ axes / tile) * tile)
     for light in scene.lights[: scene.nlight]:
         if light.type == mujoco.mjtLightType.mjLIGHT_DIRECTIONAL and not light.headlight:
-            light.pos[:2] = (eye + scene.camera[0].forward * min(model.stat.extent, 3))[:2] - light.dir[:2] * light.pos[
-                2
-            ]
+            in_view = eye + scene.camera[0].forward * min(model.stat.extent, 3)
+            light.pos[:2] = in_view[:2] - light.dir[:2] * light.pos[2]
 
 
 def _try(backend: str) -> None:

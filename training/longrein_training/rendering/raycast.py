@@ -1,4 +1,4 @@
-"""Frames with no GL library: MuJoCo's ray casting finds the geoms, and NumPy shades them over a chequered floor."""
+"""Draws frames with no GL library: MuJoCo casts rays at the geoms, and NumPy shades them over a chequered floor."""
 
 import mujoco
 import numpy as np
@@ -12,7 +12,7 @@ _SHADOW_CELLS = 96
 
 
 class RayCaster:
-    """Frames of a simulation, which is never changed."""
+    """Draws frames of a simulation, and never changes it."""
 
     def __init__(self, simulation: Simulation, full_quality: bool) -> None:
         model = simulation.model
@@ -39,20 +39,20 @@ class RayCaster:
         return np.stack(list(image.astype(np.uint8)), axis=-1)
 
     def backdrop(self, view: mujoco.MjvGLCamera) -> tuple[np.ndarray, np.ndarray]:
-        """For another renderer to draw on: the sky and the floor with its shadows [y, x, 3], and the floor's depth."""
+        """Draw the sky and the shadowed floor [y, x, 3] for another renderer, and give the floor's depth."""
         eye, _, _, rays = self._rays(view)
         image, depth = self._background(eye, rays)
         return np.stack(list(image.astype(np.uint8)), axis=-1), depth
 
     def _rays(self, view: mujoco.MjvGLCamera) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """The eye, its axes, the pixels' offsets along them, and each pixel's direction [3, y, x]."""
+        """Compute the eye, its axes, the pixels' offsets along them, and each pixel's direction [3, y, x]."""
         eye, axes = view.pos.astype(float), np.array([np.cross(view.forward, view.up), view.up, view.forward])
         ticks = np.linspace(-1, 1, SIZE * self._samples, dtype=np.float32) * view.frustum_top / view.frustum_near
         rays = np.stack([right * ticks + (forward - up * ticks)[:, None] for right, up, forward in axes.T])
         return eye, axes, ticks, rays
 
     def _cast(self, origin: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each ray's geom (-1 for none), its distance in lengths of the ray, and the normal there."""
+        """Find each ray's geom (-1 for none), its distance in lengths of the ray, and the normal there."""
         count = len(directions)
         geoms, distances, normals = np.empty(count, np.int32), np.empty(count), np.empty(3 * count)
         if count:
@@ -62,7 +62,7 @@ class RayCaster:
         return geoms, distances, normals.reshape(count, 3)
 
     def _near_shapes(self, eye: np.ndarray, axes: np.ndarray, ticks: np.ndarray) -> np.ndarray:
-        """The pixels that some geom's bounding box covers. Only those need a ray."""
+        """Mark the pixels that some geom's bounding box covers. Only those need a ray."""
         model, data = self._simulation.model, self._simulation.data
         signs = np.indices((2, 2, 2)).reshape(3, 8).T * 2 - 1
         boxes = model.geom_aabb[self._shapes, None]
@@ -79,7 +79,7 @@ class RayCaster:
         return mask
 
     def _background(self, eye: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sky and floor [3, y, x], and how far the floor is along each ray."""
+        """Draw the sky and the floor [3, y, x], and give how far the floor is along each ray."""
         level = self._simulation.data.geom_xpos[self._floor, 2] if self._floor >= 0 else np.inf
         if eye[2] <= level:
             height = np.linspace(0.7, 0, rays.shape[1], dtype=np.float32)[:, None] + np.zeros_like(rays[2])
@@ -98,7 +98,7 @@ class RayCaster:
         return image, depth
 
     def _shadow(self, x: np.ndarray, y: np.ndarray, level: float) -> np.ndarray:
-        """How much of the sun the moving geoms hide from these points of the floor, from a coarse grid of rays."""
+        """Estimate from a coarse grid of rays how much sun the moving geoms hide from these points of the floor."""
         model, data = self._simulation.model, self._simulation.data
         moving, shadow = self._shapes & (model.body_weldid[model.geom_bodyid] > 0), np.zeros_like(x)
         if not moving.any():
@@ -122,14 +122,14 @@ class RayCaster:
 
 
 def floor_of(simulation: Simulation) -> int:
-    """The first level plane, or -1."""
+    """Find the first geom that is a level plane, or -1."""
     planes = simulation.model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE.value
     floors = np.flatnonzero(planes & (simulation.data.geom_xmat[:, 8] > 0.999))
     return int(floors[0]) if len(floors) else -1
 
 
 def _stripes(position: np.ndarray) -> np.ndarray:
-    """A square wave between -1 and 1, softened by each pixel's own width so that distant tiles do not flicker."""
+    """Make a square wave from -1 to 1, softened by each pixel's width so that distant tiles do not flicker."""
     width = sum(np.abs(slope) for slope in np.gradient(position)) + np.float32(1e-6)
     half = position / 2
     triangle = 2 * np.abs(half - np.floor(half) - 0.5) - 0.5
@@ -137,7 +137,7 @@ def _stripes(position: np.ndarray) -> np.ndarray:
 
 
 def _shade(colours: np.ndarray, normals: np.ndarray, directions: np.ndarray) -> np.ndarray:
-    """The sun with a highlight, a lamp at the camera, and some light from everywhere."""
+    """Light the colours by the sun with a highlight, a lamp at the camera, and some light from everywhere."""
     to_eye = -directions / np.linalg.norm(directions, axis=1, keepdims=True)
     halfway = to_eye + TO_SUN
     halfway /= np.linalg.norm(halfway, axis=1, keepdims=True)
@@ -147,7 +147,7 @@ def _shade(colours: np.ndarray, normals: np.ndarray, directions: np.ndarray) -> 
 
 
 def _colours(model: mujoco.MjModel) -> np.ndarray:
-    """Each geom's colour [geom, 3], with a texture reduced to its mean."""
+    """Find each geom's colour [geom, 3], with a texture reduced to its mean."""
     colours = model.geom_rgba[:, :3].copy()
     for material in range(model.nmat):
         users = model.geom_matid == material

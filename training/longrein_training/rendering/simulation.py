@@ -1,4 +1,4 @@
-"""The MuJoCo simulation behind an environment, with the view that the environment would show of it."""
+"""Finds the MuJoCo simulation behind an environment, with the view that the environment would show of it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,12 +10,12 @@ import mujoco
 class Simulation(NamedTuple):
     model: mujoco.MjModel
     data: mujoco.MjData
-    camera_id: int = -1  # Of the model's camera that the environment has chosen.
+    camera_id: int = -1  # The model's camera that the environment has chosen.
     default_view: Mapping[str, Any] | None = None  # Fields of a free camera.
 
 
 def simulation_of(env: gymnasium.Env[Any, Any]) -> Simulation | None:
-    """A reset may replace it."""
+    """Find the environment's current simulation, if it has one. A reset may replace it."""
     inner: Any = env.unwrapped
     physics: Any = getattr(inner, "physics", None)  # dm_control's, through shimmy.
     if isinstance(getattr(getattr(physics, "model", None), "ptr", None), mujoco.MjModel):

@@ -1,4 +1,4 @@
-"""Frames to an mp4 file that browsers play."""
+"""Encodes frames as an mp4 file that browsers play."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ import numpy as np
 
 @contextmanager
 def video_writer(path: Path, frame_seconds: float, full_quality: bool) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yields a function that appends an RGB frame [height, width, 3]."""
+    """Yield a function that appends an RGB frame [height, width, 3]."""
     options = {"preset": "medium", "crf": "19"} if full_quality else {"preset": "superfast", "crf": "26"}
     with av.open(path, "w", format="mp4", options={"movflags": "faststart"}) as container:
         stream = container.add_stream("libx264", 1 / Fraction(frame_seconds).limit_denominator(100_000), options)
