@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from evaluation.kit import InThisProcess
+from evaluation.kit import evaluate_in_this_process
 from longrein_training.rendering.backends import find_backend
 
 
@@ -22,10 +22,7 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def here(project, monkeypatch):
-    """`evaluate` runs its episodes in the test's process."""
-    monkeypatch.setattr("longrein._evaluate.local_pool", lambda workers: InThisProcess())
-    monkeypatch.setattr("longrein._evaluate.connect", lambda *_, **__: pytest.fail("Ray was started"))
-    monkeypatch.setattr("longrein_experiments.evaluation.worker.watch_reads", lambda: None)  # It cannot be undone.
+    evaluate_in_this_process(monkeypatch)
 
 
 @pytest.fixture(params=["opengl", "ray casting"])

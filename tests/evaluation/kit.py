@@ -7,6 +7,7 @@ from dataclasses import replace
 import av
 import numpy as np
 import psutil
+import pytest
 
 from longrein_base.storage import Location
 from longrein_experiments.evaluation.folder import Folder
@@ -68,6 +69,13 @@ class InThisProcess(Executor):
         future = Future()
         future.set_result(fn(*args, **kwargs))
         return future
+
+
+def evaluate_in_this_process(monkeypatch):
+    """Have `evaluate` run its episodes in the test's own process."""
+    monkeypatch.setattr("longrein._evaluate.local_pool", lambda workers: InThisProcess())
+    monkeypatch.setattr("longrein._evaluate.connect", lambda *_, **__: pytest.fail("Ray was started"))
+    monkeypatch.setattr("longrein_experiments.evaluation.worker.watch_reads", lambda: None)  # It cannot be undone.
 
 
 def has_ended(pid):

@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import gymnasium
 import mujoco
@@ -180,7 +179,7 @@ from longrein_training.rendering.backends import find_backend
 fill({str(source)!r}, "out", episodes=1, videos=1, max_steps=5)
 assert find_backend(False).backend is None
 """
-    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1]), "MUJOCO_GL": ""}
+    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path), "MUJOCO_GL": ""}
     subprocess.run([sys.executable, "-c", code], env=env, cwd=tmp_path, check=True)
     (video,) = tmp_path.glob("out/*.mp4")
     assert_shows_motion(video.read_bytes())

@@ -195,12 +195,13 @@ def test_a_tracker_gets_no_secret_even_from_a_released_policy(private_run):
 
 
 @pytest.mark.slow
-def test_an_mjx_task_lasts_for_its_episode_length(here):
+def test_an_mjx_task_lasts_for_its_episode_length(here, monkeypatch):
     pytest.importorskip("mujoco_playground")
+    monkeypatch.setattr("longrein_experiments.evaluation.episodes._ENDLESS_LIMIT", 1000)  # Also the task's default.
     policy = random_policy((Input((3,)),), (2,), BoxHead("clip", [-1], [1]), env="toy_mjx:Counter")
     arguments = dict.fromkeys(["falls_at", "nan_at", "nan_reward_at", "unstable_at"], 99_999)
-    policy = replace(policy, env_kwargs=arguments | {"episode_length": 10_003})
-    assert periodic(policy, **{"evaluate.episodes": 1}).columns[RETURN] == 10_003
+    policy = replace(policy, env_kwargs=arguments | {"episode_length": 1003})
+    assert periodic(policy, **{"evaluate.episodes": 1}).columns[RETURN] == 1003
 
 
 @pytest.mark.slow

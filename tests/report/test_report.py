@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import trim_mean
 
 from commands import longrein
-from evaluation.kit import fill, pendulum_policy
+from evaluation.kit import evaluate_in_this_process, fill, pendulum_policy
 from longrein import InputError, evaluate, resume
 from longrein_experiments.report import write_report
 from longrein_experiments.report.curves import curves_of
@@ -132,6 +132,7 @@ def test_environment_metrics_get_a_chart_each_and_their_names_stay_text(tmp_path
 
 def test_videos_are_embedded_from_inside_the_run_or_from_a_named_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
+    evaluate_in_this_process(monkeypatch)
     run = make_run(tmp_path / "run")
     add_trial(run, 0, 0, 1, [POLICY])
     fill(run.location, tmp_path / "eval", episodes=1, videos=1, max_steps=3)
