@@ -8,6 +8,7 @@ import math
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from longrein_base.errors import InputError
@@ -15,7 +16,7 @@ from longrein_base.redaction import redacted
 from longrein_base.storage import Location, concurrently
 from longrein_experiments.runs.evaluations import with_results
 from longrein_experiments.runs.metrics import read_rows
-from longrein_experiments.runs.reading import open_run
+from longrein_experiments.runs.reading import open_run, read_trial
 from longrein_experiments.runs.records import State, Trial
 from longrein_experiments.tracking.ledger import Ledger, digest, identity
 from longrein_experiments.tracking.protocol import Label, TrackedTrial, Tracker
@@ -43,7 +44,8 @@ class Uploader:
         """Upload what is new of each trial, and close them all if `is_last`. Raise the first error at the end."""
         names = [folder.name for folder in (self._run.location / "trials").children()]
         errors: list[Exception] = []
-        for trial in concurrently(self._run.trial, [name for name in names if name not in self._settled]):
+        unsettled = [name for name in names if name not in self._settled]
+        for trial in concurrently(partial(read_trial, self._run), unsettled):
             try:
                 if trial and len(errors) < _MOST_ERRORS:
                     self._update(trial, is_last)
