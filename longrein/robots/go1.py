@@ -21,6 +21,7 @@ MAX_COMMAND = np.array([1.0, 0.5, 1.0])  # Forward and sideways in m/s, and yaw 
 MAX_DELAY = 0.05
 STRIDE_HZ, FOOT_LIFT, FOOT_RADIUS = 2.5, 0.08, 0.023
 TROT = np.array([1, -1, -1, 1])  # Diagonal legs swing together.
+OTHER_SIDE = [1, 0, 3, 2]  # For each leg.
 
 
 class Go1Walk(MujocoTask):
@@ -169,6 +170,24 @@ class Go1Walk(MujocoTask):
     def metrics(self, sim: Simulations) -> dict[str, Array]:
         speed_error, yaw_error = self.errors(sim)
         return {"tracking_error": speed_error, "yaw_error": yaw_error, "level": sim.persistent["level"]}
+
+    def mirror(self, obs: Mapping[str, Array], action: Array) -> tuple[dict[str, Array], Array]:
+        def joints(values: Array) -> Array:
+            return (values.reshape(-1, 4, 3)[:, OTHER_SIDE] * [-1, 1, 1]).reshape(-1, 12)
+
+        velocity, height, contact, foot_height, dynamics = np.split(obs["privileged"], [3, 4, 8, 12], 1)
+        true_state = [velocity * [1, -1, 1], height, contact[:, OTHER_SIDE], foot_height[:, OTHER_SIDE]]
+        mirrored = {
+            "gyro": obs["gyro"] * [-1, 1, -1],
+            "gravity": obs["gravity"] * [1, -1, 1],
+            "command": obs["command"] * [1, -1, -1],
+            "clock": -obs["clock"],  # Half a stride later, the other pair of legs swings.
+            "joint_angles": joints(obs["joint_angles"]),
+            "joint_speeds": joints(obs["joint_speeds"]),
+            "last_action": joints(obs["last_action"]),
+            "privileged": np.column_stack([*true_state, dynamics]),
+        }
+        return mirrored, joints(action)
 
     def clock(self, sim: Simulations) -> Array:
         """Give the sine and cosine of the stride's phase. Both are zero while the command is to stand."""

@@ -15,7 +15,7 @@ from longrein_training.envs.tasks.task import MujocoTask
 _HOOKS = {
     name: list(inspect.signature(hook).parameters)
     for name, hook in vars(MujocoTask).items()
-    if inspect.isfunction(hook) and not name.startswith("_")
+    if inspect.isfunction(hook) and not name.startswith("_") and name != "mirror"  # mirror.py checks that, if asked.
 }
 _VERBS = ("is_", "get_", "on_", "do_")
 _OTHER_NAMES = {  # What other libraries call the hooks.

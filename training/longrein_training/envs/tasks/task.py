@@ -67,3 +67,10 @@ class MujocoTask(ABC):
         One named `is_success` or `success` also gives `success_rate`, by its value at an episode's last step.
         """
         return {}
+
+    def mirror(self, obs: Any, action: Array) -> tuple[Any, Array]:
+        """Return observations, as `observe` gives them, and actions with left and right exchanged.
+
+        It may only reorder values and change their signs. `network.symmetric` needs it.
+        """
+        raise NotImplementedError
