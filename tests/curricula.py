@@ -147,6 +147,22 @@ class Lazy(Levels):
         return observation, self.table[0] + self.doubled + self.memo.setdefault(self.age, self.goal), *rest
 
 
+class LateLazy(Levels):
+    """It first needs a derived value at an episode's end."""
+
+    def __init__(self, goal=1.0):
+        super().__init__()
+        self.goal = goal
+
+    @cached_property
+    def prize(self):
+        return 4 * self.goal
+
+    def step(self, action):
+        observation, _, terminated, *rest = super().step(action)
+        return observation, self.prize if terminated else 4 * self.goal, terminated, *rest
+
+
 class LazyTask(Servo):
     def __init__(self, goal=1.0):
         super().__init__()

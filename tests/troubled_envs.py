@@ -228,9 +228,9 @@ class Kicked(Match):
     def __init__(self):
         super().__init__()
         self.model = mujoco.MjModel.from_xml_string(SERVO.format(sleep="disable"))
-        self.data = mujoco.MjData(self.model)
+        self.state = mujoco.MjData(self.model)
 
     def step(self, action):
-        self.data.qvel[:] = 1e11 if self.age == 2 else 0
-        mujoco.mj_step(self.model, self.data)
+        self.state.qvel[:] = 1e11 if self.age == 2 else 0
+        mujoco.mj_step(self.model, self.state)
         return super().step(action)

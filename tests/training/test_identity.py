@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import longrein
-from longrein_training.identity import changes_between, identify_anew, identify_arguments
+from longrein_training.envs.interface import EnvRequest
+from longrein_training.identity import changes_between, identify_anew, identify_arguments, prepare_task
 from longrein_training.identity.model import model_values
-from trainers import opened, settings
+from trainers import opened, restored, saved, settings, trainer
 
 TASK = '''
 """A cart."""
@@ -54,6 +55,7 @@ FILES = {
     **dict.fromkeys(("plots.py", "unused.py", "site-packages/library.py"), "SCALE = 1"),
 }
 CART = "env=shop.cart:Cart env_kwargs.shaping=shaped:f"
+MODULES = ("shop", "target", "match", "reader", "terms", "lazy", "by_name", "library")
 
 
 def forget(*modules):
@@ -71,18 +73,21 @@ def project(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "one")
     monkeypatch.syspath_prepend(tmp_path / "one/site-packages")
     yield tmp_path / "one"
-    forget("shop", "target", "match")
+    forget(*MODULES)
 
 
 def edit(file, old, new):
     assert old in file.read_text()
     file.write_text(file.read_text().replace(old, new))
-    forget("shop", "target", "match")
+    forget(*MODULES)
+
+
+def task_of(text):
+    return prepare_task(EnvRequest(settings(text))).spec.task
 
 
 def changes_since(before, text=CART):
-    again = partial(identify_anew, settings(text))
-    return changes_between(before, again(), again)
+    return changes_between(before, task_of(text), partial(identify_anew, settings(text)))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +105,7 @@ def changes_since(before, text=CART):
     ],
 )
 def test_an_edit_to_the_code_or_the_model_is_named(project, file, old, new, change):
-    before = identify_anew(settings(CART))
+    before = task_of(CART)
     edit(project / file, old, new)
     assert changes_since(before) == [change]
 
@@ -123,13 +128,97 @@ def test_a_task_is_the_same_at_another_path_and_after_edits_that_change_nothing(
     assert identify_anew(settings(f"{CART} env_kwargs.weights.b=2.0 env_kwargs.weights.a=1")) == before
 
 
-def test_a_model_that_is_drawn_as_it_is_made_is_no_change_and_hides_no_other(project):
+@pytest.mark.parametrize("draws", ["np.arange(99.0)", "[2, 1, 1, 1, 2] * 9"], ids=["any", "two variants"])
+def test_a_model_that_is_drawn_as_it_is_made_is_no_change_and_hides_no_other(project, draws):
     edit(project / "shop/cart.py", "    def reset", "        self.model.dof_damping = DRAW()\n    def reset")
-    edit(project / "shop/parts.py", "SCALE = 1", "from random import random as DRAW")
-    before = identify_anew(settings(CART))
+    edit(project / "shop/parts.py", "SCALE = 1", f"import numpy as np\nDRAW = iter({draws}).__next__")
+    before = identify_anew(settings(CART), instances=1)
     assert changes_since(before) == []
     edit(project / "shop/motor.xml", '"1"', '"2"')
     assert changes_since(before) == ["the model"]
+
+
+@pytest.mark.parametrize(("shape", "changes"), [((3,), []), ((16, 16), ["the model"])], ids=["vector", "image"])
+@pytest.mark.parametrize("new", ['<geom rgba="1 0 0 1"', "<light/><geom", '<camera name="side"/><geom'])
+def test_the_looks_of_a_model_count_only_for_a_task_with_images(project, new, shape, changes):
+    image = f"np.zeros((sim.nsim, *{shape}), np.uint8)"
+    edit(project / "shop/cart.py", 'sim.qpos * importlib.import_module("by_name").SCALE', image)
+    edit(project / "shop/parts.py", "SCALE = 1", "import numpy as np")
+    before = task_of(CART)
+    edit(project / "shop/cart.xml", "<geom", new)
+    assert changes_since(before) == changes
+
+
+READER = """
+import importlib, json, os
+from pathlib import Path
+import numpy as np, yaml
+from toy_envs import Toy
+
+WEIGHTS = json.loads(Path("weights.json").read_text())
+
+class Reader(Toy):
+    def __init__(self, term="near", gains=(1, 2)):
+        super().__init__()
+        self.term, self.config = term, yaml.safe_load(Path("config.yaml").read_text())
+        self.starts = Path("starts.txt").read_text()
+        Path("starts.txt").write_text(self.starts + "1")
+
+    def reward(self, action):
+        return importlib.import_module(f"terms.{self.term}").SCALE * np.loadtxt("clips/walk.csv")
+"""
+
+
+@pytest.fixture
+def reader(project, monkeypatch):
+    monkeypatch.chdir(project)
+    files = {"reader.py": READER, "weights.json": '{"speed": 1}', "config.yaml": "gain: 1\napi_key: old-key"}
+    files |= {"starts.txt": "", "clips/walk.csv": "1", "terms/near.py": "SCALE = 1", "terms/far.py": "SCALE = 1"}
+    for name, text in files.items():
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(text)
+    forget()
+    return "env=reader:Reader"
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "changes"),
+    [
+        *((name, "1", "2", [f"the file {name}"]) for name in ("weights.json", "config.yaml", "clips/walk.csv")),
+        ("terms/near.py", "1", "2", ["the code of terms.near"]),
+        ("terms/far.py", "1", "2", []),
+        ("weights.json", " ", "\n", []),
+        ("config.yaml", "old-key", "new-key  # Rotated.", []),
+    ],
+)
+def test_what_a_task_loads_is_a_part_of_it_unless_it_writes_that_itself(project, reader, file, old, new, changes):
+    before = task_of(reader)
+    edit(project / file, old, new)
+    assert changes_since(before, reader) == changes
+
+
+def test_an_edit_to_a_loaded_module_is_noticed_after_a_resume_that_did_not_load_it_again(project, reader, tmp_path):
+    text = f"{reader} num_envs=1 ppo.rollout=8 network.hidden=4"
+    resumed = restored(trainer(text), saved(trainer(text), tmp_path / "first"))
+    edit(project / "terms/near.py", "1", "2")
+    assert changes_since(resumed.snapshot().details["task"], reader) == ["the code of terms.near"]
+
+
+@pytest.mark.parametrize(
+    ("env", "at_default", "other"),
+    [
+        ("reader:Reader", "gains=[1.0,2]", "gains=[1,3]"),
+        ("Pendulum-v1", "g=10", "g=9"),
+        ("FrozenLake8x8-v1", "map_name=8x8", "map_name=4x4"),  # The registration replaces the signature's default.
+    ],
+)
+def test_an_argument_at_its_default_is_the_same_as_none(reader, env, at_default, other):
+    none, default, changed = (
+        task_of(f"env={env} {text}") for text in ("", f"env_kwargs.{at_default}", f"env_kwargs.{other}")
+    )
+    assert changes_between(none, default, dict) == changes_between(default, none, dict) == []
+    assert changes_between(none, changed, dict) == changes_between(changed, none, dict) == ["env_kwargs"]
+    assert changes_between(identify_arguments({}), default, dict) == []  # As a checkpoint of format 2 knows it.
 
 
 def test_a_model_is_the_same_whichever_principal_axes_rounding_chose():
@@ -189,7 +278,7 @@ def task_of_script(tmp_path, source, **variables):
     file.write_text(f"import argparse, dataclasses, functools, numpy as np\nfrom toy_envs import Toy\n{source}")
     names = {"__name__": "__main__", **variables}
     exec(compile(file.read_text(), str(file), "exec"), names)
-    return identify_anew(settings("env=X"), names["ENV"])
+    return identify_anew(settings("env=X"), names["ENV"], 1)
 
 
 READS = "\nclass ENV(Toy):\n    def reward(self, action):\n        "
@@ -225,9 +314,10 @@ def test_a_script_changes_its_task_through_any_data_that_the_environment_reads(t
         f"SEEN = [0.5]{READS}SEEN.append(action)",
         f"COUNTS = np.array([0.5]){READS}COUNTS[0] += 1",
         f"{READS}self.best['reward'] = action\n    best = dict(reward=0.5)",
+        f"LAST = dict(reward=0.5){READS}LAST.update(reward=action)",
         f"API_KEY = 'key-0.5'{READS}return len(API_KEY)",
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_scripts_other_options_state_and_secrets_are_no_part_of_its_task(tmp_path, source):
     assert task_of_script(tmp_path, source) == task_of_script(tmp_path, source.replace("0.5", "0.7"))

@@ -127,7 +127,7 @@ def test_a_new_stage_keeps_the_state_and_can_be_resumed_in_turn():
     assert users(resumed).schedule.seen == 212
 
 
-@pytest.mark.parametrize("env", ["Lazy", "LazyTask"])
+@pytest.mark.parametrize("env", ["Lazy", "LateLazy", "LazyTask"])
 def test_a_new_stage_derives_anew_what_the_task_sets_up_on_first_use(env):
     first, changed = opened(env), opened(env, goal=-1.0)
     assert (run(first, 20)[..., -2] == 4).all()

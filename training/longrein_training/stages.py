@@ -1,4 +1,4 @@
-"""A trial's stages. A new one starts with the first step on a task that differs from its checkpoint's."""
+"""Tracks a trial's stages. A new one starts with the first step on a task that differs from its checkpoint's."""
 
 import hashlib
 import sys
@@ -10,13 +10,13 @@ from longrein_policy.file import read_policy
 from longrein_training.checkpoint import Checkpoint
 from longrein_training.configure.keys import nested
 from longrein_training.envs.loading import module_name
-from longrein_training.identity import Task, changes_between, identify_arguments
+from longrein_training.identity import Task, changes_between, identify_arguments, loaded_parts
 from longrein_training.identity.code import CODE, as_imported
 
 
 class Stages:
     def __init__(self, task: Task, identify_anew: Callable[[], Task]) -> None:
-        """`task` is that of today's environment, and `identify_anew` gives that of another instance of it."""
+        """Track the stages that lead to today's `task`. `identify_anew` makes its environment again, to compare."""
         self._task: Task = as_imported(task)
         self._identify_anew = identify_anew
         self._trained_on: Task = self._task
@@ -41,7 +41,8 @@ class Stages:
     def restore(self, checkpoint: Checkpoint, env: str) -> None:
         trained_on = task_of(checkpoint, env)
         self.changes = changes_between(trained_on, self._task, self._identify_anew)
-        self._trained_on = trained_on if self.changes else self._task
+        # A second environment in one process loads no module again, and perhaps no file, so those parts are kept.
+        self._trained_on = trained_on if self.changes else loaded_parts(trained_on) | dict(self._task)
         self._later = [(start, changes) for start, changes in checkpoint.manifest.get("stages", ())]
 
 

@@ -19,9 +19,8 @@ from longrein_training.configure.memory import check_memory
 from longrein_training.configure.trial import make_trial_spec, notes_on
 from longrein_training.engines import ENGINES, open_engine
 from longrein_training.envs.interface import EnvRequest
-from longrein_training.envs.kinds import prepare_env
 from longrein_training.history import History, Row, is_row_due
-from longrein_training.identity import identify, identify_anew
+from longrein_training.identity import identify_anew, prepare_task
 from longrein_training.learning_rate import LearningRate
 from longrein_training.metrics import LIMIT_WARNING, Totals, as_totals, means
 from longrein_training.stages import Stages
@@ -43,7 +42,7 @@ class Training:
         if ENGINES[self.settings.engine].uses_jax:  # Making an MJX environment starts JAX.
             process.prepare_jax(self.settings.resources.learner_threads)
         seed_global_generators(self.seed)
-        prepared = prepare_env(request, identify)
+        prepared = prepare_task(request)
         self.trial = make_trial_spec(self.settings, prepared.spec, sources)
         check_memory(self.trial)
         seed_global_generators(self.seed)  # Again, as the first check runs for as many steps as fit its time.

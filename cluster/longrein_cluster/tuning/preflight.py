@@ -18,9 +18,9 @@ from longrein_training.configure.sweep import axes, configurations
 from longrein_training.configure.trial import make_trial_spec
 from longrein_training.envs.importable import check_importable_env
 from longrein_training.envs.interface import EnvRequest, EnvSpec
-from longrein_training.envs.kinds import make_env, prepare_env
+from longrein_training.envs.kinds import make_env
 from longrein_training.health.watchdog import shown_if_slow
-from longrein_training.identity import identify
+from longrein_training.identity import prepare_task
 from longrein_training.migrations import Flat
 from longrein_training.settings.fields import seconds
 from longrein_training.settings.schema import Settings
@@ -42,7 +42,7 @@ def check_trials(run: Run, sources: Mapping[str, Policy]) -> list[TrialSpec]:
         if key not in env_specs:
             check_importable_env(settings.env)
             with shown_if_slow("The first check of the environment", seconds(settings.health.hang_timeout)):
-                env_specs[key] = prepare_env(EnvRequest(settings), identify).spec
+                env_specs[key] = prepare_task(EnvRequest(settings)).spec
         specs.append(make_trial_spec(settings, env_specs[key], sources))
         if (evaluation := key + json.dumps(settings.evaluate.env_kwargs)) not in evaluated:
             evaluated.add(evaluation)

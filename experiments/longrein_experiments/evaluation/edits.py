@@ -1,7 +1,7 @@
 """Hashes the files that episodes read, so that an interrupted evaluation never goes on across an edit.
 
-Training's `identity` asks whether a task is the same on any machine, and so looks only at its code and model.
-Here any byte of any file counts, data files included, because a false alarm only costs some episodes.
+Training's `identity` asks whether a task is the same on any machine, and so leaves out whatever may differ
+harmlessly. Here any byte of any file counts, because a false alarm only costs some episodes.
 """
 
 import hashlib

@@ -15,6 +15,7 @@ import mujoco
 
 from longrein_base.errors import LongreinError
 from longrein_training import process
+from longrein_training.envs.loading import held_by
 from longrein_training.envs.own_state import OwnState
 from longrein_training.health.rule import instability
 from longrein_training.user_code import user_code
@@ -115,10 +116,6 @@ def _declared(inner: object) -> float | None:
     return float(period) if isinstance(period, Real) and not isinstance(period, int) and float(period) > 0 else None
 
 
-def _clocks(inner: Any) -> dict[str, float]:
+def _clocks(inner: object) -> dict[str, float]:
     """Read the time of each MjData that the environment holds, itself or in one of its attributes."""
-    found = {"data": getattr(inner, "data", None), **vars(inner)}
-    for name, owner in list(found.items()):
-        found |= {f"{name}.{key}": value for key, value in getattr(owner, "__dict__", {}).items()}
-    found["physics"] = getattr(getattr(getattr(inner, "physics", None), "data", None), "ptr", None)  # dm_control's.
-    return {path: float(data.time) for path, data in found.items() if isinstance(data, mujoco.MjData)}
+    return {path: float(data.time) for path, data in held_by(inner, mujoco.MjData, "data").items()}

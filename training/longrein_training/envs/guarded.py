@@ -11,6 +11,7 @@ import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_policy.inputs import Input
+from longrein_training.envs.loading import held_by
 from longrein_training.health.rule import DivergedEpisode, instability, is_finite, may_skip, not_finite, raised
 
 MAX_KEPT_ACTIONS = 20_000
@@ -27,6 +28,7 @@ class Guarded:
         self.env, self.skip_errors, self._inputs = env, skip_errors, inputs
         self._is_flat = not (inputs[0].path or inputs[0].categories) and len(inputs[0].shape) == 1
         self._shape = (sum(group.width for group in inputs),)
+        self._may_have_warned = True  # Whether MuJoCo may have reported an instability in this environment.
         instability.watch_mujoco()
 
     def reset(self, seed: int | None) -> Array:
@@ -42,7 +44,8 @@ class Guarded:
             self.bad_start = not_finite(self._inputs, self.obs)
         if self.bad_start:
             self.obs = np.zeros(self._shape, np.float32)
-        self._rearm_warnings()
+        if self._may_have_warned or instability.cause:
+            self._rearm_warnings()
         return self.obs
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, object]:
@@ -70,6 +73,7 @@ class Guarded:
         return np.frombuffer(data, space.dtype).reshape(-1, *space.shape or ())
 
     def _diverge(self, cause: str) -> tuple[Array, float, bool, bool, object]:
+        self._may_have_warned = True
         self.diverged = DivergedEpisode(cause, self.length, self.as_actions(bytes(self.actions)), self.seed)
         return self.obs, 0.0, False, True, None
 
@@ -90,9 +94,10 @@ class Guarded:
 
     def _rearm_warnings(self) -> None:
         """Zero MuJoCo's counts of warnings, which not every reset does. MuJoCo warns only while a count is zero."""
-        data, mujoco = vars(self.env.unwrapped).get("data"), sys.modules.get("mujoco")
-        if mujoco and isinstance(data, mujoco.MjData):
-            data.warning.number[:] = 0
+        self._may_have_warned = False
+        if mujoco := sys.modules.get("mujoco"):
+            for data in held_by(self.env.unwrapped, mujoco.MjData).values():
+                data.warning.number[:] = 0
 
 
 def generator_state(env: gymnasium.Env[Any, Any]) -> dict[str, Array]:

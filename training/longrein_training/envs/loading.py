@@ -6,10 +6,11 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
@@ -18,14 +19,17 @@ from longrein_base.errors import InputError, did_you_mean, missing_extra
 from longrein_training import process
 from longrein_training.envs import playground
 from longrein_training.envs.interface import EnvMaker
+from longrein_training.envs.reads import Reads, recording_reads
 from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.health.rule import instability
 from longrein_training.user_code import user_code
 
 Env = gymnasium.Env[Any, Any]
+Held = TypeVar("Held")
 _QUOTED = re.compile(r"true|false|[-+]?[\d.][\d._e+-]*", re.IGNORECASE)  # As text, even "false" would count as true.
 TIME_LIMIT = "max_episode_steps"
 CALLABLE = "<callable>"  # Stands as the module of an environment that no import can find.
+_reads_at_import: dict[str, Reads] = {}  # By module.
 
 
 def is_local(env: str) -> bool:
@@ -80,6 +84,37 @@ def wrappers_of(env: Env) -> Iterator[gymnasium.Wrapper[Any, Any, Any, Any]]:
     while isinstance(env, gymnasium.Wrapper):
         yield env
         env = env.env
+
+
+def held_by(env: object, kind: type[Held], *properties: str) -> dict[str, Held]:
+    """Find each object of a class among an environment's attributes and theirs, by its first path.
+
+    `properties` are names to look up as well, also on dm_control's `physics`.
+    """
+    found = {name: getattr(env, name, None) for name in properties} | getattr(env, "__dict__", {})
+    for name, owner in list(found.items()):
+        found |= {f"{name}.{key}": value for key, value in getattr(owner, "__dict__", {}).items()}
+    physics = getattr(env, "physics", None)
+    found |= {f"physics.{name}.ptr": getattr(getattr(physics, name, None), "ptr", None) for name in properties}
+    first_paths = {id(one): path for path, one in reversed(found.items()) if isinstance(one, kind)}
+    return {path: one for path, one in found.items() if isinstance(one, kind) and first_paths[id(one)] == path}
+
+
+def default_arguments(env: str, maker: EnvMaker | None = None) -> dict[str, Any]:
+    """Give the values that the environment's signature or its registration has for arguments that are left out."""
+    if env.startswith(playground.PREFIX) and not maker:
+        return {}
+    maker, creator = (maker, maker) if maker else _find(env)
+    defaults = {} if maker is creator else gymnasium.spec(env.rpartition(":")[2]).kwargs
+    with suppress(ValueError):  # Compiled code may have no signature.
+        parameters = inspect.signature(creator).parameters.values()
+        defaults = {one.name: one.default for one in parameters if one.default is not one.empty} | defaults
+    return defaults
+
+
+def reads_at_import(env: str) -> Reads:
+    """Give what the environment's module loaded when it was imported, if Longrein was the one to import it."""
+    return _reads_at_import.get(module_name(env), Reads())
 
 
 def load_function(name: str, key: str) -> Callable[..., Any]:
@@ -181,7 +216,9 @@ def _import(value: str, key: str) -> ModuleType:
     if not all(name.split(".")):
         raise InputError(f"The setting {key!r} is {value!r}. Give MODULE:NAME, with a module below the working folder.")
     process.import_from_working_folder()
-    with user_code(f"Importing the module {name!r}"):
+    with user_code(f"Importing the module {name!r}"), recording_reads() as reads:
+        if name not in sys.modules:
+            _reads_at_import[name] = reads
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:

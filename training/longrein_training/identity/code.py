@@ -1,13 +1,12 @@
-"""The user's code that a task can run."""
+"""Finds the user's code that a task can run."""
 
 import importlib.util
 import re
 import sys
-import sysconfig
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
+from longrein_training.envs.reads import is_installed
 from longrein_training.identity.script import script_code
 from longrein_training.identity.syntax import parsed
 from longrein_training.identity.values import SCRIPT
@@ -18,15 +17,15 @@ _MODULE_NAME = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
 _first_seen: dict[str, tuple[object, str]] = {}  # By part, the spec of an imported module, and its digest back then.
 
 
-def user_code_of(named: list[str], objects: Iterable[object], env_kwargs: Mapping[str, Any]) -> dict[str, bytes]:
-    """Follow the imports, run or not, of the `named` modules and of those that define the `objects` or what they hold.
+def user_code_of(named: list[str], others: list[str], objects: Iterable[object] = ()) -> dict[str, bytes]:
+    """Give the syntax of these modules, of those that define the `objects` or what they hold, and of all they import.
 
-    The package of a named module counts even if it is installed. Nothing is imported.
+    An import counts whether it runs or not. An installed package counts only if it holds one of the `named` modules.
     """
     homes = {name.partition(".")[0] for name in named}
     definitions, waiting = script_code(objects)
     parts = {CODE + name: content for name, content in definitions.items()}
-    waiting += named + [value.partition(":")[0] for value in env_kwargs.values() if _names_a_function(value)]
+    waiting += named + others
     seen = {SCRIPT}
     while waiting:
         name = waiting.pop()
@@ -52,10 +51,6 @@ def as_imported(task: Mapping[str, str]) -> dict[str, str]:
     return running
 
 
-def _names_a_function(value: object) -> bool:
-    return isinstance(value, str) and ":" in value
-
-
 def _users_file(name: str, homes: set[str]) -> Path | None:
     """Find a module's source without importing it, unless it is installed and not in one of the `homes`."""
     top, *below = name.split(".")
@@ -69,8 +64,4 @@ def _users_file(name: str, homes: set[str]) -> Path | None:
     files = [folder / "__init__.py" for folder in folders]
     files += [folder.with_suffix(".py") for folder in folders] if below else [Path(spec.origin or "")]
     file = next((file for file in files if file.suffix == ".py" and file.is_file()), None)
-    return file if file and (top in homes or not _is_installed(file)) else None
-
-
-def _is_installed(file: Path) -> bool:
-    return bool({"site-packages", "dist-packages"} & {*file.parts}) or file.is_relative_to(sysconfig.get_path("stdlib"))
+    return file if file and (top in homes or not is_installed(file)) else None

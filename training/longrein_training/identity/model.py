@@ -1,4 +1,4 @@
-"""The values of a task's MuJoCo model, without those that depend on the CPU that compiled it."""
+"""Reads the values of a task's MuJoCo model, without those that depend on the CPU that compiled it."""
 
 import re
 from collections import defaultdict
@@ -8,8 +8,11 @@ import mujoco
 import numpy as np
 
 from longrein_base.arrays import Array
+from longrein_training.envs.loading import held_by
 
-MODEL = "model "
+MODEL = f"model {mujoco.__version__} "  # Another version compiles the same files to other values.
+LOOKS = MODEL + "looks"
+_LOOKS = re.compile(r"(cam|light|mat)_.*|.*_(rgba|matid)|tendon_width")
 _FIELDS = re.compile(
     r"(qpos|body|jnt|dof|geom|site|cam|light|mat|hfield|flex|pair|exclude|eq|tendon|wrap|actuator|sensor|numeric|key)"
 )
@@ -18,26 +21,21 @@ _DERIVED = re.compile(r".*(adr|bvhnum|aabb|rbound|sameframe|simple|simplenum|inv
 
 
 def model_values(env: object) -> dict[str, bytes]:
-    """Give the values of the models that an environment or one of its parts holds, by kind of element.
-
-    The names hold MuJoCo's version, as another version compiles the same files to other values.
-    """
-    physics = getattr(env, "physics", None)  # dm_control's.
-    owners = [env, *getattr(env, "__dict__", {}).values()]
-    held = [getattr(env, "mj_model", None), getattr(env, "model", None)]
-    held += [one for owner in owners for one in getattr(owner, "__dict__", {}).values()]
-    held.append(getattr(getattr(physics, "model", None), "ptr", None))
+    """Give the values of the models that an environment or one of its parts holds, by kind of element."""
     parts: defaultdict[str, bytes] = defaultdict(bytes)
-    for model in {id(one): one for one in held if isinstance(one, mujoco.MjModel)}.values():
+    for model in held_by(env, mujoco.MjModel, "model", "mj_model").values():
         for name, values in _fields(model).items():
             with np.errstate(all="ignore"):  # CPUs differ in the last bits, and in what is left of a zero.
                 rounded = np.round(np.asarray(values, np.float32) * np.float32(2**30)) + np.float32(0)
-            parts[f"{MODEL}{mujoco.__version__} {name.partition('_')[0]}"] += rounded.tobytes()
+            parts[LOOKS if _LOOKS.fullmatch(name) else MODEL + name.partition("_")[0]] += rounded.tobytes()
     return dict(parts)
 
 
 def _fields(model: Any) -> dict[str, Array]:
-    """Undo each turn onto principal axes, since rounding decides which those are in a symmetrical body or mesh."""
+    """Give a model's arrays by name, without the compiler's rotations onto principal axes.
+
+    In a symmetrical body or mesh, rounding decides which axes those are.
+    """
     names = (name for name in dir(model) if _FIELDS.match(name) and not _DERIVED.fullmatch(name))
     fields = {name: value for name in names if isinstance(value := getattr(model, name), np.ndarray)}
     options = (name for name in dir(model.opt) if not name.startswith("_"))

@@ -1,4 +1,4 @@
-"""The part of a running script or notebook that a task uses."""
+"""Finds the part of a running script or notebook that a task uses."""
 
 import ast
 import dis

@@ -1,4 +1,4 @@
-"""Python source without its comments, docstrings and formatting."""
+"""Reduces Python source to its syntax, without comments, docstrings and formatting."""
 
 import ast
 import importlib.util

@@ -1,7 +1,8 @@
-"""The data that a task's code is given, as plain values that are the same in every process."""
+"""Reduces the data that a task's code is given to plain values, which are the same in every process."""
 
 import argparse
 import hashlib
+import json
 from collections.abc import Container
 from dataclasses import is_dataclass
 from types import SimpleNamespace
@@ -11,6 +12,16 @@ import numpy as np
 SCRIPT = "__main__"
 _MAX_DEPTH = 5
 _logs: dict[int, object] = {}  # Lists and dicts that were once empty, by id. What fills them is state, not the task.
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def canonical_json(value: object) -> bytes:
+    """Write plain data so that 1 equals 1.0, and the order of keys does not matter."""
+    text = json.dumps(value, skipkeys=True, default=lambda other: type(other).__name__)
+    return json.dumps(json.loads(text, parse_int=float), sort_keys=True).encode()
 
 
 def plain_value(value: object, attributes: Container[str] | None = None, depth: int = 0) -> object:

@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import gymnasium
@@ -97,6 +97,7 @@ class OwnState:
         """
         earlier = self._setup_checksums
         self._keep_setup(self.setup)
+        self._forget_late_cached_properties()
         outdated = {path for path, checksum in self._setup_checksums.items() if earlier.get(path, checksum) != checksum}
         if not outdated:
             return
@@ -129,6 +130,18 @@ class OwnState:
             yield
         finally:
             self.revert()
+
+    def _forget_late_cached_properties(self) -> None:
+        """Drop the numbers and arrays that a `cached_property` gave after the first step, so it derives them anew."""
+        for part in self._all:
+            attributes = {} if part.is_class_level else getattr(part.live, "__dict__", {})
+            for key, value in list(attributes.items()):
+                is_cached = isinstance(getattr(type(part.live), key, None), cached_property)
+                is_late = (
+                    is_cached and key not in part.first and child_path(part.path, part.live, key) not in self.setup
+                )
+                if is_late and isinstance(value, int | float | tuple | np.ndarray | np.generic):
+                    del attributes[key]
 
     def _keep_setup(self, setup: Setup) -> None:
         self.setup, self._setup_checksums = setup, {path: _checksum(value) for path, value in setup.items()}
