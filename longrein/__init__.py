@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from longrein._convert import load_policy as load_policy
     from longrein._evaluate import evaluate as evaluate
     from longrein._serve import serve_app as serve_app
+    from longrein._train import resume as resume
+    from longrein._train import train as train
     from longrein._trainer import Trainer as Trainer
     from longrein_base.errors import InputError as InputError
     from longrein_base.errors import LongreinError as LongreinError
-    from longrein_cluster.tuning.experiment import resume as resume
-    from longrein_cluster.tuning.experiment import train as train
     from longrein_cluster.tuning.trainable import Trainable as Trainable
     from longrein_experiments.runs.status import status as status
     from longrein_policy.policy import Policy as Policy
@@ -38,11 +38,11 @@ _HOMES = {
     "evaluate": "longrein._evaluate",
     "export": "longrein._convert",
     "load_policy": "longrein._convert",
-    "resume": "longrein_cluster.tuning.experiment",
+    "resume": "longrein._train",
     "serve_app": "longrein._serve",
     "serve_guard": "longrein_serving.guard",
     "status": "longrein_experiments.runs.status",
-    "train": "longrein_cluster.tuning.experiment",
+    "train": "longrein._train",
 }
 __all__ = sorted(_HOMES)
 

@@ -1,4 +1,4 @@
-"""The whole product in one go, on one Ray."""
+"""Shows the whole product in one go, on one Ray."""
 
 import itertools
 import os
@@ -22,7 +22,7 @@ _SETTINGS = {"env": "HalfCheetah-v5", "env_kwargs.max_episode_steps": 200}
 
 
 def run_demo(out: str | None, steps: int, address: str | None) -> Path:
-    """Gives the page with the video."""
+    """Train, interrupt, resume, export, serve and evaluate a policy. Gives the page with its video."""
     began = time.monotonic()
     free = (path for number in itertools.count(1) if not (path := Path(f"runs/demo-{number}")).exists())
     folder = Path(out) if out else next(free)

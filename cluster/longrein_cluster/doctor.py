@@ -1,4 +1,4 @@
-"""Checks of devices, rendering, storage and the cluster, each with how to mend it."""
+"""Checks devices, rendering, storage and the cluster, and says how to fix each."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from longrein_base.storage import Location
 from longrein_cluster.runtime.connect import connect
 from longrein_cluster.runtime.nodes import node_of
 from longrein_experiments.console import chatter_to
-from longrein_experiments.runs.lock import holding
+from longrein_experiments.runs.lock import locked
 from longrein_training.process import SHARED_GPU
 from longrein_training.rendering.backends import find_backend
 
@@ -36,7 +36,7 @@ class Finding:
     check: str
     state: Literal["ok", "skipped", "warning", "failed"]
     detail: str
-    mend: str = ""
+    mend: str = ""  # How to fix it. `doctor --json` shows this name.
 
 
 def examine(address: str | None, storage: str | None) -> Iterator[Finding]:
@@ -50,13 +50,13 @@ def examine(address: str | None, storage: str | None) -> Iterator[Finding]:
 
 
 def check_devices(declared_gpus: float = 0) -> Finding:
-    """JAX runs in a process of its own, since it keeps the GPU and a bad driver can crash it."""
+    """Check what JAX computes on. It runs in a process of its own, as it keeps the GPU and a driver can crash it."""
     try:
         answer = _run([sys.executable, "-P", "-c", _ASK_JAX], **SHARED_GPU)
         release, platform, devices = json.loads(answer.splitlines()[-1])
     except LongreinError as error:
-        mend = "Unset JAX_PLATFORMS." if os.environ.get("JAX_PLATFORMS") else "Install Longrein again in a new venv."
-        return Finding("devices", "failed", f"JAX does not run: {error}", mend)
+        fix = "Unset JAX_PLATFORMS." if os.environ.get("JAX_PLATFORMS") else "Install Longrein again in a new venv."
+        return Finding("devices", "failed", f"JAX does not run: {error}", fix)
     if platform != "cpu":
         return Finding("devices", "ok", f"JAX {release} uses {', '.join(devices)}.")
     try:
@@ -65,16 +65,16 @@ def check_devices(declared_gpus: float = 0) -> Finding:
         listing = ""
     driver, _, gpu = listing.partition("\n")[0].partition(", ")
     if not gpu and declared_gpus:
-        mend = "Install NVIDIA's driver and give the container the GPU, or start Ray there with --num-gpus=0."
-        return Finding("devices", "failed", "Ray counts a GPU here, but nvidia-smi finds none.", mend)
+        fix = "Install NVIDIA's driver and give the container the GPU, or start Ray there with --num-gpus=0."
+        return Finding("devices", "failed", "Ray counts a GPU here, but nvidia-smi finds none.", fix)
     if not gpu:
         return Finding("devices", "ok", f"JAX {release} uses the CPU; nvidia-smi finds no GPU.")
     for name, hiding in (("JAX_PLATFORMS", ("cpu",)), ("CUDA_VISIBLE_DEVICES", ("", "-1"))):
         if os.environ.get(name) in hiding:
             return Finding("devices", "warning", f"{name} hides the {gpu} from JAX.", f"To use it, unset {name}.")
     cuda = 13 if int(driver.partition(".")[0]) >= 580 else 12  # The oldest driver that runs CUDA 13.
-    mend = f'pip install "jax[cuda{cuda}]=={release}"'
-    return Finding("devices", "failed", f"JAX does not see the {gpu} (driver {driver}), so it uses the CPU.", mend)
+    fix = f'pip install "jax[cuda{cuda}]=={release}"'
+    return Finding("devices", "failed", f"JAX does not see the {gpu} (driver {driver}), so it uses the CPU.", fix)
 
 
 def _run(command: list[str], **variables: str) -> str:
@@ -94,18 +94,18 @@ def check_rendering() -> Finding:
     try:
         _run([sys.executable, "-P", "-c", "import mujoco"])
     except LongreinError as error:
-        mend = "Unset MUJOCO_GL." if asked else "Install Longrein again in a new venv."
-        return Finding("rendering", "failed", f"MuJoCo does not load: {error}", mend)
+        fix = "Unset MUJOCO_GL." if asked else "Install Longrein again in a new venv."
+        return Finding("rendering", "failed", f"MuJoCo does not load: {error}", fix)
     if search.backend:
         return Finding("rendering", "ok", f"OpenGL draws through {search.backend.name}.")
     cause = f"MUJOCO_GL={asked} gives no OpenGL" if asked else "No OpenGL backend works"
     reasons = "".join(f"\n{name}: {reason}" for name, reason in search.failures.items())
-    mend = "Unset MUJOCO_GL." if asked else "On Debian or Ubuntu: apt-get install libegl1 libgl1 libgl1-mesa-dri"
-    return Finding("rendering", "warning", f"{cause}, so MuJoCo videos are ray cast, without textures.{reasons}", mend)
+    fix = "Unset MUJOCO_GL." if asked else "On Debian or Ubuntu: apt-get install libegl1 libgl1 libgl1-mesa-dri"
+    return Finding("rendering", "warning", f"{cause}, so MuJoCo videos are ray cast, without textures.{reasons}", fix)
 
 
 def check_storage(folder: Location | None, stack: ExitStack) -> tuple[Finding, Location | None]:
-    """Also gives the file that was written, which `stack` removes."""
+    """Try the calls that a run makes. Also gives a file for the workers to read, which `stack` removes."""
     if folder is None:
         return Finding("storage", "skipped", "Name a folder or URI with --storage."), None
     scratch, content = folder / f"longrein-doctor-{uuid.uuid4().hex}", os.urandom(64)
@@ -115,7 +115,7 @@ def check_storage(folder: Location | None, stack: ExitStack) -> tuple[Finding, L
             path = Path(folder.path)
             for new in reversed(list(takewhile(lambda part: not os.path.lexists(part), [path, *path.parents]))):
                 stack.callback(_remove_if_empty, new)
-        with holding(marker.parent):
+        with locked(marker.parent):
             marker.write_bytes(content[:32])
             marker.append_bytes(content[32:])
             is_read = marker.read_bytes(limit=64) == content and marker.stat()[0] == 64
@@ -126,12 +126,12 @@ def check_storage(folder: Location | None, stack: ExitStack) -> tuple[Finding, L
         marker.write_bytes(content)
         stack.callback(scratch.remove)
     except LongreinError as error:
-        mend = {
+        fix = {
             "": "Name a folder that you may write to, on a disk with room.",
             "s3": "Check the bucket, the credentials, AWS_REGION and, for other servers than AWS, AWS_ENDPOINT_URL.",
             "gs": "Check the bucket and GOOGLE_APPLICATION_CREDENTIALS.",
         }[folder.scheme]
-        return Finding("storage", "failed", str(error), mend), None
+        return Finding("storage", "failed", str(error), fix), None
     return Finding("storage", "ok", f"{folder} can be locked, written, read, listed and pruned."), marker
 
 
@@ -149,12 +149,12 @@ def check_cluster(address: str | None, marker: Location | None) -> list[Finding]
         ):
             return _ask_nodes(embedded, marker)
     except (LongreinError, RuntimeError) as error:  # Ray raises the second for a cluster of another version.
-        mend = (
+        fix = (
             "Check the address with `ray status`, and RAY_AUTH_TOKEN if the cluster has a token."
             if address or os.environ.get("RAY_ADDRESS")
             else "Check that RAY_TMPDIR, or else /tmp, is a short path that can be written and has room."
         )
-        return [Finding("cluster", "failed", str(error), mend)]
+        return [Finding("cluster", "failed", str(error), fix)]
 
 
 def _ask_nodes(embedded: bool, marker: Location | None) -> list[Finding]:
@@ -199,6 +199,6 @@ def _examine_node(embedded: bool, gpus: float, release: str, marker: Location | 
         if marker:
             marker.read_bytes()
     except LongreinError:
-        mend = "Use a disk that every node mounts, or an s3:// or gs:// URI with credentials on every node."
-        findings.append(Finding("storage", "failed", "Workers cannot read what this machine wrote.", mend))
+        fix = "Use a disk that every node mounts, or an s3:// or gs:// URI with credentials on every node."
+        findings.append(Finding("storage", "failed", "Workers cannot read what this machine wrote.", fix))
     return findings

@@ -9,7 +9,8 @@ from typing import Any
 import ray
 
 from longrein_base.errors import InputError
-from longrein_cluster.runtime.autoscaler import has_autoscaler, is_up, wait_for_node
+from longrein_cluster.private import has_autoscaler
+from longrein_cluster.runtime.autoscaler import is_up, wait_for_node
 from longrein_experiments.evaluation.pool import WORKER_VARIABLES
 from longrein_training.process import NO_GPU, SHARED_GPU
 

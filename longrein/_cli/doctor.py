@@ -13,7 +13,7 @@ from longrein_experiments.console import printable
 @click.option("--storage", metavar="URI", help="A folder or URI to check, by writing and removing a small file.")
 @json_option
 def doctor(address: str | None, storage: str | None, as_json: bool) -> None:
-    """Check devices, rendering, the cluster and storage, and say how to mend each.
+    """Check devices, rendering, the cluster and storage, and say how to fix each.
 
     Exits with 1 if a check fails. It contacts only the cluster and the storage that you name.
     """

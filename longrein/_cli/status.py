@@ -24,7 +24,7 @@ def status(run: str, as_json: bool) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    from longrein_cluster.tuning.display import format_return
+    from longrein_experiments.launching.display import format_return
 
     column = result.objective.removeprefix("-")
     objective = [printable(column)] if column != "return_mean" else []

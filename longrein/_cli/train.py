@@ -39,12 +39,12 @@ def train(arguments: tuple[str, ...], out: str | None, address: str | None) -> N
     longrein train env=HalfCheetah-v5 steps=1e6 --out runs/cheetah
     longrein train experiment.yaml lr=1e-3 seeds=0,1,2
     """
-    from longrein_cluster.tuning import experiment
+    from longrein import _train
     from longrein_training.configure.text import read_assignments
 
     file = arguments[0] if arguments and _names_a_file(arguments[0]) else None
     overrides = read_assignments(arguments if file is None else arguments[1:])
-    _finish(experiment.train({} if file is None else file, out, overrides=overrides, address=address))
+    _finish(_train.train({} if file is None else file, out, overrides=overrides, address=address))
 
 
 @click.command()
@@ -57,14 +57,14 @@ def resume(run: str, changes: tuple[str, ...], address: str | None) -> None:
     \b
     longrein resume runs/cheetah steps=2e6
     """
-    from longrein_cluster.tuning import experiment
+    from longrein import _train
     from longrein_training.configure.text import read_assignments
 
-    _finish(experiment.resume(run, read_assignments(changes), address=address))
+    _finish(_train.resume(run, read_assignments(changes), address=address))
 
 
 def _names_a_file(word: str) -> bool:
-    """As opposed to KEY=VALUE. A URI's query or a file's name may hold an equals sign too."""
+    """Tell a file from KEY=VALUE. A URI's query or a file's name may hold an equals sign too."""
     is_on_disk = os.path.isfile(word)  # noqa: PTH113 (Path's raises for a long word.)
     return "=" not in word or "://" in word.partition("=")[0] or is_on_disk
 

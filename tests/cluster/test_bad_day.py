@@ -11,23 +11,25 @@ import pytest
 
 from commands import LONGREIN, longrein, wait_for
 from launches import LEARNING, assert_as_if_unbroken, launched, project, running_past, saves
-from longrein_cluster.tuning.crashes import crash_traceback
+from longrein_cluster.private import crash_traceback
 from longrein_experiments.runs.status import status
 
 pytestmark = pytest.mark.ray
 # Pendulum, with a trouble at an environment's 200th step. It happens once, unless it is "always".
 TROUBLED = """
-import ctypes, os, sys, time
+import collections, ctypes, os, sys, time
 from pathlib import Path
 import gymnasium
 
+calls = collections.Counter()  # In `self`, they would be part of a checkpoint.
+
 class Troubled(gymnasium.Wrapper):
     def step(self, action):
-        self.calls = getattr(self, "calls", 0) + 1
+        calls[self] += 1
         in_subprocess = "longrein_training" in sys.argv[0]
         time.sleep(0.0006)  # Slow enough to get a subprocess.
         note = Path(self.notes, self.trouble)
-        if self.calls == 200 and in_subprocess == self.trouble.endswith("subprocess") and not note.exists():
+        if calls[self] == 200 and in_subprocess == self.trouble.endswith("subprocess") and not note.exists():
             if self.trouble != "always":
                 note.touch()
             if self.trouble.startswith("hang"):
@@ -68,10 +70,10 @@ def test_hangs_and_crashes_in_any_process_are_tried_again_and_an_exception_keeps
         ("failed", 768),
     ]
     log = tmp_path / "run/logs/launch-1.log"
-    assert 'troubled.py", line 16 in step' in crash_traceback(log, "000_trouble-hang_seed-0")
+    assert 'troubled.py", line 18 in step' in crash_traceback(log, "000_trouble-hang_seed-0")
     crash = crash_traceback(log, "001_trouble-crash-in-a-subprocess_seed-0")
     assert "Segmentation fault" in crash
-    assert 'troubled.py", line 23 in step' in crash
+    assert 'troubled.py", line 25 in step' in crash
     assert_as_if_unbroken(tmp_path / "run", tmp_path, 1024, finished=False)
 
 

@@ -10,7 +10,7 @@ import pytest
 import longrein as api
 from commands import FIXTURES
 from longrein_base.storage import Location
-from longrein_cluster.tuning.preflight import checked_changes
+from longrein_experiments.launching.preflight import checked_changes
 from longrein_experiments.report import write_report
 from longrein_experiments.runs.reading import open_run, read_trials
 from watch.driven import new_run

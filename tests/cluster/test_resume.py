@@ -15,11 +15,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import longrein as api
 from commands import longrein, wait_for
 from launches import assert_as_if_unbroken, is_alive, launched, project, running_past, saves, trial_processes
+from launches_without_ray import working_in
 from longrein_experiments.runs.status import status
 
-pytestmark = pytest.mark.ray
 
-
+@pytest.mark.ray
 def test_a_run_stopped_in_every_way_ends_like_an_unbroken_one(tmp_path, ray_address):
     work, settings = project(tmp_path)
     first, run = tmp_path / "first", tmp_path / "moved here" / "a run"
@@ -43,8 +43,8 @@ def test_a_run_stopped_in_every_way_ends_like_an_unbroken_one(tmp_path, ray_addr
     assert trial.state == "interrupted"
     assert trial.steps == json.loads((first / "trials/seed-0/trial.json").read_text())["steps"]
 
-    # Moved, with a torn newest checkpoint and torn Tune files. The same command again, whose trial
-    # is killed, and then the driver.
+    # Moved, with a torn newest checkpoint and the torn files of Tune that a release left. The same command again,
+    # whose trial is killed, and then the driver.
     torn = Path(trial.checkpoint, "state-000.safetensors")
     os.truncate(torn, torn.stat().st_size // 2)
     for name in ("tuner.pkl", "trainable.pkl", "experiment_state-2026-01-01_00-00-00.json"):
@@ -70,7 +70,7 @@ def test_a_run_stopped_in_every_way_ends_like_an_unbroken_one(tmp_path, ray_addr
 
     assert not first.exists()
     assert len(list(run.glob("checkpoints/*/checkpoint_*"))) == 2
-    assert not list(run.rglob("*.pkl"))
+    assert {file.read_text() for file in run.rglob("*.pkl")} == {'{"torn'}
     (trial,) = json.loads(longrein("status", run, "--json").stdout)["trials"]
     assert (trial["state"], trial["steps"], trial["seed"]) == ("done", 4608, 0)
     rows = pq.read_table(trial["metrics"]).to_pydict()
@@ -84,6 +84,7 @@ def test_a_run_stopped_in_every_way_ends_like_an_unbroken_one(tmp_path, ray_addr
     }
 
 
+@pytest.mark.ray
 def test_a_full_disk_is_a_clear_error_and_spares_the_older_checkpoints(tmp_path, ray_address):
     work, settings = project(tmp_path)
     disk = tmp_path / "disk"
@@ -106,14 +107,13 @@ def test_a_full_disk_is_a_clear_error_and_spares_the_older_checkpoints(tmp_path,
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def test_a_reward_weight_is_changed_in_mid_run_and_a_change_of_spaces_is_refused(tmp_path, ray_address):
-    shutil.copy(Path(__file__).parents[1] / "toy_tasks.py", tmp_path)
-    shared = {"cwd": tmp_path, "env": {"RAY_ADDRESS": ray_address}}
-    settings = "env=toy_tasks:Cart steps=256 num_envs=4 ppo.rollout=64 ppo.epochs=1 network.hidden=[4]"
-    longrein("train", *settings.split(), "--out", "run", **shared)
-    refusal = longrein("resume", "run", "env_kwargs.sensors=2", "steps=512", code=2, **shared).stderr
-    assert "change the environment's spaces" in refusal
-    longrein("resume", "run", "env_kwargs.weights.effort=-1", "steps=512", **shared)
+def test_a_reward_weight_is_changed_in_mid_run_and_a_change_of_spaces_is_refused(tmp_path):
+    settings = {"env": "toy_tasks:Cart", "steps": 256, "num_envs": 4, "network.hidden": [4]}
+    with working_in(tmp_path):
+        api.train(settings | {"ppo.rollout": 64, "ppo.epochs": 1}, "run")
+        with pytest.raises(api.InputError, match="change the environment's spaces"):
+            api.resume("run", {"env_kwargs.sensors": 2, "steps": 512})
+        api.resume("run", {"env_kwargs.weights.effort": -1, "steps": 512})
     assert pq.read_table(status(tmp_path / "run").trials[0].metrics)["reward/effort"].to_pylist() == [-2, -4]
     launches = json.loads((tmp_path / "run/run.json").read_text())["launches"]
     assert launches[-1]["changes"] == {"env_kwargs.weights": {"effort": -1}, "steps": 512}

@@ -15,8 +15,8 @@ import longrein as api
 from commands import FIXTURES, longrein
 from longrein_base.errors import InputError, LongreinError
 from longrein_base.storage import Location
-from longrein_cluster.tuning.preflight import checked_changes
-from longrein_experiments.runs.lock import holding, is_held
+from longrein_experiments.launching.preflight import checked_changes
+from longrein_experiments.runs.lock import is_locked, locked
 from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.sources import load_source, source_stamp
 from longrein_experiments.runs.store import CheckpointStore
@@ -112,7 +112,7 @@ def test_networks_that_no_memory_holds_are_refused_before_ray(tmp_path):
 
 def test_status_tells_running_from_interrupted_and_loads_no_ray(run):
     run.save_trial(replace(read_trials(run)[0], state="running", steps=999))
-    with holding(run.location):
+    with locked(run.location):
         assert api.status(run.location).trials[0].steps == 999
         assert api.status(run.location).trials[0].state == "running"
     script = (
@@ -129,11 +129,11 @@ def test_a_second_driver_is_refused_on_a_file_system_without_locks(run, monkeypa
 
     monkeypatch.setattr("fcntl.flock", no_locks)
     monkeypatch.setattr("longrein_experiments.runs.lock._RENEWAL_SECONDS", 0.2)
-    with holding(run.location):
-        assert is_held(run.location)
+    with locked(run.location):
+        assert is_locked(run.location)
         with pytest.raises(InputError, match="Another process is training"):
             api.resume(run.location)
-    assert not is_held(run.location)
+    assert not is_locked(run.location)
 
 
 def test_a_newer_record_is_named_and_not_taken_for_damaged(run):

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 import longrein as api
 from commands import FIXTURES, longrein
+from launches_without_ray import TINY, working_in
 from longrein._cli.status import status as status_command
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
@@ -151,7 +152,7 @@ def test_scores_on_an_earlier_task_neither_stop_nor_outrank_a_trial(tmp_path, mo
     first = launch(run)
     Driven(first).reach(800, {ERROR: 1})
     Driven(first, "b").reach(50, {ERROR: 1}, save=True)
-    monkeypatch.setattr("longrein_cluster.tuning.experiment.launch", stop)
+    monkeypatch.setattr("longrein_experiments.launching.experiment.launch", stop)
     with pytest.raises(Killed):
         api.resume(tmp_path, {"env_kwargs.g": 20})
     trial = Driven(launch(open_run(run.location)), edited=True)
@@ -183,7 +184,7 @@ def test_a_folder_that_holds_only_litter_counts_as_empty(tmp_path, monkeypatch, 
 
     (tmp_path / litter).parent.mkdir(exist_ok=True)
     (tmp_path / litter).touch()
-    monkeypatch.setattr("longrein_cluster.tuning.experiment.launch", stop)
+    monkeypatch.setattr("longrein_experiments.launching.experiment.launch", stop)
     with pytest.raises(Killed):
         api.train({"env": "Pendulum-v1"}, tmp_path)
     for folder in ("trials", "checkpoints"):
@@ -203,22 +204,23 @@ class Paid(Toy):
 """
 
 
-@pytest.mark.ray
-def test_an_edited_run_starts_a_stage_and_a_moved_one_does_not(tmp_path, ray_address):
+def test_an_edited_run_starts_a_stage_and_a_moved_one_does_not(tmp_path, capsys):
     (work := tmp_path / "work").mkdir()
-    shutil.copy(FIXTURES.parent / "toy_envs.py", work)
     (work / "paid.py").write_text(PAID)
     (work / "wage.py").write_text("PAY = 5")
-    words = "env=paid:Paid steps=64 num_envs=2 network.hidden=[] ppo.rollout=32 ppo.epochs=1 checkpoint.keep=1"
-    train = ["train", *words.split(), "checkpoint.every=64", "--out", tmp_path / "run", "--address", ray_address]
-    longrein(*train, cwd=work)
+    given, run = {"env": "paid:Paid", "steps": 64, "checkpoint": {"keep": 1, "every": 64}, **TINY}, tmp_path / "run"
+    with working_in(work):
+        api.train(given, run)
     (work / "wage.py").write_text("PAY = -12")
-    assert "has changed since the run ended (the code of wage)" in longrein(*train, cwd=work).stderr
-    resume = ["resume", tmp_path / "run", "--address", ray_address]
-    assert "a new stage starts" in longrein(*resume, "steps=192", cwd=work).stderr
+    with working_in(work):
+        api.train(given, run)
+        assert "has changed since the run ended (the code of wage)" in capsys.readouterr().err
+        api.resume(run, {"steps": 192})
+        assert "a new stage starts" in capsys.readouterr().err
 
     (work / "wage.py").write_text("PAY = -12  # Each step.")
-    longrein(*resume, "steps=256", cwd=shutil.move(work, tmp_path / "elsewhere"))
+    with working_in(shutil.move(work, tmp_path / "elsewhere")):
+        api.resume(run, {"steps": 256})
     (trial,) = json.loads(longrein("status", tmp_path / "run", "--json").stdout)["trials"]
     (stage,) = trial["stages"]
     best = [Location.parse(file) for file in (stage["best_policy"], tmp_path / "run/trials/seed-0/best.safetensors")]

@@ -15,7 +15,7 @@ from longrein_base.errors import InputError
 from longrein_base.storage import Location, MissingFileError, concurrently
 from longrein_cluster.doctor import check_storage
 from longrein_experiments.runs import lock
-from longrein_experiments.runs.lock import LOCK_FILE, holding, is_held
+from longrein_experiments.runs.lock import LOCK_FILE, is_locked, locked
 from longrein_experiments.runs.sources import load_source
 
 pytestmark = pytest.mark.slow
@@ -104,19 +104,19 @@ def test_an_outage_is_waited_out(bucket, server):
 
 def test_one_driver_holds_a_run_at_a_time(root, monkeypatch):
     monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.05)
-    with holding(root / "run") as hold:
-        assert all(is_held(root / "run") for _ in range(20))
-        with pytest.raises(InputError, match="Another process"), holding(root / "run"):
+    with locked(root / "run") as hold:
+        assert all(is_locked(root / "run") for _ in range(20))
+        with pytest.raises(InputError, match="Another process"), locked(root / "run"):
             pass
         assert hold.confirm()
-    assert not is_held(root / "run")
+    assert not is_locked(root / "run")
 
 
 def test_a_lease_that_is_not_renewed_lapses(bucket, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 1.5)
     theirs = {"owner": "other", "host": "elsewhere", "pid": 1, "renewed": time.time()}
     (bucket / LOCK_FILE).write_bytes(json.dumps(theirs).encode())
-    with holding(bucket):
+    with locked(bucket):
         assert time.time() > theirs["renewed"] + 1.5
 
 
@@ -125,9 +125,9 @@ def test_a_lease_of_each_version_holds_the_run_and_a_newer_one_is_never_taken_ov
     for name in ("released.json", "versioned.json"):
         lease = json.loads((FIXTURES / "lease-v1" / name).read_text()) | {"renewed": time.time()}
         (bucket / LOCK_FILE).write_bytes(json.dumps(lease).encode())
-        assert is_held(bucket)
+        assert is_locked(bucket)
     (bucket / LOCK_FILE).write_bytes(b'{"format_version": 2}')
-    with pytest.raises(InputError, match="newer Longrein"), holding(bucket):
+    with pytest.raises(InputError, match="newer Longrein"), locked(bucket):
         pass
 
 
@@ -145,9 +145,9 @@ def test_a_policy_in_a_bucket_named_checkpoints_is_read_without_asking_for_any_o
 def test_a_driver_that_slept_through_a_takeover_learns_of_it_before_it_writes(bucket, monkeypatch):
     monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 1000)
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.1)
-    with holding(bucket) as sleeper:
+    with locked(bucket) as sleeper:
         assert sleeper.confirm()
-        with holding(bucket):
+        with locked(bucket):
             pass
         assert (sleeper.confirm(), sleeper.is_lost) == (False, True)
 
@@ -155,7 +155,7 @@ def test_a_driver_that_slept_through_a_takeover_learns_of_it_before_it_writes(bu
 def test_a_driver_whose_renewal_arrives_after_the_lease_has_lapsed_gives_up(bucket, server, monkeypatch):
     monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.05)
     monkeypatch.setattr(lock, "LEASE_SECONDS", 1)
-    with holding(bucket) as hold:
+    with locked(bucket) as hold:
         monkeypatch.setattr(server.link, "watch", lambda _, request: request.startswith("P") and time.sleep(1.2))
         wait_for(lambda: hold.is_lost, 20)
 

@@ -1,4 +1,4 @@
-import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -7,21 +7,23 @@ import pytest
 
 import longrein as api
 from commands import FIXTURES, longrein, wait_for
+from launches_without_ray import TINY, working_in
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
 from longrein_cluster.runtime.connect import connect
 from longrein_cluster.runtime.nodes import Node, node_of
 from longrein_cluster.tuning.placement import allocate
-from longrein_cluster.tuning.search import falls_behind, missing_trials, suggested_trials
+from longrein_experiments.launching.judge import falls_behind
+from longrein_experiments.launching.search import missing_trials, suggested_trials
+from longrein_experiments.runs.metrics import history_of
 from longrein_experiments.runs.objective import Objective
 from longrein_experiments.runs.ranking import best_trial
 from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.records import Run, Trial
+from longrein_training.checkpoint import Checkpoint
 from longrein_training.configure.keys import dotted, flat_settings
 from longrein_training.configure.resolve import resolve
 from longrein_training.settings.schema import ResourceSettings
-
-TINY = {"num_envs": 2, "ppo": {"rollout": 16, "minibatch": 32, "epochs": 1}, "network.hidden": []}
 
 
 def planned(**given):
@@ -119,22 +121,19 @@ def test_a_request_that_can_never_be_met_fails_at_first_and_is_lowered_on_a_resu
     assert (allocation.cpus, allocation.gpus) == (4, 0)
 
 
-@pytest.mark.ray
-def test_a_sweep_stops_weak_trials_survives_a_failing_one_and_keeps_both_on_resume(tmp_path, ray_address):
+def test_a_sweep_stops_weak_trials_survives_a_failing_one_and_keeps_both_on_resume(tmp_path):
     (tmp_path / "paid.py").write_text(
-        Path(__file__).parents[1].joinpath("toy_envs.py").read_text() + "class Paid(Toy):\n"
+        "from toy_envs import Toy\n"
+        "class Paid(Toy):\n"
         "    def __init__(self, pay): self.length, self.truncates, self.pay, self.calls = 1, False, pay, 0\n"
         "    def reward(self, action):\n"
         "        self.calls += 1\n"
         "        return self.pay or 1 // (self.calls < 25)\n"
     )
     sweep = {"params": {"env_kwargs.pay": [2, 0, 3, 1]}, "early_stop": "asha"}
-    experiment = {"env": "paid:Paid", "steps": 512, "resources.cpus": 4, "sweep": sweep, **TINY}
-    (tmp_path / "sweep.yaml").write_text(json.dumps(experiment))
-    options = {"cwd": tmp_path, "env": {"RAY_ADDRESS": ray_address}, "code": 1}
-    said = longrein("train", "sweep.yaml", "--out", "run", **options).stderr
-    assert "1 of 4 trials failed" in said
-    assert 'paid.py", line' in said
+    with working_in(tmp_path), pytest.raises(api.LongreinError, match="1 of 4 trials failed") as failure:
+        api.train({"env": "paid:Paid", "steps": 512, "sweep": sweep, **TINY}, "run")
+    assert 'paid.py", line' in str(failure.value)
     before = api.status(tmp_path / "run")
     assert [(t.state, t.steps) for t in before.trials] == [
         ("done", 512),
@@ -146,8 +145,8 @@ def test_a_sweep_stops_weak_trials_survives_a_failing_one_and_keeps_both_on_resu
     assert "ZeroDivisionError" in longrein("status", tmp_path / "run").stdout
 
     (tmp_path / "paid.py").write_text((tmp_path / "paid.py").read_text().replace("1 // (self.calls < 25)", "9"))
-    longrein("resume", "run", **options | {"code": 0})
-    after = api.status(tmp_path / "run")
+    with working_in(tmp_path):
+        after = api.resume("run")
     assert [after.trials[index] for index in (0, 2, 3)] == [before.trials[index] for index in (0, 2, 3)]
     assert after.best == "001_pay-0_seed-0"
 
@@ -198,3 +197,19 @@ def test_python_users_can_train_start_from_a_policy_and_use_a_tuner_of_their_own
     assert [trial.state for trial in run.trials] == ["done", "done"]
     first, second = api.load_policy(result.checkpoint.path), api.load_policy(run)
     assert (second.layers[0].weight == first.layers[0].weight).all()
+
+
+@pytest.mark.ray
+def test_tunes_population_based_training_copies_a_checkpoint_and_goes_on_with_another_lr(tmp_path, ray_address):
+    train_population = runpy.run_path(Path(__file__).parents[2] / "examples/pbt.py")["train_population"]
+    with connect(ray_address):
+        results = train_population({"env": "Pendulum-v1", "steps": 1024, **TINY}, 2, 512, tmp_path)
+    assert not results.errors
+
+    # A checkpoint holds its whole history, with a row for each 256 steps.
+    histories = [history_of(Checkpoint.open(Location.parse(result.checkpoint.path))) for result in results]
+    first, second = ([(row["lr"], row["critic_loss"]) for row in history] for history in histories)
+    assert (len(first), first[:2]) == (4, second[:2])  # Both hold the stronger trial's first half.
+    last_rates = [first[-1][0], second[-1][0]]
+    assert last_rates == [result.config["lr"] for result in results]
+    assert last_rates.count(first[0][0]) == 1  # Only the stronger one has kept its rate.

@@ -14,8 +14,8 @@ import released_depth  # noqa: F401
 import released_envs  # noqa: F401  (A checkpoint may name only a module that is imported already.)
 from commands import FIXTURES
 from longrein_base.storage import Location
-from longrein_cluster.tuning.experiment import _default_folder
-from longrein_cluster.tuning.search import missing_trials
+from longrein_experiments.launching.experiment import _default_folder
+from longrein_experiments.launching.search import missing_trials
 from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.stored_settings import settings_for
 from longrein_policy.file import read_policy

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from longrein_base.errors import InputError
-from longrein_cluster.tuning.preflight import check_same_spaces
 from longrein_experiments.evaluation.episodes import run_episode
+from longrein_experiments.launching.preflight import check_same_spaces
 from longrein_training.envs.kinds import make_env
 from trainers import advance, assert_same_state, restored, saved, source_of, trainer
 

@@ -1,23 +1,24 @@
-"""A Supervisor on a real run folder, with the test in the place of Tune and of the trials."""
+"""A Supervisor on a real run folder, with the test in the place of the cluster and of the trials' loops."""
 
 import tempfile
+from concurrent.futures import Executor, Future
 from pathlib import Path
 
 from commands import wait_for
 from evaluation.kit import pendulum_policy
 from longrein_base.storage import Location
-from longrein_cluster.tuning.display import Display
-from longrein_cluster.tuning.eval_pool import EvalPool
-from longrein_cluster.tuning.messages import Report
-from longrein_cluster.tuning.placement import Allocation
-from longrein_cluster.tuning.search import missing_trials
-from longrein_cluster.tuning.supervisor import Supervisor
-from longrein_experiments.evaluation.periodic import evaluate_policy
-from longrein_experiments.runs.lock import Hold
+from longrein_experiments.launching.display import Display
+from longrein_experiments.launching.evaluation_queue import EvaluationQueue
+from longrein_experiments.launching.messages import Progress, Report
+from longrein_experiments.launching.plan import Plan
+from longrein_experiments.launching.search import missing_trials
+from longrein_experiments.launching.supervisor import Supervisor
+from longrein_experiments.launching.uploads import Uploader
+from longrein_experiments.runs.lock import Lock
 from longrein_experiments.runs.reading import read_trials
 from longrein_experiments.runs.records import Run
-from longrein_policy.file import to_bytes
-from longrein_training.checkpoint import Snapshot
+from longrein_policy.file import from_bytes, to_bytes
+from longrein_training.checkpoint import Checkpoint, Snapshot
 from longrein_training.configure.keys import dotted, flat_settings
 from longrein_training.configure.resolve import resolve
 from longrein_training.history import History
@@ -25,16 +26,21 @@ from longrein_training.history import History
 EVALUATE = {"every": 200, "episodes": 2, "videos": 0, "env_kwargs": {"max_episode_steps": 5}}
 
 
-class LocalPool(EvalPool):
-    """Plays in this process, and notes what."""
+class HeldBack(Executor):
+    """Runs evaluations in this process, when the test says so. `steps` are those of the policies that it ran."""
 
     def __init__(self):
-        super().__init__(1)
-        self.played = []
+        self.steps, self._calls = [], []
 
-    def _evaluate(self, policy, settings):
-        self.played.append(int(policy.name.partition(".")[0]))
-        return evaluate_policy(policy.read_bytes(), settings)
+    def submit(self, evaluate, policy, settings):
+        self._calls.append((future := Future(), evaluate, policy, settings))
+        return future
+
+    def run(self):
+        while self._calls:
+            future, evaluate, policy, settings = self._calls.pop(0)
+            self.steps.append(from_bytes(policy, "policy").origin["steps"])
+            future.set_result(evaluate(policy, settings))
 
 
 def new_run(folder, **given):
@@ -47,13 +53,13 @@ def new_run(folder, **given):
 
 
 def launch(run):
-    """Its `pool.played` are the steps that it evaluated."""
+    """Make a supervisor. Its `executor` runs the evaluations of its `driven` trials."""
     run.launches.append({"started": "unknown", "changes": {}, "versions": {}})
     run.save()
-    trials, pool = read_trials(run), LocalPool()
-    waiting = [trial for trial in trials if trial.state != "done"]
-    supervisor = Supervisor(run, Hold(), trials, waiting, Display(None), Allocation(1, 0, 1, 1, []), Path("none"), pool)
-    supervisor.pool = pool
+    trials = read_trials(run)
+    plan = Plan(run, [], trials, [trial for trial in trials if trial.state != "done"], [])
+    supervisor = Supervisor(plan, Lock(), Display(None), {}, "")
+    supervisor.executor, supervisor.driven = HeldBack(), []
     return supervisor
 
 
@@ -65,49 +71,63 @@ def policy_at(steps, **origin):
 class Driven:
     """The supervisor's next trial. Its return is a hundredth of its steps."""
 
-    def __init__(self, supervisor, key="a", *, edited=False):
+    def __init__(self, supervisor, key=None, *, edited=False):
         """If the task is `edited`, the trial starts a stage."""
-        self.supervisor, self._key, self._history = supervisor, key, History()
-        self.assignment = wait_for(lambda: supervisor.next_assignment(key), 10)
-        supervisor.started(key)
-        self._stages = []
+        self.supervisor, self._key, self._history = supervisor, key or str(len(supervisor.driven)), History()
+        self.assignment = wait_for(lambda: supervisor.next_assignment(self._key), 10)
+        supervisor.started(self._key)
+        supervisor.driven.append(self)
+        self._stages, self._sent, self._steps, self._has_ended = [], 0, 0, False
         if self.assignment.checkpoint:
-            (trial,) = (trial for trial in supervisor.trials if trial.name == self.assignment.name)
-            checkpoint = supervisor.run.checkpoints(trial)[0]
+            checkpoint = Checkpoint.open(self.assignment.checkpoint)
             self._history.restore(checkpoint.arrays())
             self._stages = checkpoint.manifest["stages"] + [[checkpoint.steps, ["the model"]]] * edited
-        self._sent = 0
+            self._steps = checkpoint.steps
+        self._uploader = Uploader(Path(tempfile.gettempdir()))
+        self._evaluations = EvaluationQueue(self.assignment, supervisor.executor, self._uploader)
 
     def reach(self, steps, columns=None, *, evaluate=False, save=False):
-        """Gives whether the trial stops here."""
+        """Report a row, and tell whether the trial ends there."""
         row = {"steps": steps, "seconds": steps / 100, "return_mean": steps / 100, **(columns or {})}
         self._history.rows.append(row)
         if evaluate:
-            self.assignment.evaluations.policy(steps).write_bytes(to_bytes(self._policy(steps)))
-        done = steps >= self.assignment.settings.steps
-        rows, self._sent = self._history.rows[self._sent :], len(self._history.rows)
-        saved = self._save(steps) if save else None
-        report = Report(steps, steps / 100, steps / 100, done, rows, [], saved, (steps,) * evaluate)
-        if stops := self.supervisor.reported(self._key, report):
-            self.supervisor.saved_last(self._key, self._save(steps))
+            self._evaluations.add(steps, to_bytes(self._policy(steps)))
+            self._wait_for_uploads()
+        rungs = [rung for rung in self.assignment.rungs if self._steps < rung <= steps] or self.assignment.undecided
+        rows, self._sent, self._steps = self._history.rows[self._sent :], len(self._history.rows), steps
+        progress, is_done = Progress(steps, steps / 100, steps / 100), steps >= self.assignment.settings.steps
+        saved = [self._save(steps)] if save or is_done else []
+        if why := self._send(Report(progress, rows, saved=saved, rungs=rungs, ending="done" if is_done else None)):
+            self._send(Report(progress, saved=[self._save(steps)], ending=why))
+        return self._has_ended
+
+    def finish_evaluations(self):
+        if self._evaluations:
+            self._wait_for_uploads()
+            self.supervisor.executor.run()
+            self._evaluations.take_finished(report := Report())
+            self._send(report)
+
+    def _send(self, report):
+        self._has_ended |= report.ending is not None
+        report.is_last = self._has_ended and not self._evaluations
+        answer = self.supervisor.reported(self._key, report)
         self.supervisor.recorder.background.wait()
-        return stops
+        return answer
+
+    def _wait_for_uploads(self):
+        self._uploader.thread.submit(int).result()
 
     def _policy(self, steps):
         return policy_at(steps, **({"stage_start": self._stages[-1][0]} if self._stages else {}))
 
     def _save(self, steps):
-        folder, policy = (
-            self.supervisor.run.checkpoints_folder / self.assignment.folder / f"checkpoint_{steps}",
-            self._policy(steps),
-        )
-        with tempfile.TemporaryDirectory() as staging:
-            Snapshot(self._history.save(), policy, {**policy.origin, "stages": self._stages}).write(Path(staging))
-            for file in Path(staging).iterdir():
-                (folder / file.name).write_bytes(file.read_bytes())
-        return folder.name
+        policy = self._policy(steps)
+        snapshot = Snapshot(self._history.save(), policy, {**policy.origin, "stages": self._stages})
+        return self._uploader.save(snapshot, self.assignment.folder).result()
 
 
 def settle(supervisor):
-    supervisor.finish_evaluations(lambda: False)
-    supervisor.recorder.background.wait()
+    """Run the evaluations that are waiting, and report them."""
+    for trial in supervisor.driven:
+        trial.finish_evaluations()

@@ -3,8 +3,8 @@ import pytest
 import longrein as api
 from commands import FIXTURES
 from longrein_base.storage import Location
-from longrein_cluster.tuning.objective_check import check_objective, why_missing
-from longrein_cluster.tuning.search import suggested_trials
+from longrein_experiments.launching.objective_check import check_objective, why_missing
+from longrein_experiments.launching.search import suggested_trials
 from longrein_experiments.report.changes import changes_of
 from longrein_experiments.runs.metrics import read_rows
 from longrein_experiments.runs.reading import open_run, read_trials
@@ -108,13 +108,13 @@ def test_an_environments_column_has_until_episodes_have_ended_and_then_stops_the
     supervisor = launch(new_run(tmp_path, objective="env/eror", num_envs=4, seeds=[0, 1]))
     trial = Driven(supervisor)
     assert [trial.reach(steps, {ERROR: 1, "episodes": steps / 10}) for steps in (310, 320)] == [False, True]
-    assert f"The nearest: {ERROR}" in supervisor.refusal
+    assert f"The nearest: {ERROR}" in supervisor.judge.refusal
     assert (supervisor.next_assignment("b"), read_trials(supervisor.run)[0].saved_steps) == (None, 320)
 
 
 @pytest.mark.parametrize("text", ["track=wandb,MLflow", "track=[wandb,mlflow,wandb]", "track='wandb,mlflow'"])
 def test_the_settings_are_read_as_people_type_them(text):
-    given = settings(f"env=X {text} evaluate.every=off objective=\N{MINUS SIGN}kl evaluate.env_kwargs.push=1,5")
+    given = settings(f"env=X {text} evaluate.every=off objective=-kl evaluate.env_kwargs.push=1,5")
     assert (given.track, given.evaluate.every, given.objective) == (["wandb", "mlflow"], None, "-kl")
     assert given.evaluate.env_kwargs == {"push": "1,5"}
 
@@ -134,7 +134,7 @@ def test_a_best_policy_that_is_the_only_copy_outlasts_a_change_of_objective(tmp_
         raise api.InputError("The cluster is too small.")
 
     run = two_seeds(tmp_path, f"-{ERROR}")
-    monkeypatch.setattr("longrein_cluster.tuning.experiment.launch", refuse)
+    monkeypatch.setattr("longrein_experiments.launching.experiment.launch", refuse)
     with pytest.raises(api.InputError, match="too small"):
         api.resume(tmp_path, {"objective": "eval/return_mean", "evaluate.every": 200})
     assert best_steps(run) == [400, 400]

@@ -1,6 +1,8 @@
 import json
 import shutil
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import longrein as api
 from commands import FIXTURES, longrein, wait_for
 from evaluation.kit import by_hand
-from launches import launched
-from longrein_base.errors import InputError
+from launches_without_ray import TINY, working_in
+from longrein_base.errors import InputError, Interrupted
 from longrein_base.storage import Location
 from longrein_experiments.evaluation.periodic import Outcome
 from longrein_experiments.runs.edits import set_scores_apart
@@ -70,7 +72,7 @@ def test_after_a_kill_no_result_is_lost_and_none_is_there_twice(tmp_path):
     for steps in (640, 800):
         trial.reach(steps, evaluate=True)
     settle(second)
-    assert second.pool.played == [400, 640, 800]
+    assert second.executor.steps == [400, 640, 800]
     assert evaluated(run) == [(steps, pytest.approx(by_plain_loop(steps))) for steps in (200, 400, 640, 800)]
 
 
@@ -119,17 +121,16 @@ def test_a_result_is_stored_before_it_is_shown_and_costs_no_more_than_the_first(
     supervisor = launch(run := new_run(tmp_path, evaluate=EVALUATE, objective=RETURN))
     trial, evaluations, written, shown = Driven(supervisor), run.evaluations(read_trials(run)[0]), [], []
     write, outcome = Location.write_bytes, Outcome(Result({RETURN: 1.0}))
-    monkeypatch.setattr(supervisor.pool, "_evaluate", lambda *_: outcome)
+    monkeypatch.setattr("longrein_experiments.evaluation.periodic.evaluate_policy", lambda *_: outcome)
     monkeypatch.setattr(Location, "write_bytes", lambda file, data: (written.append(len(data)), write(file, data)))
     monkeypatch.setattr(supervisor._display, "note", lambda _: shown.append(len(evaluations.results())))
     for pause in ("_RECORD_SECONDS", "_METRICS_SECONDS"):
-        monkeypatch.setattr(f"longrein_cluster.tuning.recorder.{pause}", 10**6)
+        monkeypatch.setattr(f"longrein_experiments.launching.recorder.{pause}", 10**6)
     costs = []
     for steps in range(1, 41):
         trial.reach(steps, evaluate=True)
         written.clear()
-        wait_for(lambda: supervisor.watch() or not supervisor.evaluator.left)
-        supervisor.recorder.background.wait()
+        settle(supervisor)
         costs.append(sum(written))
     assert shown == list(range(1, 41))
     assert costs[-1] < costs[10] + 50
@@ -179,7 +180,7 @@ def test_a_policy_that_was_evaluated_only_after_an_edit_does_not_displace_the_be
     set_scores_apart(run, read_trials(run)[0], ["the model"])
     Driven(second := launch(run))
     settle(second)
-    assert (second.pool.played, api.load_policy(tmp_path).origin["steps"]) == ([400], 200)
+    assert (second.executor.steps, api.load_policy(tmp_path).origin["steps"]) == ([400], 200)
 
 
 @pytest.mark.parametrize("was_judged", [False, True])
@@ -191,7 +192,7 @@ def test_a_trial_that_is_killed_at_a_rung_stops_there_after_a_resume(tmp_path, w
     record = replace(read_trials(run)[1], state="running")
     run.save_trial(record if was_judged else replace(record, rungs={}, stops_at=None))
     resumed = Driven(launch(run))
-    assert resumed.assignment.waits
+    assert resumed.assignment.is_stopped if was_judged else resumed.assignment.undecided == [100]
     assert resumed.reach(100, {"env/skill": 1})
     assert read_trials(run)[1].state == "stopped"
 
@@ -232,6 +233,7 @@ def test_a_sweep_is_judged_by_evaluations_and_one_that_crashes_costs_no_training
     assert evaluated(open_run(Location.parse(tmp_path / "run")), 2) == [(64, 2), (128, 2)]
 
 
+IMPORTS = "import os, time\nfrom toy_envs import Toy\n"
 # An evaluation of skill 1 lasts as long as the file does.
 SLOW_EXAM = """
 class SlowExam(Exam):
@@ -242,45 +244,46 @@ class SlowExam(Exam):
 """
 
 
-@pytest.mark.ray
-def test_a_trial_that_is_interrupted_at_a_rung_waits_there_after_a_resume(tmp_path, ray_address):
-    toys, slow = Path(__file__).parents[1] / "toy_envs.py", tmp_path / "slow"
-    (tmp_path / "exam.py").write_text(f"{toys.read_text()}\nBROKEN = {str(slow)!r}\n{EXAM}{SLOW_EXAM}")
+def test_a_trial_that_is_interrupted_at_a_rung_waits_there_after_a_resume(tmp_path):
+    slow = tmp_path / "slow"
+    (tmp_path / "exam.py").write_text(f"{IMPORTS}BROKEN = {str(slow)!r}\n{EXAM}{SLOW_EXAM}")
     slow.touch()
-    experiment = {"env": "exam:SlowExam", "steps": 512, "num_envs": 2, "network.hidden": [], "resources.cpus": 4}
-    experiment |= {"ppo": {"rollout": 32, "minibatch": 64, "epochs": 1}, "objective": RETURN}
+    experiment = {"env": "exam:SlowExam", "steps": 512, "objective": RETURN, **TINY}
     experiment["evaluate"] = {"every": "1h", "episodes": 1, "videos": 0, "env_kwargs": {"is_exam": True}}
     experiment["sweep"] = {"params": {"env_kwargs.skill": [3, 1]}, "early_stop": "asha"}
-    (tmp_path / "sweep.yaml").write_text(json.dumps(experiment))
-    options = {"cwd": tmp_path, "env": {"RAY_ADDRESS": ray_address}}
-    with launched("train", "sweep.yaml", "--out", "run", **options) as driver:
-        wait_for((tmp_path / "run/trials/001_skill-1_seed-0/eval/64.safetensors").exists)
-        driver.send_signal(signal.SIGINT)
-        assert "To go on" in driver.output()
-    assert api.status(tmp_path / "run").trials[1].steps == 64
-    slow.unlink()
-    longrein("resume", "run", **options)
-    outcomes = [(trial.state, trial.steps) for trial in api.status(tmp_path / "run").trials]
+
+    def interrupt():
+        try:
+            wait_for((tmp_path / "run/trials/001_skill-1_seed-0/eval/64.safetensors").exists, 60)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            wait_for(lambda: api.status(tmp_path / "run").trials[1].state == "interrupted", 60)
+        finally:
+            slow.unlink()
+
+    with working_in(tmp_path), ThreadPoolExecutor(1) as user:
+        pressed = user.submit(interrupt)
+        with pytest.raises(Interrupted):
+            api.train(experiment, "run")
+        pressed.result()
+        assert api.status("run").trials[1].steps == 64
+        outcomes = [(trial.state, trial.steps) for trial in api.resume("run").trials]
     assert outcomes == [("done", 512), ("stopped", 64)]
 
 
-@pytest.mark.ray
-def test_the_last_policy_is_evaluated_when_a_trial_is_stopped_early_or_ends_without_a_step(tmp_path, ray_address):
-    toys = Path(__file__).parents[1] / "toy_envs.py"
-    (tmp_path / "exam.py").write_text(f"{toys.read_text()}\nBROKEN = ''\n{EXAM}")
-    experiment = {"env": "exam:Exam", "steps": 512, "num_envs": 2, "network.hidden": [], "resources.cpus": 4}
-    experiment |= {"ppo": {"rollout": 32, "minibatch": 64, "epochs": 1}, "checkpoint": {"every": 64, "keep": 2}}
+def test_the_last_policy_is_evaluated_when_a_trial_is_stopped_early_or_ends_without_a_step(tmp_path):
+    (tmp_path / "exam.py").write_text(f"{IMPORTS}BROKEN = ''\n{EXAM}")
+    experiment = {"env": "exam:Exam", "steps": 512, "checkpoint": {"every": 64, "keep": 2}, **TINY}
     experiment["evaluate"] = {"every": "1h", "episodes": 1, "videos": 0}
     experiment["sweep"] = {"params": {"env_kwargs.skill": [1, 3]}, "early_stop": "asha"}
-    (tmp_path / "sweep.yaml").write_text(json.dumps(experiment))
-    options = {"cwd": tmp_path, "env": {"RAY_ADDRESS": ray_address}}
-    longrein("train", "sweep.yaml", "--out", "run", **options)
+    with working_in(tmp_path):
+        api.train(experiment, "run")
     run = open_run(Location.parse(tmp_path / "run"))
     assert (read_trials(run)[1].state, evaluated(run, 1)) == ("stopped", [(64, -3)])
 
     run.checkpoints(read_trials(run)[0])[0].location.remove()  # As if it had been killed after step 448.
     run.save_trial(replace(read_trials(run)[0], state="running", saved_steps=448))
-    longrein("resume", "run", "steps=448", **options)
+    with working_in(tmp_path):
+        api.resume("run", {"steps": 448})
     assert (read_trials(run)[0].state, evaluated(run)[-1]) == ("done", (448, -1))
 
 

@@ -1,1 +1,1 @@
-"""The process that a command runs in: starting and joining Ray, signals and the console."""
+"""Starts or joins a Ray cluster, and asks it about its nodes."""

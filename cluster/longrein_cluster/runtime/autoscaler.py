@@ -1,8 +1,8 @@
-"""Getting a node from a cluster's autoscaler. It tells nobody which kinds it has, so the only way is to ask for one."""
+"""Gets a node from a cluster's autoscaler. It tells nobody which kinds it has, so the only way is to ask for one."""
 
 import time
-from typing import Any
 
+from longrein_cluster.private import has_autoscaler, is_infeasible
 from longrein_cluster.runtime.nodes import describe, live_nodes
 from longrein_experiments.console import say
 
@@ -10,17 +10,12 @@ _POLL_SECONDS = 0.5
 _REMINDER_SECONDS = 120
 
 
-def has_autoscaler() -> bool:
-    """KubeRay and Ray's cluster launcher give each node an instance id, and a plain `ray start` gives none."""
-    return any(node.instance_id for node in _status().cluster_resource_state.node_states)
-
-
 def is_up(cpus: float, gpus: float) -> bool:
     return any(node.holds(cpus, gpus) for node in live_nodes())
 
 
 def wait_for_node(cpus: float, gpus: float, advice: str, *, may_give_up: bool = False) -> None:
-    """Until a node with so much is up, or, if it `may_give_up`, until the autoscaler says that it has none."""
+    """Wait until a node with so much is up or, if it `may_give_up`, until the autoscaler says that it has none."""
     from ray.util import placement_group, remove_placement_group
 
     if is_up(cpus, gpus):
@@ -31,7 +26,7 @@ def wait_for_node(cpus: float, gpus: float, advice: str, *, may_give_up: bool = 
         while not is_up(cpus, gpus):
             if not has_autoscaler():
                 text = f"Waiting for a node with {wanted} to join. The cluster has no autoscaler to add one."
-            elif not _is_infeasible(bundle):
+            elif not is_infeasible(bundle):
                 text = f"Waiting for the autoscaler to add a node with {wanted}."
             elif may_give_up:
                 return
@@ -43,17 +38,3 @@ def wait_for_node(cpus: float, gpus: float, advice: str, *, may_give_up: bool = 
             time.sleep(_POLL_SECONDS)
     finally:
         remove_placement_group(demand)
-
-
-def _is_infeasible(bundle: dict[str, float]) -> bool:
-    """Only version 2 of the autoscaler says so."""
-    gangs = _status().autoscaling_state.infeasible_gang_resource_requests
-    return any(dict(request.resources_bundle) == bundle for gang in gangs for request in gang.requests)
-
-
-def _status() -> Any:
-    """Ray's own `get_cluster_status` leaves out the requests that are infeasible."""
-    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
-    from ray.experimental.internal_kv import internal_kv_get_gcs_client
-
-    return GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status())

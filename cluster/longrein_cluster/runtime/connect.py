@@ -1,4 +1,4 @@
-"""Joining the Ray cluster that a command runs in, or starting the embedded one."""
+"""Joins the Ray cluster that a command runs in, or starts the embedded one."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from typing import Any
 
 from longrein_base.errors import InputError, LongreinError
 from longrein_base.storage import Location
+from longrein_cluster.private import in_ray_job, is_in_temporary_folder
 from longrein_cluster.runtime.head import LOCAL_ONLY, PROXY_SHIELD, embedded_head
 from longrein_experiments.console import say
 
@@ -24,14 +25,9 @@ _FORWARDED = re.compile(
 )
 
 
-def in_ray_job() -> bool:
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
-
-
 def check_lasting(location: Location) -> None:
-    """A job's working folder is a copy inside Ray's temporary folder."""
-    parts = Path(location.absolute().path).parts
-    if location.is_local and in_ray_job() and any(part.startswith("session_") for part in parts):
+    """Refuse a path that would be lost with a job, whose working folder is a copy inside Ray's temporary folder."""
+    if location.is_local and in_ray_job() and is_in_temporary_folder(Path(location.absolute().path)):
         raise InputError(
             f"In a Ray job, {location} lies in Ray's temporary folder and would be lost. "
             "Give an absolute path that every node mounts, or s3://BUCKET/PATH."
@@ -39,12 +35,12 @@ def check_lasting(location: Location) -> None:
 
 
 def ray_is_running() -> bool:
-    """Whether this process is connected already."""
+    """Tell whether this process is connected already."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 def starts_own_ray(address: str | None) -> bool:
-    """Whether `connect` would start the embedded Ray."""
+    """Tell whether `connect` would start the embedded Ray."""
     return not ray_is_running() and (address or os.environ.get("RAY_ADDRESS") or "local") == "local"
 
 
@@ -109,7 +105,7 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself retries a wrong address for minutes."""
+    """Refuse an address at which nothing answers. Ray itself would try it again for minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
@@ -125,7 +121,7 @@ def _check_reachable(address: str) -> None:
 
 
 def _tell_if_lost(address: str, over: threading.Event) -> None:
-    """Ray waits a minute for its head to come back, and then ends this process without a word."""
+    """Tell the user if the head is lost. Ray waits a minute for it, and then ends this process without a word."""
     while not over.wait(3):
         try:
             _check_reachable(address)
@@ -137,7 +133,7 @@ def _tell_if_lost(address: str, over: threading.Event) -> None:
 
 @contextmanager
 def _keeping_signal_handlers() -> Iterator[None]:
-    """`ray.init` replaces the handler of SIGTERM with one that exits at once."""
+    """Put back the handler of SIGTERM, which `ray.init` replaces with one that exits at once."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

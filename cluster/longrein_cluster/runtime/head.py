@@ -20,6 +20,7 @@ from typing import IO
 import psutil
 
 from longrein_base.errors import LongreinError
+from longrein_cluster.private import ON_LOOPBACK, start_lean_head
 from longrein_experiments.console import say
 from longrein_training.process import usable_cpus
 
@@ -30,8 +31,7 @@ PROXY_SHIELD = {
     for key, value in {"http_proxy": _CLOSED_PORT, "https_proxy": _CLOSED_PORT, "no_proxy": _LOOPBACK}.items()
     for name in (key, key.upper())
 }
-# Despite its name, the first keeps a node on loopback on every system. Ray reads it on import.
-LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+LOCAL_ONLY = {**ON_LOOPBACK, "RAY_USAGE_STATS_ENABLED": "0"}  # Ray reads these on import.
 # On a crowded machine, Ray's own limits of a minute or less would give up on processes that are only slow.
 _LONG_TIMEOUTS = {
     "RAY_gcs_server_port_wait_time_s": "600",
@@ -86,6 +86,7 @@ def _say_what_is_awaited(head: psutil.Process, answer: IO[str]) -> None:
 
 
 def _end_with_owner(folder: str) -> None:
+    """Wait until the owner's pipe closes, then kill all of Ray and remove its folder."""
     os.read(0, 1)
     while descendants := [p for p in psutil.Process().children(recursive=True) if _is_alive(p)]:
         for process in descendants:
@@ -104,27 +105,8 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _leave_out_unused_services() -> None:
-    """Even without a dashboard or an autoscaler, Ray starts a process for each and waits. It has no public switch."""
-    from ray._private.node import Node
-
-    Node.start_api_server = Node.start_monitor = lambda *_, **__: None
-
-
-def _wait_for_a_slow_node() -> None:
-    """Ray gives its node 30 s to register, with no setting for it. This waits as long as the node lives."""
-    from ray._private import services
-
-    get_node = services.get_node
-
-    def once_registered(*arguments: object) -> object:
-        while any(child.name() == "raylet" and _is_alive(child) for child in psutil.Process().children()):
-            with suppress(RuntimeError):
-                return get_node(*arguments)
-            time.sleep(0.02)
-        return get_node(*arguments)
-
-    services.get_node = once_registered
+def _is_node_alive() -> bool:
+    return any(child.name() == "raylet" and _is_alive(child) for child in psutil.Process().children())
 
 
 def _run_head(folder: str, answer: int, cpus: int) -> None:
@@ -133,26 +115,16 @@ def _run_head(folder: str, answer: int, cpus: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     threading.Thread(target=_end_with_owner, args=[folder]).start()
     try:
-        import ray
-
-        _leave_out_unused_services()
-        _wait_for_a_slow_node()
-        context = ray.init(
-            address="local",
+        address = start_lean_head(
+            folder,
+            _is_node_alive,
             # A container's quota can be lower than the cores that this process may run on, and Ray knows it.
             num_cpus=None if cpus == os.cpu_count() else cpus,
             include_dashboard=False,
             log_to_driver=False,
             object_store_memory=_OBJECT_STORE_BYTES,
-            _temp_dir=folder,
-            _system_config={
-                # Our workers have a runtime environment, so idle ones without it would only cost start-up time.
-                "prestart_worker_first_driver": False,
-                "enable_worker_prestart": False,
-                "enable_metrics_collection": False,  # Only a dashboard would read them.
-            },
         )
-        line = f"ready {context.address_info['gcs_address']}"
+        line = f"ready {address}"
     except Exception as error:
         line = " ".join(str(error).split())
     os.write(answer, f"{line}\n".encode())

@@ -1,4 +1,4 @@
-"""The nodes of the cluster that this process is connected to. Ray is imported only to ask it."""
+"""Describes the nodes of the cluster that this process is connected to. Ray is imported only to ask it."""
 
 import math
 import re
@@ -27,7 +27,7 @@ def describe(cpus: float, gpus: float) -> str:
 
 
 def node_of(resources: dict[str, float]) -> Node:
-    """Ray declares a GPU on Apple Silicon, which JAX cannot use."""
+    """Describe a node by its resources, without the GPU that Ray declares on Apple Silicon, which JAX cannot use."""
     is_apple = any(_APPLE_CHIP.fullmatch(name) for name in resources)
     memory = resources.get("memory", 0) + resources.get("object_store_memory", 0)
     return Node(resources.get("CPU", 0), 0 if is_apple else resources.get("GPU", 0), memory, resources)

@@ -1,4 +1,4 @@
-"""What a trial of the RLlib engine occupies: its own process, its env runners and its learners, over many nodes."""
+"""Places a trial of the RLlib engine: its own process, its env runners and its learners, over many nodes."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ _MOST_TO_A_CORE = 4  # Processes, where the settings ask for more of them than t
 def allocate_rllib(
     settings: Settings, trials: int, live: list[Node], *, strict: bool, can_grow: bool = False
 ) -> Allocation:
-    """Without `strict`, as on a resume, a request that the cluster cannot meet is lowered instead of refused."""
+    """Size the trials to the nodes. Without `strict`, as on a resume, too large a request is lowered, not refused."""
     options = passed_options(settings)
     cores = sum(node.cpus for node in live)
     live_gpus = sum(node.gpus for node in live)

@@ -1,4 +1,4 @@
-"""How much of the cluster each trial gets."""
+"""Decides how much of the cluster each trial gets."""
 
 import math
 import shlex
@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
-from longrein_cluster.runtime.autoscaler import has_autoscaler, is_up, wait_for_node
-from longrein_cluster.runtime.connect import connect, starts_own_ray
-from longrein_cluster.runtime.nodes import Node, describe, live_nodes
+from longrein_cluster.private import has_autoscaler
+from longrein_cluster.runtime.autoscaler import is_up, wait_for_node
+from longrein_cluster.runtime.nodes import Node, describe
 from longrein_experiments.console import say
-from longrein_training import process
+from longrein_training.engines import ENGINES
 from longrein_training.migrations import Flat
 from longrein_training.settings.schema import MAX_AUTO_CPUS, ResourceSettings, Settings
+
+ONE_CORE = [{"CPU": 1.0}]  # For a trial that has only evaluations left.
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def bring_up_node(settings: Settings, run: Location, *, strict: bool) -> None:
     wanted, advice = settings.resources, _how_to_change(run)
     cpus = 1 if wanted.cpus == "auto" else wanted.cpus
     gpus = 1 if wanted.gpus == "auto" else wanted.gpus
-    if settings.engine == "rllib":  # Its learners take one GPU each, on any nodes.
+    if ENGINES[settings.engine].spans_nodes:  # Its learners take one GPU each, on any nodes.
         gpus = min(gpus, 1)
     if has_autoscaler():
         wait_for_node(cpus, gpus, advice, may_give_up=wanted.gpus == "auto" or not strict)
@@ -62,19 +64,8 @@ def bring_up_node(settings: Settings, run: Location, *, strict: bool) -> None:
         say("No GPU node is up, and the autoscaler can add none that fits, so the trials run on CPUs.")
 
 
-def will_have_gpu(settings: Settings, run: Location, address: str | None) -> bool:
-    """Whether the trials of a new run will get one. On a cluster, this waits for their first node."""
-    if settings.resources.gpus != "auto":
-        return settings.resources.gpus > 0
-    if starts_own_ray(address):
-        return process.jax_has_gpu()
-    with connect(address):
-        bring_up_node(settings, run, strict=True)
-        return allocate(settings.resources, 1, live_nodes(), strict=True).gpus > 0
-
-
 def gpus_to_use(wanted: float | str, most: float, holder: str, *, strict: bool) -> float:
-    """For one trial, where `holder` has at `most` so many."""
+    """Give one trial's GPUs, where `holder` has at `most` so many."""
     if isinstance(wanted, str):
         return min(most, 1)
     if wanted > most:
@@ -87,7 +78,7 @@ def gpus_to_use(wanted: float | str, most: float, holder: str, *, strict: bool) 
 
 
 def allocate(wanted: ResourceSettings, trials: int, live: list[Node], *, strict: bool, free: float = 0) -> Allocation:
-    """Without `strict`, as on a resume, a request that the cluster cannot meet is lowered instead of refused."""
+    """Size the trials to the nodes. Without `strict`, as on a resume, too large a request is lowered, not refused."""
     nodes = [node for node in live if node.cpus >= 1]
     if wanted.gpus == "auto" and wanted.cpus != "auto":  # A GPU is no reason to go without the cores.
         nodes = [node for node in nodes if node.cpus >= wanted.cpus] or nodes
@@ -117,7 +108,7 @@ def allocate(wanted: ResourceSettings, trials: int, live: list[Node], *, strict:
 
 
 def _trials_on_gpus(present: float, wanted: float) -> float:
-    """How many trials the GPUs of a node hold. A fraction cannot span two."""
+    """Count the trials that the GPUs of a node hold. A fraction cannot span two GPUs."""
     if not wanted:
         return math.inf
     return present * (1 // wanted) if wanted < 1 else present // wanted

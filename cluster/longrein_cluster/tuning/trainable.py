@@ -1,4 +1,4 @@
-"""A Trainer as a Tune Trainable."""
+"""`longrein.Trainable`, which puts a trial's training under a Tuner and a scheduler of the user's own."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -10,61 +10,61 @@ from ray import tune
 
 from longrein_base.storage import Location
 from longrein_experiments.console import say
+from longrein_experiments.launching.trial_loop import REPORT_SECONDS, CheckpointTimer
 from longrein_experiments.runs.opening import TRAINABLE, open_settings, read_given
 from longrein_experiments.runs.stored_settings import settings_for
 from longrein_policy.policy import Policy
 from longrein_training import process
 from longrein_training.algorithms import ALGORITHMS
 from longrein_training.checkpoint import Checkpoint
+from longrein_training.engines import ENGINES
 from longrein_training.envs.interface import EnvRequest
-from longrein_training.settings.fields import seconds
 from longrein_training.settings.schema import Settings
 
 if TYPE_CHECKING:
     from longrein_training.trainer import Training
 
-# A report costs a few milliseconds, and a stop waits for the next. `ray job stop` allows three seconds in all.
-_REPORT_SECONDS = 0.5
-
 
 class Trainable(tune.Trainable):
-    """For a Tuner of your own. `config` holds Longrein's settings; the trial uses the one seed in `seeds`."""
+    """A trial for a Tuner of your own. `config` holds Longrein's settings, with one seed in `seeds`.
 
-    trainer: "Training | None" = None
-    pauses: tuple[int, ...] = ()  # Steps at which a report is wanted.
+    It reports twice a second, and at each checkpoint that `checkpoint.every` asks for.
+    """
+
+    trainer: "Training"
+    pauses: tuple[int, ...] = ()  # Further steps at which to report, which a subclass may set.
+    _timer: CheckpointTimer
 
     def setup(self, config: dict[str, Any]) -> None:
-        settings, sources = open_settings(read_given(config), TRAINABLE, lambda _: bool(ray.get_gpu_ids()))
-        self._open(settings, sources, say)
+        self._open(*open_settings(read_given(config), TRAINABLE, lambda _: bool(ray.get_gpu_ids())))
 
     def step(self) -> dict[str, Any]:
-        trainer = self.trainer
-        assert trainer
-        first_steps, began = trainer.steps, time.monotonic()
-        is_due = trainer.done
-        while not is_due:
-            self._iterate(trainer)
-            is_due = trainer.done or self._is_checkpoint_due(trainer, first_steps)
-            reached_pause = any(first_steps < pause <= trainer.steps for pause in self.pauses)
-            if reached_pause or time.monotonic() - began >= _REPORT_SECONDS:
+        training, deadline = self.trainer, time.monotonic() + REPORT_SECONDS
+        latest, first_steps = {}, training.steps
+        while not training.done:
+            latest["lr"] = training.step()["lr"]  # The history's last row may be from before a scheduler changed it.
+            is_at_pause = any(first_steps < pause <= training.steps for pause in self.pauses)
+            if is_at_pause or self._timer.is_due or time.monotonic() >= deadline:
                 break
-        last_row = trainer.history.rows[-1] if trainer.history.rows else {}
-        return {**last_row, **trainer.progress(), "done": trainer.done, "should_checkpoint": is_due}
+        last_row = training.history.rows[-1] if training.history.rows else {}
+        is_due = training.done or self._timer.is_due
+        if is_due:  # Not only in `save_checkpoint`, since Tune skips the save of a trial that a scheduler replaces.
+            self._timer = CheckpointTimer(training)
+        return last_row | training.progress() | latest | {"done": training.done, "should_checkpoint": is_due}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        assert self.trainer
         self.trainer.snapshot().write(Path(checkpoint_dir))
-        self._saved_at = time.monotonic()
+        self._timer = CheckpointTimer(self.trainer)
 
     def load_checkpoint(self, checkpoint_dir: Any) -> None:
-        assert self.trainer
-        checkpoint, settings = Checkpoint.open(Location.parse(checkpoint_dir)), self.trainer.settings
-        fitting = settings_for(checkpoint, settings)
-        if fitting != settings:  # Tune's config says nothing of the rules that an older checkpoint keeps.
-            sources = self.trainer.trial.sources
+        """Go on from a checkpoint, which may be another trial's, with this trial's settings."""
+        checkpoint = Checkpoint.open(Location.parse(checkpoint_dir))
+        fitting = settings_for(checkpoint, self.trainer.settings)
+        if fitting != self.trainer.settings:  # Tune's config says nothing of the rules that an old checkpoint keeps.
             self.cleanup()
-            self._open(fitting, sources, say)
+            self._open(fitting, self.trainer.trial.sources)
         self.trainer.restore(checkpoint)
+        self._timer = CheckpointTimer(self.trainer)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
@@ -72,31 +72,27 @@ class Trainable(tune.Trainable):
         return True
 
     def cleanup(self) -> None:
-        trainer, self.trainer = self.trainer, None
-        if trainer:
-            trainer.close()
-            process.release_compiled_code()
+        self.trainer.close()
+        process.release_compiled_code()
 
-    def _open(self, settings: Settings, sources: Mapping[str, Policy], tell: Callable[[str], None]) -> "Training":
-        process.share_gpu()
-        if not ray.get_gpu_ids():
-            process.hide_gpus()
-        if settings.engine == "jax":
-            process.import_and_freeze(ALGORITHMS[settings.algo].implementation.partition(":")[0])
-        from longrein_training.trainer import Training
+    def _open(self, settings: Settings, sources: Mapping[str, Policy]) -> None:
+        self.trainer = open_training(self, settings, sources, say)
+        self._timer = CheckpointTimer(self.trainer)
 
-        resources = self.trial_resources
-        cpus, gpus = (resources.head_cpus, resources.required_resources.get("GPU", 0)) if resources else (1, 0)
-        self.trainer = Training(EnvRequest(settings, max(1, int(cpus))), sources, tell)
-        self.trainer.describe(gpus)
-        self._saved_at = time.monotonic()
-        return self.trainer
 
-    def _iterate(self, trainer: "Training") -> None:
-        trainer.step()
+def open_training(
+    actor: tune.Trainable, settings: Settings, sources: Mapping[str, Policy], tell: Callable[[str], None]
+) -> "Training":
+    """Prepare a Tune actor's process, and open a training on the cores and GPUs that Tune has given it."""
+    process.share_gpu()
+    if not ray.get_gpu_ids():
+        process.hide_gpus()
+    if ENGINES[settings.engine].uses_jax:
+        process.import_and_freeze(ALGORITHMS[settings.algo].implementation.partition(":")[0])
+    from longrein_training.trainer import Training
 
-    def _is_checkpoint_due(self, trainer: "Training", first_steps: int) -> bool:
-        every = trainer.settings.checkpoint.every
-        if isinstance(every, str):
-            return time.monotonic() - self._saved_at >= seconds(every)
-        return trainer.steps // every > first_steps // every
+    resources = actor.trial_resources
+    cpus, gpus = (resources.head_cpus, resources.required_resources.get("GPU", 0)) if resources else (1, 0)
+    training = Training(EnvRequest(settings, max(1, int(cpus))), sources, tell)
+    training.describe(gpus)
+    return training

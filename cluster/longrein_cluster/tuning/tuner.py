@@ -1,21 +1,18 @@
-"""A fresh Tuner for each launch, steered by the Supervisor. Tune's own snapshot is never read back."""
+"""Runs a launch's trials under a fresh Tuner, whose searcher, callback and stopper pass on to the Supervisor."""
 
-import pickle
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from ray import tune
-from ray.air.execution._internal.actor_manager import RayActorManager
-from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from ray.tune.search import Searcher
 
+from longrein_cluster import private
 from longrein_cluster.runtime.connect import environment
-from longrein_cluster.tuning.messages import Failure
+from longrein_cluster.tuning.placement import ONE_CORE, Allocation
 from longrein_cluster.tuning.run_trial import RunTrial
-from longrein_cluster.tuning.supervisor import Supervisor
-from longrein_experiments.runs.records import CHECKPOINTS_FOLDER
+from longrein_experiments.launching.supervisor import Supervisor
 
 _TUNE_ENVIRONMENT = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # Environments find their modules and assets from the working folder.
@@ -23,17 +20,16 @@ _TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+    "TUNE_RESULT_BUFFER_LENGTH": "1",  # Each report must be answered before the next step.
 }
 
 
 class _Hook:
-    """Tune copies and pickles its hooks. The supervisor must stay the one object, and out of the pickles."""
+    """Holds the supervisor, and keeps it out of the copies and pickles that Tune makes of its hooks."""
 
-    supervisor: Supervisor
-
-    def steered_by(self, supervisor: Supervisor) -> Self:
+    def __init__(self, supervisor: Supervisor) -> None:
+        super().__init__()
         self.supervisor = supervisor
-        return self
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -42,100 +38,78 @@ class _Hook:
         return {}
 
 
-class _Queue(_Hook, Searcher):
+class _Search(_Hook, Searcher):
+    """Suggests the run's next trial: from its grid, its random draws or Optuna, or one that was lost."""
+
     def suggest(self, trial_id: str) -> Any:
         if assignment := self.supervisor.next_assignment(trial_id):
             return {"assignment": assignment}
         return Searcher.FINISHED if self.supervisor.is_finished else None
 
-    def on_trial_complete(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The callback tells the supervisor of a trial's end, since only it can find out why one was lost."""
 
     def save_to_dir(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-
-class _Stopper(_Hook, tune.Stopper):
-    should_stop: Callable[[], bool]
-
-    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        message = result.pop("message")
-        if isinstance(message, Failure):
-            self.supervisor.failed(trial_id, message)
-            return True
-        stops = self.supervisor.reported(trial_id, message)
-        result["should_checkpoint"] |= stops
-        return stops
-
-    def stop_all(self) -> bool:
-        self.supervisor.watch()
-        if self.should_stop():
-            self.supervisor.stop()
-        return self.supervisor.must_end
+        """The search has no state but the run's records."""
 
 
 class _Events(_Hook, tune.Callback):
+    def __init__(self, supervisor: Supervisor, log: Path) -> None:
+        super().__init__(supervisor)
+        self._log = log
+
+    def on_step_begin(self, **info: Any) -> None:
+        self.supervisor.watch()
+
     def on_trial_start(self, trial: Any, **info: Any) -> None:
         self.supervisor.started(trial.trial_id)
 
-    def on_checkpoint(self, trial: Any, checkpoint: Any, **info: Any) -> None:
-        self.supervisor.saved_last(trial.trial_id, Path(checkpoint.path).name)
+    def on_trial_result(self, trial: Any, result: dict[str, Any], **info: Any) -> None:
+        actor, report = result.pop("actor"), result.pop("report")  # Tune would keep each trial's last for good.
+        if why := self.supervisor.reported(trial.trial_id, report):
+            actor.answer.remote(why)  # An actor takes one caller's calls in order, so this precedes its next step.
 
     def on_trial_error(self, trial: Any, **info: Any) -> None:
-        self.supervisor.lost(trial.trial_id, _error_of(trial))
+        self.supervisor.lost(trial.trial_id, partial(self._why_lost, trial))
+
+    def _why_lost(self, trial: Any) -> str:
+        return private.crash_traceback(self._log, trial.config["assignment"].name) or private.last_error(trial)
 
 
-def _error_of(trial: Any) -> BaseException | None:
-    """Tune gives its callbacks no exception. It has just pickled this one to its own scratch folder, on this node."""
-    if not trial.pickled_error_file:
-        return None
-    error = pickle.loads(Path(trial.pickled_error_file).read_bytes())
-    return error.cause if isinstance(error, RayTaskError) else error
+class _Stopper(_Hook, tune.Stopper):
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self.supervisor.must_end
 
 
-@contextmanager
-def _every_loss_as_an_actor_error() -> Iterator[None]:
-    """Tune ends the whole experiment on any other of Ray's errors, such as that for a process killed for its memory."""
-    usual = RayActorManager._actor_task_failed
+def run_trials(supervisor: Supervisor, *, allocation: Allocation, pending: int, evaluators: int, log: Path) -> None:
+    """Return when every trial has ended, or has saved after a stop. Tune asks for `pending` trials ahead."""
 
-    def task_failed(manager: Any, tracked_actor_task: Any, exception: Exception) -> None:
-        if not isinstance(exception, RayActorError | RayTaskError):
-            is_memory = isinstance(exception, OutOfMemoryError)
-            reason = "Ray ended it, as its node was running out of memory." if is_memory else str(exception)
-            exception = RayActorError(error_msg=reason)
-        usual(manager, tracked_actor_task, exception)
+    def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        trains = "assignment" not in config or config["assignment"].folder is not None
+        return tune.PlacementGroupFactory(allocation.bundles if trains else ONE_CORE, allocation.strategy)
 
-    RayActorManager._actor_task_failed = task_failed
-    try:
-        yield
-    finally:
-        RayActorManager._actor_task_failed = usual
-
-
-def run_trials(supervisor: Supervisor, pending: int, should_stop: Callable[[], bool]) -> None:
-    """Returns when every trial has ended, or has saved after `should_stop`. Tune asks for `pending` trials ahead."""
-    location, allocation = supervisor.run.location.absolute(), supervisor.allocation
-    stopper = _Stopper().steered_by(supervisor)
-    stopper.should_stop = should_stop
     with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as snapshots,  # Tune's own, which nothing reads back.
         environment({**_TUNE_ENVIRONMENT, "TUNE_MAX_PENDING_TRIALS_PG": str(pending)}),
-        _every_loss_as_an_actor_error(),
+        private.every_loss_as_an_actor_error(),
     ):
         tune.Tuner(
-            tune.with_resources(RunTrial, tune.PlacementGroupFactory(allocation.bundles, allocation.strategy)),
+            tune.with_resources(RunTrial, resources),
+            param_space={"evaluators": evaluators},
             tune_config=tune.TuneConfig(
-                search_alg=_Queue().steered_by(supervisor),
+                search_alg=_Search(supervisor),
                 num_samples=-1,
                 reuse_actors=True,
                 trial_name_creator=lambda trial: trial.config["assignment"].name,
-                trial_dirname_creator=lambda trial: trial.config["assignment"].folder,
+                trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
-                name=CHECKPOINTS_FOLDER,
-                storage_path=location.path,
-                storage_filesystem=None if location.is_local else location.filesystem,
-                stop=stopper,
-                callbacks=[_Events().steered_by(supervisor)],
+                storage_path=snapshots,
+                stop=_Stopper(supervisor),
+                callbacks=[_Events(supervisor, log)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
             ),

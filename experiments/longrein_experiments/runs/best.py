@@ -1,4 +1,4 @@
-"""A trial's best policy in each stage, and its scores, by the run's objective.
+"""Chooses a trial's best policy in each stage, and scores the trial, by the run's objective.
 
 Functions take the `stages` of the trial's newest checkpoint. best.safetensors belongs to the last of them.
 """
@@ -22,7 +22,10 @@ from longrein_training.checkpoint import Checkpoint
 def offer_checkpoints(
     run: Run, trial: Trial, checkpoints: Sequence[Checkpoint], results: Results | None = None
 ) -> None:
-    """Take the best of these checkpoints, newest first, if it is better. Without scores, the newest is the best."""
+    """Make the best of these checkpoints the trial's best policy, if it beats the present one.
+
+    They come newest first. Without scores, the newest is the best.
+    """
     if not checkpoints:
         return
     objective, best, stages = run.objective, run.best_policy(trial), stages_of(run, trial, checkpoints[0])
@@ -48,9 +51,9 @@ def offer_checkpoints(
 def offer_evaluated(
     run: Run, trial: Trial, stages: list[Stage], results: Results | None = None, newest: int | None = None
 ) -> bool:
-    """Take the best evaluated policy of a stage, and say whether there is one. `newest` is a result's step.
+    """Store a stage's best evaluated policy as its best, and tell whether it has one.
 
-    That is the last stage, or else the one of `newest`. Of equals it takes the latest, as for a success rate of 1.
+    The stage is the one that holds the step `newest`, or else the last. Of equal scores, the latest policy wins.
     """
     evaluations = run.evaluations(trial)
     if not run.objective.is_evaluated:
@@ -112,7 +115,10 @@ def best_score(run: Run, trial: Trial) -> float | None:
 
 
 def _ranked(run: Run, trial: Trial, results: Results, stages: list[Stage], number: int) -> list[tuple[int, float]]:
-    """List the steps and scores of a stage's evaluations, best first. Those on other terms than the rest come last."""
+    """List the steps and scores of a stage's evaluations, best first.
+
+    Those from before a change of `evaluate.env_kwargs`, or made after an edit to the task, rank below the others.
+    """
     objective, start = run.objective, stages[number - 1].start
     end = stages[number].start if number < len(stages) else float("inf")
     changes = changed_at(run.launches, trial, "evaluate.env_kwargs.")

@@ -1,4 +1,4 @@
-"""Finding the good checkpoints among a trial's attempts."""
+"""Finds the good checkpoints among a trial's attempts."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,11 +7,12 @@ from contextlib import suppress
 from longrein_base.storage import Location
 from longrein_training.checkpoint import Checkpoint, DamagedCheckpointError
 
+STOPPED_EARLY = "stopped_early"  # A key in the manifest of the checkpoint at which a sweep stopped a trial.
 OnDamage = Callable[[Location, str], None]  # Takes the folder and the reason.
 
 
 def checkpoint_folders(attempts: Sequence[Location]) -> Iterator[Location]:
-    """Newest first."""
+    """List the checkpoints' folders in these attempts, newest first."""
     for attempt in reversed(attempts):
         folders = [folder for folder in attempt.children() if re.fullmatch(r"checkpoint_\d+", folder.name)]
         yield from sorted(folders, key=lambda folder: -int(folder.name.removeprefix("checkpoint_")))
@@ -20,7 +21,7 @@ def checkpoint_folders(attempts: Sequence[Location]) -> Iterator[Location]:
 def good_checkpoints(
     attempts: Sequence[Location], *, quick: bool = True, on_damage: OnDamage = lambda *_: None
 ) -> Iterator[Checkpoint]:
-    """Newest first. Each is checked only when it is reached."""
+    """Yield the undamaged checkpoints, newest first. Each is checked only when it is reached."""
     return good_among(checkpoint_folders(attempts), quick=quick, on_damage=on_damage)
 
 

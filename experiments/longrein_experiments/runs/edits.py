@@ -1,4 +1,4 @@
-"""What a resume finds of changes to the task. It only informs and ranks: each trial starts its own stage."""
+"""Finds what has changed in the task at a resume, for messages and ranking. Each trial starts its own stage."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""A trial's folder of periodic evaluations. A policy there without a result is one that is still to be played."""
+"""A trial's folder of periodic evaluations. A policy there without a result has yet to be evaluated."""
 
 import re
 from contextlib import suppress
@@ -64,11 +64,11 @@ class Evaluations:
         return {*self._steps_of(".json"), *self._first_version()}
 
     def unevaluated(self, results: Results) -> list[int]:
-        """With those that failed, which each launch tries again."""
+        """List the steps of the policies that have no result, or a failed one, which each launch tries again."""
         return [steps for steps in self.policies() if steps not in results or results[steps].error]
 
     def rewind(self, steps: int) -> Results:
-        """Drop what lies beyond the checkpoint that training goes on from. Gives the results that stay."""
+        """Drop what lies beyond the checkpoint that training goes on from, and give the results that stay."""
         if max(self._first_version(), default=0) > steps:
             for at, result in self.results().items():
                 self.write(at, result)
@@ -89,7 +89,7 @@ class Evaluations:
 
 
 def with_results(rows: list[Row], results: Results) -> list[Row]:
-    """The trial ends a row at each step that is evaluated."""
+    """Add each evaluation's columns to the row of its step. A trial ends a row at each step that is evaluated."""
     return [row | results[steps].columns if (steps := int(row["steps"])) in results else row for row in rows]
 
 

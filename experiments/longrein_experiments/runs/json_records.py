@@ -1,4 +1,4 @@
-"""The JSON files of a run folder, each of which holds the version of its format."""
+"""Reads and writes the JSON files of a run folder, each of which holds the version of its format."""
 
 import json
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def write_record(file: Location, version: int, record: dict[str, Any]) -> None:
 
 @contextmanager
 def reading_record(file: Location, newest_version: int) -> Iterator[tuple[dict[str, Any], int]]:
-    """The record and its version. If the block finds a field missing or of the wrong type, it is damaged too."""
+    """Yield a record and its version. If the block meets a missing or mistyped field, the record counts as damaged."""
     data = file.read_bytes(limit=2**28)
     try:
         record = json.loads(data)

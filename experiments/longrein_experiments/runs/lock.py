@@ -1,4 +1,8 @@
-"""One driver for a run: by a kernel lock, which dies with its owner, or else by a lease, as in object storage."""
+"""Lets only one driver write a run. It takes a kernel lock, which dies with its owner, or else a lease.
+
+The `filelock` library does not serve here: `status` must test the lock of a folder that it may not write, and a file
+system without locks needs the same lease as object storage.
+"""
 
 import fcntl
 import json
@@ -26,22 +30,22 @@ _RENEWAL_SECONDS = 3.0
 _RELEASE_SECONDS = 3.0  # In an outage, a driver ends without giving its lease back.
 
 
-class Hold:
+class Lock:
     """A driver's right to write a run."""
 
     is_lost = False
 
     def confirm(self) -> bool:
-        """Before a write: whether the run is still this driver's."""
+        """Tell whether the run is still this driver's. Call this before each write."""
         return not self.is_lost
 
 
-class _KernelLock(Hold):
+class _KernelLock(Lock):
     def __init__(self, path: Path, descriptor: int) -> None:
         self._path, self._locked = path, os.fstat(descriptor)
 
     def confirm(self) -> bool:
-        """It is lost if the folder has been moved, since a write would then make a new one in its place."""
+        """Count the lock as lost if the folder has moved, since a write would then make a new one in its place."""
         try:
             self.is_lost |= not os.path.samestat(self._path.stat(), self._locked)
         except FileNotFoundError:
@@ -49,7 +53,7 @@ class _KernelLock(Hold):
         return super().confirm()
 
 
-class _Lease(Hold):
+class _Lease(Lock):
     def __init__(self, run: Location) -> None:
         self._run, self._renewed = run, 0.0
         self._record = {"owner": uuid.uuid4().hex, "host": _host(), "pid": os.getpid()}
@@ -69,7 +73,7 @@ class _Lease(Hold):
             self.is_lost = True
 
     def check(self) -> bool:
-        """A lease that is gone is lost too, as the driver that took it over may have finished."""
+        """Tell whether the stored lease is ours. If it is gone, another driver may have taken over and finished."""
         stored = _read_lease(self._run)
         if not stored or stored["owner"] != self._record["owner"]:
             self.is_lost = True
@@ -81,14 +85,14 @@ class _Lease(Hold):
 
 
 @contextmanager
-def holding(run: Location) -> Iterator[Hold]:
-    """Refuses a run that another driver holds."""
+def locked(run: Location) -> Iterator[Lock]:
+    """Lock a run, or refuse it if another driver holds it."""
     with ExitStack() as stack:
         lock = stack.enter_context(_kernel_lock(run)) if run.is_local else None
         yield lock or stack.enter_context(_lease(run))
 
 
-def is_held(run: Location) -> bool:
+def is_locked(run: Location) -> bool:
     if run.is_local:
         try:
             with Path(run.path, LOCK_FILE).open("rb") as file:
@@ -106,13 +110,13 @@ def _taken(run: Location) -> InputError:
 
 
 @contextmanager
-def _kernel_lock(run: Location) -> Iterator[Hold | None]:
-    """Gives None on a file system without locks, as Lustre and NFS can be mounted."""
+def _kernel_lock(run: Location) -> Iterator[Lock | None]:
+    """Take the kernel's lock, or yield None on a file system that has none, such as some mounts of Lustre and NFS."""
     with (run / LOCK_FILE).explained("write"):
         Path(run.path).mkdir(parents=True, exist_ok=True)
         file = Path(run.path, LOCK_FILE).open("ab")  # noqa: SIM115
     with file:
-        lock: Hold | None = _KernelLock(Path(run.path, LOCK_FILE).absolute(), file.fileno())
+        lock: Lock | None = _KernelLock(Path(run.path, LOCK_FILE).absolute(), file.fileno())
         for _ in range(20):  # `status` takes the lock for an instant.
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -128,7 +132,7 @@ def _kernel_lock(run: Location) -> Iterator[Hold | None]:
 
 
 @contextmanager
-def _lease(run: Location) -> Iterator[Hold]:
+def _lease(run: Location) -> Iterator[Lock]:
     earlier = _read_lease(run)
     if earlier and _is_fresh(earlier):
         say(f"{run} has a lease from {earlier['host']}. Waiting up to {LEASE_SECONDS:.0f} s to see if it is renewed.")
@@ -176,6 +180,6 @@ def _is_fresh(lease: dict[str, Any]) -> bool:
 
 
 def _host() -> str:
-    """Containers can share a host name without sharing process ids."""
+    """Name this host and its namespace of process ids, since containers can share a name without sharing those."""
     namespace = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()} {namespace.readlink() if namespace.exists() else ''}".strip()

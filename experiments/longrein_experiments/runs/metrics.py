@@ -1,4 +1,4 @@
-"""A trial's history as Parquet and as TensorBoard events."""
+"""Stores a trial's history as Parquet and as TensorBoard events, and reads it back."""
 
 import io
 import math
@@ -22,11 +22,11 @@ _WHOLE = ("steps", "episodes")
 
 
 class MetricFiles:
-    """The first write replaces what earlier launches left, which may hold steps that no checkpoint reached."""
+    """Writes a trial's rows. The first write replaces the earlier files, which may go beyond the last checkpoint."""
 
     def __init__(self, table: Location, results: Results | None = None) -> None:
         self.rows: list[Row] = []
-        self.results = results or {}  # Of evaluations. Replace it, as another thread may be reading.
+        self.results = results or {}  # Assign a new dict to change it, since another thread may be reading.
         self._table, self._boards = table, table.parent / "tensorboard"
         self._events = self._boards / f"events.out.tfevents.{time.time_ns()}.longrein"
         self._written = 0
@@ -55,7 +55,7 @@ class MetricFiles:
 
 
 def read_metrics(run: Run, trial: Trial) -> pa.Table | None:
-    """From the trial's newest checkpoint, with a warning, if its metrics file is torn or missing."""
+    """Read a trial's metrics. If their file is damaged or missing, warn and take them from the newest checkpoint."""
     if (table := _stored_table(run.metrics(trial))) is not None:
         return table
     rows = _checkpoint_rows(run, trial)
@@ -69,7 +69,7 @@ def read_rows(run: Run, trial: Trial) -> list[Row]:
 
 
 def reopen_metrics(run: Run, trial: Trial) -> MetricFiles:
-    """For a trial that has ended, whose evaluations have not."""
+    """Open the metrics of a trial that has ended, so that the results of evaluations can be added."""
     files = MetricFiles(run.metrics(trial), run.evaluations(trial).results())
     rows = read_rows(run, trial)
     files.rows = [{name: value for name, value in row.items() if not name.startswith(EVAL_PREFIX)} for row in rows]
@@ -125,7 +125,7 @@ def _event(row: Row, seconds_ago: float) -> Event:
 
 
 def _records(events: list[Event]) -> bytes:
-    """TensorBoard's own file writer cannot use pyarrow's file systems, and tensorboardX imports torch."""
+    """Encode events as a file. TensorBoard's writer cannot use pyarrow's storage, and tensorboardX imports torch."""
     buffer = io.BytesIO()
     for event in events:
         RecordWriter(buffer).write(event.SerializeToString())

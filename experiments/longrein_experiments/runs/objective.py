@@ -1,4 +1,4 @@
-"""The setting `objective`: the one definition of which policy, trial or configuration is the better."""
+"""Compares policies, trials and configurations by the setting `objective`."""
 
 import difflib
 import math
@@ -11,7 +11,7 @@ EVAL_PREFIX = "eval/"
 
 @dataclass(frozen=True)
 class Objective:
-    """A score is a value of its column. A merit has the sign that makes more better."""
+    """Names the column to optimise. A score is a value of it, and a merit is a score signed so that more is better."""
 
     text: str = DEFAULT  # A column, with a minus sign in front to minimise it.
 

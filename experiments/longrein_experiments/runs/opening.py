@@ -1,4 +1,4 @@
-"""The one way from what a user gives to checked settings, for `train`, `longrein.Trainer` and `longrein.Trainable`."""
+"""Turns what a user gives into checked settings, for `train`, `longrein.Trainer` and `longrein.Trainable`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

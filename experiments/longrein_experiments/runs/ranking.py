@@ -1,4 +1,4 @@
-"""Which configuration, and which trial, is the best."""
+"""Ranks a run's configurations and trials."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def scores_of(trials: Sequence[Trial], objective: Objective) -> list[float]:
 
 
 def ranked_configurations(trials: Sequence[Trial], objective: Objective) -> list[list[Trial]]:
-    """Rank those on today's task first, then those with the most finished seeds, by their interquartile mean."""
+    """Rank configurations: first by being on today's task, then by finished seeds, then by interquartile mean."""
 
     def merit(seeds: list[Trial]) -> tuple[bool, bool, int, float]:
         current = [trial for trial in seeds if not trial.is_outdated]
@@ -34,7 +34,7 @@ def ranked_configurations(trials: Sequence[Trial], objective: Objective) -> list
 
 
 def best_trial(trials: Sequence[Trial], objective: Objective) -> Trial | None:
-    """The best seed of the best configuration, among the trials that have saved something."""
+    """Find the best seed of the best configuration, among the trials that have saved something."""
 
     def merit(trial: Trial) -> tuple[bool, bool, float]:
         return not trial.is_outdated, trial.state == "done", objective.merit(trial.standing(objective))

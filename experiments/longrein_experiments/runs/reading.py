@@ -1,4 +1,4 @@
-"""Opening a run and reading its trials. A record that is damaged or missing is rebuilt."""
+"""Opens a run and reads its trials. A record that is damaged or missing is rebuilt."""
 
 import re
 from functools import partial

@@ -1,4 +1,4 @@
-"""A run's records from its checkpoints and settings.yaml, for when they are empty, torn or missing."""
+"""Rebuilds a run's records from its checkpoints and settings.yaml, if they are damaged or missing."""
 
 import re
 from contextlib import suppress
@@ -10,7 +10,7 @@ from longrein_base.errors import InputError
 from longrein_base.storage import Location
 from longrein_experiments.console import say
 from longrein_experiments.runs.best import rescore
-from longrein_experiments.runs.checkpoints import good_checkpoints
+from longrein_experiments.runs.checkpoints import STOPPED_EARLY, good_checkpoints
 from longrein_experiments.runs.records import (
     RUN_FILE,
     SETTINGS_FILE,
@@ -20,18 +20,18 @@ from longrein_experiments.runs.records import (
     Trial,
     read_trial_record,
 )
-from longrein_training.configure.keys import SOURCES, dotted, flat_settings, is_fixed, nested
+from longrein_training.configure.keys import SOURCES, dotted, flat_settings, is_fixed, is_placement, nested
 from longrein_training.configure.resolve import resolve, validate
 from longrein_training.configure.sweep import axes, configurations
 from longrein_training.configure.text import read_experiment
 from longrein_training.migrations import Flat
 
 # A checkpoint has these as one trial had them in one launch, not as the run asks for them.
-_NOT_FROM_CHECKPOINTS = (*SOURCES, "seeds", "steps", "resources.", "rllib.num_", "sweep.")
+_NOT_FROM_CHECKPOINTS = (*SOURCES, "seeds", "steps", "sweep.")
 
 
 def rebuild_run(location: Location) -> Run:
-    """The dates, changes and versions of earlier launches are lost."""
+    """Rebuild run.json from settings.yaml. The dates, changes and versions of earlier launches are lost."""
     attempts = Run(location, {}, {}).attempts()
     checkpoint = next(good_checkpoints([folder for folders in attempts.values() for folder in folders]), None)
     try:
@@ -53,7 +53,7 @@ def rebuild_run(location: Location) -> Run:
 
 
 def rebuild_trial(run: Run, name: str) -> Trial | None:
-    """None without a checkpoint: a resume then makes the trial anew. One that was stopped early goes on."""
+    """Rebuild a trial's record from its newest checkpoint. Without one, give None, and a resume makes it anew."""
     parts = re.fullmatch(TRIAL_NAME, name)
     checkpoint = next(good_checkpoints(run.attempts()[name]), None)
     if not (parts and checkpoint):
@@ -65,15 +65,20 @@ def rebuild_trial(run: Run, name: str) -> Trial | None:
         raise InputError(f"The record of the trial {name} is damaged, and its checkpoint is too old to hold settings.")
     else:
         params = configurations(run.settings)[configuration]
-    own = {key: value for key, value in stored.items() if not key.startswith(_NOT_FROM_CHECKPOINTS)}
+    own = {
+        key: value for key, value in stored.items() if not (key.startswith(_NOT_FROM_CHECKPOINTS) or is_placement(key))
+    }
     trial = Trial(name, configuration, int(parts[2]), params, flat_settings(run.swept_settings(params)) | own)
     _warn(run.folder(trial).absolute() / TRIAL_FILE, "the trial's newest checkpoint")
     run.rebuilt.add(name)
     if trial.objective != run.objective.text:
         rescore(run, trial)
+    if STOPPED_EARLY in checkpoint.manifest:
+        trial.state = "stopped"
+    else:
+        trial.state = "done" if checkpoint.steps >= run.settings_of(trial).steps else "interrupted"
     return replace(
         trial,
-        state="done" if checkpoint.steps >= run.settings_of(trial).steps else "interrupted",
         steps=checkpoint.steps,
         saved_steps=checkpoint.steps,
         return_mean=checkpoint.manifest["return_mean"],
@@ -81,7 +86,7 @@ def rebuild_trial(run: Run, name: str) -> Trial | None:
 
 
 def _changes(location: Location, flat: Flat) -> Flat:
-    """A trial's record keeps its first settings, so a resume has changed whatever differs from all of those."""
+    """Find what resumes have changed: whatever differs from the first settings, which each trial's record keeps."""
     first: list[Flat] = []
     for folder in (location / "trials").children():
         with suppress(InputError):

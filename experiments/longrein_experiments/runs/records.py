@@ -38,13 +38,13 @@ class Trial:
     steps: int = 0
     return_mean: float | None = None
     steps_per_second: float | None = None
-    saved_steps: int = 0  # Of the newest checkpoint that was made.
-    resumed_at: list[int] = field(default_factory=list)  # Steps.
+    saved_steps: int = 0  # The steps of the newest checkpoint that was made.
+    resumed_at: list[int] = field(default_factory=list)  # The steps at which it was resumed.
     rungs: dict[str, float] = field(default_factory=dict)  # Scores by steps, for early stopping.
     error: str | None = None
-    objective: str = DEFAULT  # That of `score` and `rungs`.
+    objective: str = DEFAULT  # The objective by which `score` and `rungs` were measured.
     score: float | None = None  # Read it with `last_score`.
-    best_score: float | None = None  # Of best.safetensors, if the objective is an evaluation.
+    best_score: float | None = None  # The score of best.safetensors, if the objective is an evaluation.
     stops_at: int | None = None  # The step at which it fell behind. It is `stopped` once that step has a checkpoint.
     is_outdated: bool = False  # Whether the task has changed since its scores.
 
@@ -54,7 +54,7 @@ class Trial:
         return self.score if self.objective == objective.text else None
 
     def standing(self, objective: Objective) -> float | None:
-        """Give the score that ranks the trial: that of the policy which it stands for."""
+        """Give the score that ranks the trial: that of the policy which it gives as a SOURCE."""
         last = self.last_score(objective)
         return self.best_score if objective.is_evaluated and None not in (last, self.best_score) else last
 
@@ -78,14 +78,14 @@ class Run:
         return Objective(self.flat_settings.get("objective", DEFAULT))
 
     def settings_of(self, trial: Trial, placed: Flat | None = None) -> "Settings":
-        """What the trial trains with. `placed` are settings that follow from the cluster, for one launch alone."""
+        """Give the settings that a trial trains with. `placed` are those that follow from this launch's cluster."""
         # A change is stored as a whole nested argument, of which the sweep may have chosen one entry.
         entries = {key: value for key, value in trial.params.items() if "env_kwargs." in key}
         flat = trial.settings | self.changes | entries | (placed or {}) | {"seeds": [trial.seed]}
         return _validate(_unswept(flat))
 
     def swept_settings(self, params: Flat) -> "Settings":
-        """Those of a new trial. The preset is looked up again only where the sweep changes which one applies."""
+        """Give a new trial's settings. The preset is looked up again only if the sweep changes which one applies."""
         from longrein_training.configure.resolve import resolve
 
         if params.keys() & PRESET_KEYS:
@@ -124,13 +124,13 @@ class Run:
 
     @property
     def source_copies(self) -> dict[str, Location]:
-        """Of the policies that settings name, by key, so that a resume needs only the folder."""
+        """Locate the run's copies of the policies that settings name, by key. A resume needs no other files."""
         from longrein_training.configure.keys import sources  # As in `_validate`.
 
         return {key: self.location / source_file(key) for key in sources(self.settings)}
 
     def attempts(self) -> defaultdict[str, list[Location]]:
-        """Tune's folders by trial name, oldest first. Each start of a trial has its own, so none is overwritten."""
+        """List each trial's folders of checkpoints, oldest first. Each start has its own, so none is overwritten."""
         found = defaultdict(list)
         named = [re.fullmatch(r"(.+)\.(\d+)\.(\d+)", folder.name) for folder in self.checkpoints_folder.children()]
         for match in sorted(filter(None, named), key=lambda match: (int(match[2]), int(match[3]))):
@@ -142,7 +142,7 @@ class Run:
         return self.location / CHECKPOINTS_FOLDER
 
     def checkpoints(self, trial: Trial) -> list[Checkpoint]:
-        """The trial's good checkpoints, newest first."""
+        """List the trial's good checkpoints, newest first."""
         return list(good_checkpoints(self.attempts()[trial.name]))
 
 

@@ -1,4 +1,4 @@
-"""A SOURCE is a run, a trial, a checkpoint, a policy file or another tool's checkpoint. Loads no Ray or JAX."""
+"""Loads a SOURCE, without Ray or JAX: a run, a trial, a checkpoint, a policy file or another tool's checkpoint."""
 
 import os
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ class Source:
 
 
 def load_source(source: Pathlike, env_kwargs: Mapping[str, Any] | None = None, /, **options: Any) -> Source:
-    """`options` are what another tool's file does not hold, such as `activation`.
+    """Load a source's policy. `options` are what another tool's file does not hold, such as `activation`.
 
     `env_kwargs` are for an environment that has to be made to learn its spaces.
     """
@@ -48,7 +48,7 @@ def load_source(source: Pathlike, env_kwargs: Mapping[str, Any] | None = None, /
 
 
 def source_stamp(source: Pathlike) -> str:
-    """Cheap text that changes when the source's policy may have."""
+    """Give a text that is cheap to get, and changes whenever the source's policy may have changed."""
     location, _ = _locate(Location.parse(source))
     if location.is_file():
         return f"{location} {location.stat()}"
@@ -108,7 +108,7 @@ def is_trial_folder(location: Location) -> bool:
 
 
 def owner_of(checkpoint: Checkpoint) -> tuple[Run, Trial] | None:
-    """The run and the trial that the checkpoint lies in, if any."""
+    """Find the run and the trial that the checkpoint lies in, if any."""
     attempt = checkpoint.location.absolute().parent
     if not _is_part_of_run(attempt.parent, CHECKPOINTS_FOLDER):
         return None
@@ -118,7 +118,7 @@ def owner_of(checkpoint: Checkpoint) -> tuple[Run, Trial] | None:
 
 
 def _locate(location: Location) -> tuple[Location, list[str]]:
-    """The file or foreign folder that holds the policy, and what was chosen on the way to it."""
+    """Find the file or foreign folder that holds the policy, and what was chosen on the way to it."""
     if not location.is_dir():
         return location, []
     if Checkpoint.is_at(location) and (location / POLICY).is_file():
@@ -133,7 +133,7 @@ def _locate(location: Location) -> tuple[Location, list[str]]:
 
 
 def _is_in_run(location: Location) -> bool:
-    """Only where a run keeps its own policies: in a trial's folder, its evaluations or a checkpoint."""
+    """Tell whether a file lies where a run keeps its policies: in a trial's folder, its evaluations or a checkpoint."""
     grandparent = location.absolute().parent.parent
     return any(_is_part_of_run(folder, "trials", CHECKPOINTS_FOLDER) for folder in (grandparent, grandparent.parent))
 
@@ -146,7 +146,7 @@ def _is_part_of_run(folder: Location, *names: str) -> bool:
 def _describe_env(
     env_kwargs: Mapping[str, Any], robots: dict[str | None, Robot | None], name: str
 ) -> tuple[tuple[Input, ...], Head, float | None]:
-    """While the environment is at hand, its robot goes into `robots`."""
+    """Make an environment and give its inputs, head and control period. Its robot is added to `robots`."""
     from longrein_training.envs.control_period import control_period
     from longrein_training.envs.kinds import make_env
     from longrein_training.envs.robot import robot_of

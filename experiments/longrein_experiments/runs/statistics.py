@@ -11,13 +11,13 @@ _POINTS = 200
 
 
 def interquartile_mean(values: Array) -> Array:
-    """The mean of the middle half along the last axis. Whole values are dropped, so under four it is the mean."""
+    """Average the middle half along the last axis. Only whole values are dropped, so fewer than four all count."""
     drop = values.shape[-1] // 4
     return np.sort(values)[..., drop : values.shape[-1] - drop].mean(axis=-1)
 
 
 def bootstrap_interval(values: Array) -> tuple[float, float] | None:
-    """The 95% percentile interval of the interquartile mean, the same on every call. One value has none."""
+    """Estimate the 95% interval of the interquartile mean, with a fixed seed. A single value has none."""
     if len(values) < 2:
         return None
     resamples = np.random.default_rng(0).choice(np.sort(values), (_RESAMPLES, len(values)))
@@ -26,9 +26,9 @@ def bootstrap_interval(values: Array) -> tuple[float, float] | None:
 
 
 def band(curves: Sequence[tuple[Array, Array]]) -> tuple[Array, Array, Array, Array]:
-    """Steps, and the lowest value, interquartile mean and highest value there of the curves (steps, values).
+    """Give a grid of steps, and the curves' lowest value, interquartile mean and highest value at each.
 
-    A curve counts only between its own first and last step.
+    A curve is a pair of steps and values. It counts only between its own first and last step.
     """
     ends = [steps[end] for steps, _ in curves for end in (0, -1)]
     grid = np.union1d(np.linspace(min(ends), max(ends), _POINTS), ends)

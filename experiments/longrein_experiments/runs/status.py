@@ -1,4 +1,4 @@
-"""Where a run stands, from its folder alone."""
+"""Reads where a run stands from its folder alone."""
 
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -7,7 +7,7 @@ from longrein_base.redaction import redacted
 from longrein_base.storage import Location, concurrently
 from longrein_experiments.runs.best import best_of_stage
 from longrein_experiments.runs.checkpoints import checkpoint_folders, good_among, good_checkpoints, manifests_among
-from longrein_experiments.runs.lock import is_held
+from longrein_experiments.runs.lock import is_locked
 from longrein_experiments.runs.objective import DEFAULT
 from longrein_experiments.runs.ranking import best_trial
 from longrein_experiments.runs.reading import open_run, read_trials
@@ -24,7 +24,7 @@ class StageStatus:
     start: int
     steps: int  # At its end.
     ended_by: list[str]  # What was changed.
-    checkpoint: str | None  # Its last.
+    checkpoint: str | None  # The stage's last.
     best_policy: str | None
 
 
@@ -48,7 +48,7 @@ class TrialStatus:
 
 @dataclass(frozen=True)
 class RunStatus:
-    """It can be given wherever a run's path can."""
+    """The state of a run and its trials. It can be given wherever a run's path can."""
 
     path: str
     trials: list[TrialStatus]
@@ -60,10 +60,10 @@ class RunStatus:
 
 
 def status(run: Pathlike) -> RunStatus:
-    """Works during a run, and starts no Ray."""
+    """Read the state of a run and its trials. This works during training, and starts no Ray."""
     folder = open_run(Location.parse(run).absolute())
     # The lock goes first: a driver that ends in between has written its last states by then.
-    is_live, trials, attempts = is_held(folder.location), read_trials(folder), folder.attempts()
+    is_live, trials, attempts = is_locked(folder.location), read_trials(folder), folder.attempts()
 
     def status_of(trial: Trial) -> TrialStatus:
         checkpoint = next(good_checkpoints(attempts[trial.name]), None)

@@ -1,4 +1,4 @@
-"""One trial's checkpoints across launches: which to go on from, and which to keep."""
+"""Decides which of a trial's checkpoints to go on from, and which to keep."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -22,7 +22,7 @@ class CheckpointStore:
 
     @cached_property
     def stages(self) -> list[Stage]:
-        """The stages up to the checkpoint that was last taken in or gone on from."""
+        """List the stages up to the checkpoint that was last taken in or gone on from."""
         return stages_of(self._run, self._trial, next(good_checkpoints(self._attempts), None))
 
     def new_attempt(self) -> Location:
@@ -33,7 +33,7 @@ class CheckpointStore:
         return self._attempts[-1]
 
     def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
-        """The newest checkpoint that passes every checksum."""
+        """Find the newest checkpoint that passes every checksum, and warn of any newer one that does not."""
         problems = []
 
         def note(folder: Location, why: str) -> None:
@@ -57,7 +57,7 @@ class CheckpointStore:
         return checkpoint
 
     def add(self, name: str, keep: int, results: Results | None = None) -> Checkpoint:
-        """Take in a checkpoint that has just been stored. Older ones go only for others whose every byte is checked."""
+        """Check a checkpoint that has just been stored, and prune to the newest `keep` that pass every checksum."""
         checkpoint = Checkpoint.open(self._attempts[-1] / name)
         checkpoint.check()
         checkpoint.location.sync()

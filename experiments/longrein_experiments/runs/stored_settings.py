@@ -1,4 +1,4 @@
-"""What a checkpoint needs in order to go on outside a launch: its settings, their policies and its environment."""
+"""Finds what a checkpoint needs to go on outside a launch: its settings, their policies and its environment."""
 
 from collections.abc import Mapping
 

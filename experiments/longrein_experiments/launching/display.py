@@ -1,4 +1,4 @@
-"""Progress: bars on a terminal, and plain lines anywhere else."""
+"""Shows the trials' progress, as bars on a terminal and as plain lines anywhere else."""
 
 import time
 from collections.abc import Iterator
@@ -20,12 +20,18 @@ class Display:
         self._progress = progress
         self._bars: dict[str, TaskID] = {}
         self._last_line: dict[str, float] = {}
+        self._said: set[str] = set()
 
     def note(self, text: str) -> None:
         if self._progress:
             self._progress.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
         else:
             say(text)
+
+    def note_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.note(text)
 
     def update(self, trial: Trial, budget: int) -> None:
         details = f"{trial.steps:,}/{budget:,}  {summary(trial)}"

@@ -1,4 +1,4 @@
-"""A driver's work on the storage, off its main thread, so that a slow store holds up no trial."""
+"""Does a driver's work on the storage off its main thread, so that a slow store holds up no trial."""
 
 import threading
 import zlib
@@ -11,12 +11,13 @@ Result = TypeVar("Result")
 
 
 class Background:
-    """Jobs with the same name run one after the other, in order. Only one thread may call these methods."""
+    """Runs jobs with the same name one after the other, in order. Only one thread may call these methods."""
 
     def __init__(self) -> None:
+        # One executor with many threads would not keep that order.
         self._threads = [ThreadPoolExecutor(1) for _ in range(_THREADS)]
         self._jobs: list[Future[Any]] = []
-        self.abandoned = threading.Event()  # For a job that would wait.
+        self.abandoned = threading.Event()  # It tells a job that is waiting out an outage to give up.
 
     def submit(self, name: str, job: Callable[[], Result]) -> Future[Result]:
         self._raise_errors()

@@ -1,4 +1,4 @@
-"""Everything about a run that can be checked before Ray starts."""
+"""Checks everything about a run that can be checked before a launch."""
 
 import json
 import shlex
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from longrein_base.errors import InputError
 from longrein_base.redaction import redacted
-from longrein_cluster.tuning.objective_check import check_objective
+from longrein_experiments.launching.objective_check import check_objective
 from longrein_experiments.runs.records import PRESET_KEYS, Run, Trial
 from longrein_experiments.tracking.processes import check_installed
 from longrein_policy.heads import BoxHead
@@ -92,7 +92,7 @@ def check_same_request(run: Run, given: Flat) -> None:
 
 
 def checked_changes(run: Run, given: Flat, trials: list[Trial]) -> Flat:
-    """The settings that a resume changes. Each is applied, or refused here with both values."""
+    """Give the settings that a resume changes. Refuse one that cannot be applied, and show both its values."""
     before, after = run.settings, validate(run.flat_settings | given)
     check_changeable(before, after)
     lines, flat = differences(before, after), flat_settings(after)

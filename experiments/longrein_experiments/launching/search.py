@@ -1,25 +1,23 @@
-"""Which trials a run has, and which stop early. Both follow from the run's records alone, so a resume goes on."""
+"""Decides which trials a run has. That follows from its records alone, so a resume goes on with the search."""
 
 import re
 from collections.abc import Iterator, Sequence
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 from longrein_base.redaction import redacted
-from longrein_experiments.runs.objective import Objective
 from longrein_experiments.runs.ranking import by_configuration, scores_of
 from longrein_experiments.runs.records import Run, Trial
 from longrein_training.configure.keys import flat_settings
 from longrein_training.configure.sweep import Axis, axes, configurations
 from longrein_training.migrations import Flat
 
-_RUNG_FRACTIONS = (1 / 8, 1 / 4, 1 / 2)
 _MOST_ATTEMPTS = 1000
 _RANDOM_SUGGESTIONS = 8  # Before Optuna's model takes over.
 
 
 def missing_trials(run: Run, trials: Sequence[Trial]) -> Iterator[Trial]:
-    """The trials that are known now but have no record. Optuna's configurations are known once it suggests them."""
+    """Make the trials that are known but have no record. Optuna's configurations are known once it suggests them."""
     groups = by_configuration(trials)
     known = {} if run.settings.sweep.search == "optuna" else dict(enumerate(configurations(run.settings)))
     known |= {index: seeds[0].params for index, seeds in groups.items()}
@@ -32,13 +30,13 @@ def missing_trials(run: Run, trials: Sequence[Trial]) -> Iterator[Trial]:
 
 
 def left_to_suggest(run: Run, trials: Sequence[Trial]) -> int:
-    """How many more trials Optuna will add."""
+    """Count the trials that Optuna has yet to add."""
     sweep = run.settings.sweep
     return max(0, sweep.samples * len(run.settings.seeds) - len(trials)) if sweep.search == "optuna" else 0
 
 
 def suggested_trials(run: Run, trials: Sequence[Trial]) -> list[Trial]:
-    """Optuna's next configuration, from the mean scores of those whose seeds have all ended."""
+    """Ask Optuna for a configuration, given the mean scores of those whose seeds have ended, and make its trials."""
     settings, groups = run.settings, by_configuration(trials)
     if settings.sweep.search != "optuna" or len(groups) >= settings.sweep.samples:
         return []
@@ -64,19 +62,6 @@ def suggested_trials(run: Run, trials: Sequence[Trial]) -> list[Trial]:
     return _seeds(run, max(groups, default=-1) + 1, params, flat_settings(run.swept_settings(params)))
 
 
-def rungs(steps: int) -> list[int]:
-    return [round(steps * fraction) for fraction in _RUNG_FRACTIONS]
-
-
-def falls_behind(trial: Trial, rung: int, trials: Sequence[Trial], objective: Objective) -> bool:
-    """Asynchronous successive halving, over configurations: is this one's mean worse than their median so far?"""
-    means = {}
-    for index, seeds in by_configuration(trials).items():
-        if scores := [seed.rungs[str(rung)] for seed in seeds if str(rung) in seed.rungs]:
-            means[index] = objective.merit(fmean(scores))
-    return means[trial.configuration] < median(means.values())
-
-
 def _distribution(kinds: Any, axis: Axis) -> Any:
     if axis.kind in ("grid", "choice"):  # By position, since Optuna takes no lists as choices.
         return kinds.CategoricalDistribution(range(len(axis.values)))
@@ -86,6 +71,8 @@ def _distribution(kinds: Any, axis: Axis) -> Any:
 
 
 def _seeds(run: Run, index: int, params: Flat, settings: Flat) -> list[Trial]:
+    """Make a configuration's trial for each seed, named after its first three parameters."""
+
     def short(value: Any) -> str:
         if isinstance(value, list):
             value = "x".join(map(short, value))

@@ -1,10 +1,11 @@
-"""Refusing an objective that names no column: before Ray starts where that can be known, and else soon after."""
+"""Refuses an objective that names no column: before Ray starts where that can be known, and else soon after."""
 
 import difflib
 from collections.abc import Sequence
 
 from longrein_base.errors import InputError
 from longrein_experiments.runs.objective import EVAL_PREFIX, Objective
+from longrein_training.engines import ENGINES
 from longrein_training.history import Row
 from longrein_training.metrics import ENV_PREFIX
 from longrein_training.rollout.episodes import RECENT_EPISODES
@@ -22,6 +23,7 @@ _ENDLESS = 10_000  # Steps of each environment.
 
 
 def check_objective(settings: Settings) -> None:
+    """Refuse a misspelt built-in column, and an `eval/` column in a run without evaluations."""
     objective = Objective(settings.objective)
     column = objective.column
     if column not in _USUAL and not column.startswith(_FROM_ENVIRONMENT):
@@ -39,7 +41,7 @@ def check_objective(settings: Settings) -> None:
 
 
 def why_missing(settings: Settings, rows: Sequence[Row]) -> str | None:
-    """For a trial that has no score. None if its column has appeared, or may yet."""
+    """Explain why a trial has no score. Gives None if the objective's column has appeared, or may yet."""
     objective = Objective(settings.objective)
     columns = {name for row in rows for name in row}
     if not rows or objective.column in columns:
@@ -49,6 +51,6 @@ def why_missing(settings: Settings, rows: Sequence[Row]) -> str | None:
     elif objective.column.startswith(_FROM_ENVIRONMENT):  # It may be reported only as an episode ends.
         has_episodes = rows[-1].get("episodes", 0) >= max(RECENT_EPISODES, settings.num_envs)
         is_due = has_episodes or rows[-1]["steps"] >= min(settings.steps, _ENDLESS * settings.num_envs)
-    else:  # RLlib's SAC names its metrics only after the warm-up.
-        is_due = "actor_loss" in columns or settings.engine == "jax"
+    else:  # An engine may name its metrics only after a warm-up.
+        is_due = "actor_loss" in columns or ENGINES[settings.engine].names_metrics_at_once
     return objective.describe_missing(columns) if is_due else None

@@ -1,4 +1,4 @@
-"""A stop on a signal that first lets the trials save, within a deadline."""
+"""Turns a signal into a stop that first lets the trials save, within a deadline."""
 
 import os
 import signal
@@ -17,19 +17,20 @@ _ECHO_SECONDS = 1  # A wrapper such as make or uv passes on a signal that we als
 
 
 @dataclass
-class Stop:
+class Request:
     signal: int = 0
     since: float = 0
 
 
 @contextmanager
-def graceful_stop(note: Callable[[str], None]) -> Iterator[Stop]:
-    """The first signal is only recorded. A second one, or the deadline, raises Interrupted."""
-    stop, asked, over = Stop(), threading.Event(), threading.Event()
+def graceful_stop(ask_to_stop: Callable[[], None], note: Callable[[str], None]) -> Iterator[Request]:
+    """Call `ask_to_stop` at the first signal. A second one, or the deadline, raises Interrupted."""
+    stop, asked, over = Request(), threading.Event(), threading.Event()
 
     def handle(number: int) -> None:
         if not stop.signal:
             stop.signal, stop.since = number, time.monotonic()
+            ask_to_stop()
             asked.set()
         elif time.monotonic() - stop.since > _ECHO_SECONDS:
             raise Interrupted(stop.signal)
