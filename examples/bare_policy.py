@@ -29,7 +29,7 @@ def load(path):
     is_continuous = (
         head["kind"] == "box" and "float" in head["dtype"] and not any(i["categories"] for i in about["inputs"])
     )
-    if about["format_version"] > 2 or about.get("history", 1) > 1 or not is_plain or not is_continuous:
+    if about["format_version"] > 3 or about.get("history", 1) > 1 or not is_plain or not is_continuous:
         raise ValueError(f"{path} needs longrein.load_policy.")
     low, high = arrays["head.low"], arrays["head.high"]
     is_scaled = np.isfinite(high - low) & (head["squash"] != "clip")

@@ -68,7 +68,7 @@ static void drive_motors(mjData *data, const float *action) {
         const policy_actuator *actuator = &policy_actuators[i];
         const float error = policy_target(actuator, action[i]) - (float)data->qpos[angle_at[i]];
         const float torque = actuator->stiffness * error - actuator->damping * (float)data->qvel[speed_at[i]];
-        data->qfrc_applied[speed_at[i]] = (mjtNum)fminf(fmaxf(torque, -actuator->force_limit), actuator->force_limit);
+        data->qfrc_applied[speed_at[i]] = (mjtNum)fminf(fmaxf(torque, actuator->force_min), actuator->force_limit);
     }
 }
 

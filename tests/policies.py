@@ -7,7 +7,21 @@ import numpy as np
 
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import ACTIVATIONS, GRU, LSTM, Activation, Dense, LayerNorm
+from longrein_policy.layers import (
+    ACTIVATIONS,
+    GRU,
+    LSTM,
+    OPERATIONS,
+    Activation,
+    Affine,
+    Branch,
+    Clip,
+    Dense,
+    LayerNorm,
+    Loop,
+    Operation,
+    Select,
+)
 from longrein_policy.policy import Policy
 from longrein_policy.probes import with_own_probes
 from longrein_policy.robot import Actuator, Part, Robot
@@ -55,8 +69,26 @@ def every_layer():
     return with_own_probes(replace(base, layers=(*layers, base.layers[-1])))
 
 
+def branched_layers(width):
+    """Layers that keep the width: every operation in a branch, a branch with a memory, and a loop."""
+    rng, ones = np.random.default_rng(0), np.ones(4)
+
+    def dense(takes, gives):
+        return Dense(rng.normal(size=(takes, gives)) / np.sqrt(takes), rng.normal(size=gives) / 3)
+
+    positive = Affine(ones / 2, ones), Clip(ones / 4, 2 * ones)
+    branches = [Branch((Select([3, 0, 0, 2]), *positive, Operation(name))) for name in OPERATIONS]
+    wider = width + sum(4 // operands for operands in OPERATIONS.values())
+    memory = Branch((dense(wider, 3), random_policy(hidden=(3,), memory="gru").layers[2]))
+    last = dense(wider + 9, width + 2)
+    last = Dense(last.weight + 2 * np.eye(*last.weight.shape), last.bias)  # So that the input still shows at the end.
+    loop = Loop((Branch((dense(wider + 5, 4), Activation("tanh"))), last), 2)
+    return (*branches, memory, loop)
+
+
 def every_part():
     """Every layer, behind a discrete input, a history and both kinds of memory, with a robot."""
     gru, lstm = (random_policy(NESTED, (17,), memory=kind, history=3) for kind in ("gru", "lstm"))
-    layers = (*gru.layers[:-1], lstm.layers[-2], *every_layer().layers)
+    *plain, last = every_layer().layers
+    layers = (*gru.layers[:-1], lstm.layers[-2], *plain, *branched_layers(8), last)
     return with_own_probes(replace(gru, layers=layers, robot=Robot(six_joints().actuators)))

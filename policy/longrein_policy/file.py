@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,16 @@ from longrein_base.redaction import redacted
 from longrein_base.storage import Location
 from longrein_policy.heads import HEAD_KINDS
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import LAYER_KINDS, Conv
+from longrein_policy.layers import LAYER_KINDS, Conv, Fixed, Layer, Nested
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import verify
 from longrein_policy.robot import Robot
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_BYTES = 2**30
 _MAX_HEADER_BYTES = 2**22
 _KEY = "longrein_policy"
+_DAMAGED = (SafetensorError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 def version_of(policy: Policy) -> str:
@@ -78,7 +79,7 @@ def from_bytes(data: bytes, name: str) -> Policy:
             raise ValueError("its content does not match its checksum")
         policy = _put_together(json.loads(description), arrays)
         verify(policy)
-    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+    except _DAMAGED as error:
         raise InputError(f"{name} is damaged: {str(error).rstrip('.')}. Copy or export it again.") from None
     return policy
 
@@ -91,6 +92,15 @@ def _checksum(description: str, arrays: Mapping[str, Array]) -> str:
     return digest.hexdigest()
 
 
+def _oldest_format(policy: Policy) -> int:
+    """Find the oldest format whose readers give the policy's actions. They may ignore a robot, which changes none."""
+    has_new_layers = any(isinstance(layer, (*Nested, *Fixed)) for layer in policy.layers)
+    if has_new_layers or (policy.robot and policy.robot.needs_format_3):
+        return 3
+    has_images = any(spec.image for spec in policy.inputs) or any(isinstance(layer, Conv) for layer in policy.layers)
+    return 2 if policy.history > 1 or has_images else 1
+
+
 def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
     """Split a policy into its JSON description and its named arrays."""
     arrays: dict[str, Array] = {}
@@ -101,12 +111,14 @@ def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
             value = getattr(part, field.name)
             if isinstance(value, np.ndarray):
                 arrays[f"{prefix}.{field.name}"] = value
+            elif field.name == "layers":
+                entry["layers"] = [split(layer, f"{prefix}.layers.{index}") for index, layer in enumerate(value)]
             else:
                 entry[field.name] = value
         return entry
 
     description = {
-        "format_version": 1,
+        "format_version": _oldest_format(policy),
         "inputs": [spec.as_json() for spec in policy.inputs],
         "normalizer": policy.normalizer and split(policy.normalizer, "normalizer"),
         "layers": [split(layer, f"layers.{index}") for index, layer in enumerate(policy.layers)],
@@ -116,12 +128,10 @@ def _take_apart(policy: Policy) -> tuple[str, dict[str, Array]]:
         "control_period": policy.control_period,
         "origin": dict(policy.origin),
     }
-    # A file gets the oldest format whose readers give the right actions. They may ignore a robot, which changes none.
-    has_images = any(spec.image for spec in policy.inputs) or any(isinstance(layer, Conv) for layer in policy.layers)
-    if policy.history > 1 or has_images:
-        description |= {"format_version": FORMAT_VERSION, "history": policy.history, "robot": None}
+    if description["format_version"] != 1:
+        description |= {"history": policy.history, "robot": None}
     if policy.robot:
-        description["robot"] = asdict(policy.robot)
+        description["robot"] = policy.robot.as_json()
     if policy.probes:
         for index, spec in enumerate(policy.inputs):
             arrays[f"probes.inputs.{index}"] = np.ascontiguousarray(policy.probes.observations[spec.name])
@@ -134,15 +144,20 @@ def _put_together(description: dict[str, Any], arrays: Mapping[str, Array]) -> P
 
     def join(cls: Any, entry: dict[str, Any], prefix: str) -> Any:
         stored = {field.name: arrays[key] for field in fields(cls) if (key := f"{prefix}.{field.name}") in arrays}
-        return cls(**{name: value for name, value in entry.items() if name != "kind"}, **stored)
+        given = {name: value for name, value in entry.items() if name != "kind"}
+        if cls in Nested:
+            given["layers"] = layers(entry["layers"], f"{prefix}.layers")
+        return cls(**given, **stored)
+
+    def layers(entries: list[dict[str, Any]], prefix: str) -> tuple[Layer, ...]:
+        return tuple(join(LAYER_KINDS[entry["kind"]], entry, f"{prefix}.{n}") for n, entry in enumerate(entries))
 
     inputs = tuple(Input(**entry) for entry in description["inputs"])
     head, normalizer, period = description["head"], description["normalizer"], description["control_period"]
-    layers = enumerate(description["layers"])
     return Policy(
         inputs=inputs,
         normalizer=None if normalizer is None else join(Normalizer, normalizer, "normalizer"),
-        layers=tuple(join(LAYER_KINDS[entry["kind"]], entry, f"layers.{index}") for index, entry in layers),
+        layers=layers(description["layers"], "layers"),
         head=join(HEAD_KINDS[head["kind"]], head, "head"),
         env=description["env"] and str(description["env"]),
         env_kwargs=dict(description["env_kwargs"]),

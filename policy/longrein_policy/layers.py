@@ -1,8 +1,9 @@
 """Define every layer that a policy can have, with its arithmetic in NumPy."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, assert_never, get_args
 
 import numpy as np
@@ -13,7 +14,7 @@ from longrein_base.errors import InputError, did_you_mean
 
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
-_MAX_CONV_VALUES = 2**26  # The limit for one observation's patches, and for its feature map.
+_MAX_VALUES = 2**26  # The limit for one observation's features, and for a convolution's patches.
 
 
 def _sigmoid(x: Array) -> Array:
@@ -45,6 +46,8 @@ ACTIVATIONS: dict[str, Callable[[Array, float], Array]] = {
     "clip": lambda x, limit: np.clip(x, -limit, limit),
 }
 _DEFAULT_PARAMETERS = {"elu": 1.0, "leaky_relu": 0.01, "clip": 1.0}
+# The number of operands of each. All but the last have these names in NumPy, JAX and torch.
+OPERATIONS = {"add": 2, "multiply": 2, "divide": 2, "maximum": 2, "sqrt": 1, "exp": 1, "sin": 1, "log_softmax": 1}
 
 
 def freeze_arrays(owner: object, **shapes: tuple[int, ...]) -> None:
@@ -141,8 +144,8 @@ class Conv:
         height, width, _ = self.output_shape
         if min(height, width) < 1:
             raise InputError(f"A kernel of {self.weight.shape[:2]} does not fit an image of {self.shape[:2]}.")
-        if height * width * max(self.weight.size // outputs, outputs) > _MAX_CONV_VALUES:
-            raise InputError(f"A convolution of {self.shape} would pass the limit of {_MAX_CONV_VALUES:,} values.")
+        if height * width * max(self.weight.size // outputs, outputs) > _MAX_VALUES:
+            raise InputError(f"A convolution of {self.shape} would pass the limit of {_MAX_VALUES:,} values.")
         Activation(self.function)  # This refuses an unknown function.
 
     @property
@@ -279,37 +282,183 @@ class LSTM:
         return hidden, np.concatenate([hidden, cell], -1)
 
 
-Layer = Dense | Activation | Conv | LayerNorm | GRU | LSTM
+@dataclass(frozen=True, eq=False)
+class Select:
+    """Gives the features at `columns`, in that order. A feature may be left out or repeated."""
+
+    kind: ClassVar[str] = "select"
+    columns: Array
+
+    def __post_init__(self) -> None:
+        columns = np.asarray(self.columns)
+        is_list = columns.dtype.kind in "iu" and columns.ndim == 1 and columns.size
+        if not (is_list and columns.min() >= 0 and columns.max() < _MAX_VALUES):
+            raise InputError("Select.columns must be a list of positions.")
+        object.__setattr__(self, "columns", columns.astype(np.int32))
+
+    def __call__(self, x: Any) -> Any:
+        return x.take(self.columns, axis=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """Computes x * scale + offset. Training leaves both as they are."""
+
+    kind: ClassVar[str] = "affine"
+    scale: Array  # [width]
+    offset: Array  # [width]
+
+    def __post_init__(self) -> None:
+        freeze_arrays(self, scale=(np.size(self.scale),), offset=(np.size(self.scale),))
+
+    def __call__(self, x: Any) -> Any:
+        return x * self.scale + self.offset
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """Clips each feature to its own bounds. The largest float32 stands for no bound."""
+
+    kind: ClassVar[str] = "clip"
+    low: Array  # [width]
+    high: Array  # [width]
+
+    def __post_init__(self) -> None:
+        freeze_arrays(self, low=(np.size(self.low),), high=(np.size(self.low),))
+        if (self.low > self.high).any():
+            raise InputError("A clip needs bounds with low <= high.")
+
+    def __call__(self, x: Any) -> Any:
+        return x.clip(self.low, self.high)
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """Applies one of OPERATIONS. Where it has two operands, they are the features' first and second half."""
+
+    kind: ClassVar[str] = "operation"
+    function: str
+
+    def __post_init__(self) -> None:
+        if self.function not in OPERATIONS:
+            raise InputError(f"Unknown operation {self.function!r}.")
+
+    @property
+    def operands(self) -> int:
+        return OPERATIONS[self.function]
+
+    def __call__(self, x: Any) -> Any:
+        library, half = x.__array_namespace__(), x.shape[-1] // 2
+        if self.function == "log_softmax":
+            x = x - x.max(-1, keepdims=True)
+            return x - library.log(library.exp(x).sum(-1, keepdims=True))
+        with np.errstate(all="ignore"):  # The policy refuses a result that is not finite.
+            return getattr(library, self.function)(*([x] if self.operands == 1 else [x[..., :half], x[..., half:]]))
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """Gives the features, and after them what its own layers make of them.
+
+    With `Select` to pick from the result, this makes a list of layers express any network without a cycle.
+    """
+
+    kind: ClassVar[str] = "branch"
+    layers: tuple["Layer", ...]
+
+    @cached_property
+    def state_size(self) -> int:
+        return state_size(self.layers)
+
+    def __call__(self, x: Array, state: Array) -> tuple[Array, Array]:
+        y, state = run_layers(self.layers, x, state)
+        return np.concatenate([x, y], -1), state
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Applies its own layers to the features followed by its state. Their last outputs are the next state.
+
+    It gives their other outputs. This expresses any memory that is no plain GRU or LSTM.
+    """
+
+    kind: ClassVar[str] = "loop"
+    layers: tuple["Layer", ...]
+    state_size: int
+
+    def __post_init__(self) -> None:
+        if whole_numbers([self.state_size], 1)[0] > _MAX_VALUES or state_size(self.layers):
+            raise InputError(f"A loop holds at most {_MAX_VALUES:,} values, and no layer with a state of its own.")
+
+    def __call__(self, x: Array, state: Array) -> tuple[Array, Array]:
+        y, _ = run_layers(self.layers, np.concatenate([x, state], -1), state[..., :0])
+        return y[..., : -self.state_size], y[..., -self.state_size :]
+
+
+Layer = Dense | Activation | Conv | LayerNorm | GRU | LSTM | Select | Affine | Clip | Operation | Branch | Loop
 Recurrent = (GRU, LSTM)
+Nested = (Branch, Loop)
+Fixed = (Select, Affine, Clip, Operation)  # These have nothing to train, and take JAX's arrays too.
 LAYER_KINDS: dict[str, type[Layer]] = {layer.kind: layer for layer in get_args(Layer)}
+_TAKES_STATE = (GRU, LSTM, Branch, Loop)
 
 
-def output_width(layers: tuple[Layer, ...], width: int) -> int:
+def all_layers(layers: Sequence[Layer]) -> Iterator[Layer]:
+    """Yield each layer, and after a branch or a loop the layers inside it."""
+    for layer in layers:
+        yield layer
+        if isinstance(layer, Nested):
+            yield from all_layers(layer.layers)
+
+
+def state_size(layers: Sequence[Layer]) -> int:
+    """Count the values of the layers' hidden states."""
+    return sum(layer.state_size for layer in layers if isinstance(layer, _TAKES_STATE))
+
+
+def output_width(layers: Sequence[Layer], width: int) -> int:
     """Compute how many values the layers give for `width` features. Refuse layers that do not fit together."""
     for index, layer in enumerate(layers):
-        if isinstance(layer, Activation):
-            continue
-        if isinstance(layer, Dense):
-            takes, gives = layer.weight.shape
-        elif isinstance(layer, Conv):
-            takes, gives = max(width, layer.starts[-1] + layer.frame_size), width + layer.added_width
-        elif isinstance(layer, LayerNorm):
-            takes = gives = len(layer.scale)
-        elif isinstance(layer, Recurrent):
-            takes, gives = len(layer.input_weight), layer.width
-        else:
-            assert_never(layer)
+        takes, gives = _sizes(layer, width)
         if takes != width:
             raise InputError(f"Layer {index} ({layer.kind}) takes {takes} values, but it is given {width}.")
+        if isinstance(layer, Nested) and not 0 < gives <= _MAX_VALUES:
+            raise InputError(f"Layer {index} ({layer.kind}) gives {gives:,} values, not 1 to {_MAX_VALUES:,}.")
         width = gives
     return width
+
+
+def _sizes(layer: Layer, width: int) -> tuple[int, int]:
+    """Count the values that a layer takes, which is `width` if that fits, and those that it then gives."""
+    match layer:
+        case Activation():
+            return width, width
+        case Dense():
+            return len(layer.weight), len(layer.bias)
+        case Conv():
+            return max(width, layer.starts[-1] + layer.frame_size), width + layer.added_width
+        case LayerNorm() | Affine():
+            return len(layer.scale), len(layer.scale)
+        case Clip():
+            return len(layer.low), len(layer.low)
+        case GRU() | LSTM():
+            return len(layer.input_weight), layer.width
+        case Select():
+            return max(width, int(layer.columns.max()) + 1), len(layer.columns)
+        case Operation():
+            return width + width % layer.operands, width // layer.operands
+        case Branch():
+            return width, width + output_width(layer.layers, width)
+        case Loop():
+            return width, output_width(layer.layers, width + layer.state_size) - layer.state_size
+    assert_never(layer)
 
 
 def run_layers(layers: tuple[Layer, ...], x: Array, state: Array) -> tuple[Array, Array]:
     """Apply the layers. `state` is the recurrent layers' states side by side: [..., state size]."""
     states, start = [], 0
     for layer in layers:
-        if isinstance(layer, Recurrent):
+        if isinstance(layer, _TAKES_STATE):
             x, new = layer(x, state[..., start : start + layer.state_size])
             states.append(new)
             start += layer.state_size

@@ -14,7 +14,7 @@ from longrein_base.errors import InputError
 from longrein_policy.heads import Head
 from longrein_policy.history import MAX_HISTORY, stack_history
 from longrein_policy.inputs import Input, Normalizer, encode
-from longrein_policy.layers import Layer, Recurrent, output_width, run_layers
+from longrein_policy.layers import Layer, output_width, run_layers, state_size
 from longrein_policy.robot import Robot
 
 _NO_STATE = np.zeros(0, np.float32)
@@ -71,7 +71,7 @@ class Policy:
     @cached_property
     def hidden_size(self) -> int:
         """Count the values of the recurrent layers' hidden states."""
-        return sum(layer.state_size for layer in self.layers if isinstance(layer, Recurrent))
+        return state_size(self.layers)
 
     @property
     def is_recurrent(self) -> bool:

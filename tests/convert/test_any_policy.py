@@ -10,7 +10,24 @@ from c_programs import build, play_c
 from longrein_policy.file import to_bytes
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import ACTIVATIONS, GRU, LAYER_KINDS, LSTM, Activation, Conv, Dense, LayerNorm
+from longrein_policy.layers import (
+    ACTIVATIONS,
+    GRU,
+    LAYER_KINDS,
+    LSTM,
+    OPERATIONS,
+    Activation,
+    Affine,
+    Branch,
+    Clip,
+    Conv,
+    Dense,
+    LayerNorm,
+    Loop,
+    Operation,
+    Select,
+    output_width,
+)
 from longrein_policy.policy import Policy
 from longrein_policy.probes import episode_actions, with_own_probes
 
@@ -25,21 +42,43 @@ HEADS = [
 ]
 
 
-def random_layer(rng, kind, width):
-    """The layer, and the width that it gives."""
+def random_layers(rng, width, kinds):
+    """Each kind of layer is in half of the results."""
+    layers = []
+    for kind in rng.permutation([kind for kind in kinds if rng.integers(2)]):
+        layers += random_layer(rng, kind, output_width(layers, width), kinds)
+    return tuple(layers)
+
+
+def random_layer(rng, kind, width, kinds):
+    """The layer, with any that it needs before it."""
     n = int(rng.integers(2, 20))
 
     def weights(*shape):
         return rng.normal(size=shape) / np.sqrt(shape[0])
 
     if kind == "conv":
-        return random_conv(rng, width, weights)
+        return [random_conv(rng, width, weights)]
+    if kind == "branch":
+        return [Branch(random_layers(rng, width, [other for other in kinds if rng.integers(2)]))]
+    if kind == "loop":
+        inner = random_layers(rng, width + n, [other for other in kinds if other not in ("gru", "lstm", "loop")])
+        return [Loop((*inner, Dense(weights(output_width(inner, width + n), n + 3), weights(n + 3))), n)]
+    bounds = np.full(2 * n, 0.2), rng.uniform(1, 3, 2 * n)
     return {
-        "dense": (Dense(weights(width, n), weights(n)), n),
-        "activation": (Activation(rng.choice(list(ACTIVATIONS)).item(), rng.uniform(0.1, 2)), width),
-        "layer_norm": (LayerNorm(rng.uniform(1, 2, width), weights(width), 0.01), width),
-        "gru": (GRU(weights(width, 3 * n), weights(n, 3 * n), weights(3 * n), weights(3 * n)), n),
-        "lstm": (LSTM(weights(width, 4 * n), weights(n, 4 * n), weights(4 * n)), n),
+        "dense": [Dense(weights(width, n), weights(n))],
+        "activation": [Activation(rng.choice(list(ACTIVATIONS)).item(), rng.uniform(0.1, 2))],
+        "layer_norm": [LayerNorm(rng.uniform(1, 2, width), weights(width), 0.01)],
+        "gru": [GRU(weights(width, 3 * n), weights(n, 3 * n), weights(3 * n), weights(3 * n))],
+        "lstm": [LSTM(weights(width, 4 * n), weights(n, 4 * n), weights(4 * n))],
+        "select": [Select(rng.integers(width, size=n))],
+        "affine": [Affine(rng.normal(size=width), weights(width))],
+        "clip": [Clip(-rng.random(width), rng.random(width))],
+        "operation": [
+            Select(rng.integers(width, size=2 * n)),
+            Clip(*bounds),
+            Operation(rng.choice(list(OPERATIONS)).item()),
+        ],
     }[kind]
 
 
@@ -53,21 +92,18 @@ def random_conv(rng, width, weights):
     kernel, outputs = (*rng.integers(1, sizes[:2] + 1), frames * shape[2]), rng.integers(1, 11)
     weight = weights(np.prod(kernel), outputs).reshape(*kernel, outputs)
     function = rng.choice(["relu", "elu", "tanh"]).item()
-    layer = Conv(weight, weights(outputs), rng.integers(1, 3), shape, starts, rng.integers(2), function)
-    return layer, width + layer.added_width
+    return Conv(weight, weights(outputs), rng.integers(1, 3), shape, starts, rng.integers(2), function)
 
 
 def any_policy(rng):
-    """Each kind of layer is in half of them."""
     shape = rng.integers(1, 4, rng.integers(3)).tolist()
     nested = (Input(shape, ("arm", 0)), Input((2,), ("mode",), (2, 3), (-1, 4)))
     inputs = [nested, (Input(shape),), (Input((6, 5, 2), image="float32"),)][rng.integers(3)]
     history = int(rng.choice([1, 1, 2, 4]))
-    width, head, layers = history * sum(spec.width for spec in inputs), HEADS[rng.integers(len(HEADS))], []
+    width, head = history * sum(spec.width for spec in inputs), HEADS[rng.integers(len(HEADS))]
     normalizer = Normalizer(rng.normal(size=width), rng.uniform(0.5, 2, width), rng.choice([None, 2]))
-    for kind in rng.permutation([kind for kind in LAYER_KINDS if rng.integers(2)]):
-        layer, width = random_layer(rng, kind, width)
-        layers.append(layer)
+    layers = list(random_layers(rng, width, list(LAYER_KINDS)))
+    width = output_width(layers, width)
     layers.append(Dense(rng.normal(size=(width, head.width)) / np.sqrt(width), np.zeros(head.width)))
     return with_own_probes(
         Policy(inputs, normalizer if rng.integers(3) else None, tuple(layers), head, history=history)

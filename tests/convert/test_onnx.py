@@ -1,7 +1,7 @@
 """What is particular to ONNX: our own exports, side files, the check against ONNX Runtime, and the robot."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -54,7 +54,7 @@ def test_our_own_export_comes_back_whole(exported, load):
     changed = {key for key, value in summarize(policy).items() if summarize(back)[key] != value}
     assert changed <= {"version"}  # The probes are now ONNX Runtime's.
     for ours, theirs in zip(policy.layers, back.layers, strict=True):
-        np.testing.assert_equal(vars(theirs), vars(ours))
+        np.testing.assert_equal(asdict(theirs), asdict(ours))
     with pytest.raises(InputError, match="Leave out --activation"):
         load(exported(policy), activation="relu")
 

@@ -18,7 +18,7 @@ from longrein_policy.file import from_bytes, to_bytes, version_of
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.history import stack_episode
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import Dense
+from longrein_policy.layers import Branch, Dense, Loop, Operation, Select
 from longrein_policy.policy import Policy
 from longrein_policy.probes import episode_actions
 from policies import random_policy
@@ -140,9 +140,32 @@ def test_a_stored_convolution_still_gives_the_actions_of_its_trainer():
     assert ([layer.kind for layer in policy.layers[:2]], policy.inputs[0].image) == (["conv", "conv"], "uint8")
 
 
-def test_a_released_file_is_written_again_byte_for_byte():
-    data = (FIXTURES / "policy-v1.safetensors").read_bytes()
+@pytest.mark.parametrize("name", ["v1", "v1-robot", "v2", "v2-images", "v3"])
+def test_a_released_file_is_written_again_byte_for_byte(name):
+    data = (FIXTURES / f"policy-{name}.safetensors").read_bytes()
     assert to_bytes(from_bytes(data, "policy")) == data
+
+
+def test_a_branch_gives_the_features_and_then_its_result_and_a_loop_keeps_its_last_outputs():
+    product = Branch((Select([2, 0]), Operation("multiply")))
+    running_sum = Loop((Select([3, 4]), Operation("add"), Select([0, 0])), 1)
+    policy = Policy((Input((3,)),), None, (product, running_sum), BoxHead("clip", [-99], [99]))
+    assert episode_actions(policy, {"observation": np.array([[2, 9, 3], [4, 9, -1]])}).tolist() == [[6], [2]]
+    assert file.describe(policy)["format_version"] == 3
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([Select([17])], r"\(select\) takes 18 values, but it is given 17"),
+        ([Operation("add")], "takes 18 values"),
+        ([Branch(())] * 40, "not 1 to 67,108,864"),
+        ([Loop((Select([0]),), 1)], "gives 0 values"),
+    ],
+)
+def test_layers_that_do_not_fit_together_are_refused(layers, message):
+    with pytest.raises(InputError, match=message):
+        replace(random_policy(), layers=tuple(layers))
 
 
 @given(
@@ -183,7 +206,7 @@ def test_foreign_newer_and_wrong_files_are_told_apart(monkeypatch):
     with pytest.raises(InputError, match="NaN or infinite"):
         Dense([[np.nan]], [0])
     with monkeypatch.context() as patch:
-        patch.setattr(file, "FORMAT_VERSION", file.FORMAT_VERSION + 1)
+        patch.setattr(file, "_oldest_format", lambda _: file.FORMAT_VERSION + 1)
         newer = to_bytes(random_policy(history=2))
     with pytest.raises(InputError, match="Upgrade Longrein"):
         from_bytes(newer, "file")

@@ -9,7 +9,7 @@ from longrein_base.errors import InputError
 from longrein_policy.exporters.summary import summarize, summary_text
 from longrein_policy.file import describe, from_bytes, to_bytes
 from longrein_policy.inputs import Input
-from longrein_policy.robot import Actuator, Part, Robot
+from longrein_policy.robot import Actuator, Part, Robot, lay_out
 from longrein_serving.served import Served
 from policies import random_policy, six_joints
 
@@ -40,6 +40,21 @@ def test_a_released_file_of_format_2_gives_its_actions_and_its_robot():
     assert (policy.history, summarize(policy)["robot"]) == (3, expected["robot"])
 
 
+def test_format_3_keeps_what_the_inputs_measure_the_held_joints_and_an_uneven_force_range():
+    policy = from_bytes((FIXTURES / "policy-v3.safetensors").read_bytes(), "policy")
+    assert policy.robot.actuators[0].force_range == (-3, 2)
+    assert (policy.robot.held[0].joint, policy.robot.observation[1].period) == ("neck", 0.5)
+    assert "held    neck" in summary_text(policy)
+    for robot in (Robot(held=policy.robot.held), Robot(observation=policy.robot.observation)):
+        assert describe(random_policy(robot=robot))["format_version"] == 3  # An older reader would call it damaged.
+
+
+def test_declared_parts_take_the_places_of_the_inputs_with_their_names():
+    declared = [Part("down", 0, 3, measures="gravity"), Part("for the critic", 0, 9)]
+    parts = lay_out((Input((2,), ("other",)), Input((3,), ("down",))), declared)
+    assert parts == (Part("other", 0, 2), Part("down", 2, 3, measures="gravity"))
+
+
 def test_inspect_and_the_server_show_joints_and_places():
     policy = random_policy(robot=six_joints())
     lines = [line.split() for line in summary_text(policy).splitlines()]
@@ -66,6 +81,11 @@ def test_the_inputs_are_the_parts_unless_the_robot_names_others():
         (lambda: Actuator("knee", "position", np.nan, 0), "scale must be a finite number"),
         (lambda: Actuator("knee", "position", 1, 0, stiffness="35"), "stiffness must be a finite number"),
         (lambda: Actuator("knee", "position", 1, 0, 2, 1), "minimum above"),
+        (lambda: Part("gyro", 0, 3, measures="spin"), "needs a known quantity"),
+        (lambda: Part("angles", 0, 3, measures="joint_position"), "needs one joint for each value"),
+        (lambda: Part("stick", 0, 3, measures="command"), "needs a range"),
+        (lambda: Part("phase", 0, 2, measures="clock"), "needs a period"),
+        (lambda: Robot(held=six_joints().actuators), "scale of 0"),
         (lambda: Actuator("knee", "muscle", 1, 0), "Unknown kind of control"),
     ],
 )

@@ -1,12 +1,14 @@
 """The Flax modules against the policy file's NumPy layers."""
 
+from dataclasses import asdict
+
 import jax
 import numpy as np
 import pytest
 
-from longrein_policy.layers import ACTIVATIONS, LAYER_KINDS, Activation, Conv, LayerNorm, run_layers
-from longrein_training.nn.policy_layers import from_policy_layers, to_policy_layers
-from policies import random_policy
+from longrein_policy.layers import ACTIVATIONS, LAYER_KINDS, Activation, Conv, LayerNorm, all_layers, run_layers
+from longrein_training.nn.policy_layers import from_policy_layers, refresh_policy_layers, to_policy_layers
+from policies import branched_layers, random_policy
 
 EVERY_KIND = (
     # Two frames of 2x3 among 17 features, which it turns into 12 others.
@@ -14,6 +16,7 @@ EVERY_KIND = (
     *random_policy(hidden=(5,), memory="gru").layers[:-1],
     LayerNorm(np.arange(5), np.ones(5), 1e-3),
     Activation("leaky_relu", 0.3),
+    *branched_layers(5),
     *random_policy(hidden=(5,), memory="lstm").layers[-2:],
 )
 
@@ -26,10 +29,11 @@ def test_jax_and_numpy_agree_on_every_activation(function):
 
 
 def test_every_kind_of_layer_goes_to_flax_and_back_and_computes_the_same_over_episodes():
-    assert {layer.kind for layer in EVERY_KIND} == set(LAYER_KINDS)
+    assert {layer.kind for layer in all_layers(EVERY_KIND)} == set(LAYER_KINDS)
     network, params = from_policy_layers(EVERY_KIND)
-    for found, expected in zip(to_policy_layers(network, params), EVERY_KIND, strict=True):
-        np.testing.assert_equal(vars(found), vars(expected))
+    layers = to_policy_layers(network, jax.tree.map(np.zeros_like, params))
+    refresh_policy_layers(layers, params)
+    np.testing.assert_equal(list(map(asdict, layers)), list(map(asdict, EVERY_KIND)))
 
     rng = np.random.default_rng(0)
     x, episode_start = rng.standard_normal((6, 3, 17), np.float32), rng.random((6, 3)) < 0.3

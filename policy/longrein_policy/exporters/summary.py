@@ -1,8 +1,9 @@
 """Summarise a policy's inputs, layers and action, as JSON and as text. Exported files carry the JSON."""
 
+import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,18 @@ from longrein_base.redaction import redacted
 from longrein_policy.file import describe, version_of
 from longrein_policy.heads import BoxHead, ChoiceHead, Head
 from longrein_policy.inputs import Input
-from longrein_policy.layers import Activation, Conv, Dense, Layer, Recurrent
+from longrein_policy.layers import (
+    Activation,
+    Conv,
+    Dense,
+    Fixed,
+    Layer,
+    Nested,
+    Operation,
+    Recurrent,
+    Select,
+    all_layers,
+)
 from longrein_policy.policy import Policy
 from longrein_policy.robot import Actuator, Part, observation_parts
 
@@ -36,16 +48,14 @@ def summarize_robot(policy: Policy) -> dict[str, Any] | None:
     """Describe the robot for JSON. The inputs stand in for the observation's parts if it names none."""
     if policy.robot is None:
         return None
-    parts = observation_parts(policy.inputs, policy.robot)
-    return {
-        "actuators": [asdict(actuator) for actuator in policy.robot.actuators],
-        "observation": [asdict(part) | {"scale": list(part.scale)} for part in parts],
-    }
+    robot = replace(policy.robot, observation=observation_parts(policy.inputs, policy.robot))
+    return json.loads(json.dumps(robot.as_json()))  # JSON has lists for tuples.
 
 
 def summary_text(policy: Policy) -> str:
     normalizer, period, origin = policy.normalizer, policy.control_period, dict(policy.origin)
-    lists = {label: origin.pop(key, []) for label, key in (("Assumed", "assumptions"), ("Warning", "warnings"))}
+    keys = {"Assumed": "assumptions", "Warning": "warnings", "No robot": "no_robot"}
+    lists = {label: origin.pop(key, []) for label, key in keys.items()}
     clip = f", clipped to ±{normalizer.clip:g}" if normalizer and normalizer.clip else ""
     rows = [
         *(("Input", _input_text(spec)) for spec in policy.inputs),
@@ -66,22 +76,23 @@ def summary_text(policy: Policy) -> str:
     if len(parts) > 1:
         sections.append(_parts_table(parts))
     if policy.robot and policy.robot.actuators:
-        sections.append(_actuators_table(policy.robot.actuators))
+        sections.append(_actuators_table(policy.robot.actuators, policy.robot.held))
     return "\n\n".join(sections)
 
 
 def _parts_table(parts: Sequence[Part]) -> str:
     rows = []
     for part in parts:
-        scale = _values_text(np.array(part.scale)) if part.scale else None
-        rows.append({"Observation": part.name, "Start": part.start, "Size": part.size, "Scale": scale})
+        scale, offset = (_values_text(np.array(values)) if values else None for values in (part.scale, part.offset))
+        place = {"Observation": part.name, "Start": part.start, "Size": part.size}
+        rows.append(place | {"Measures": part.measures, "Scale": scale, "Offset": offset})
     return _table(rows)
 
 
-def _actuators_table(actuators: Sequence[Actuator]) -> str:
+def _actuators_table(actuators: Sequence[Actuator], held: Sequence[Actuator]) -> str:
     rows = [
         {"Action": index} | {name.replace("_", " ").capitalize(): value for name, value in asdict(actuator).items()}
-        for index, actuator in enumerate(actuators)
+        for index, actuator in [*enumerate(actuators), *(("held", actuator) for actuator in held)]
     ]
     return f"{_table(rows)}\nTarget = offset + scale * action. `inspect --json` has every digit."
 
@@ -105,7 +116,8 @@ def _cell_text(value: object) -> str:
 
 
 def count_parameters(policy: Policy) -> int:
-    return sum(value.size for layer in policy.layers for value in vars(layer).values() if isinstance(value, np.ndarray))
+    trained = (layer for layer in all_layers(policy.layers) if not isinstance(layer, Fixed))
+    return sum(value.size for layer in trained for value in vars(layer).values() if isinstance(value, np.ndarray))
 
 
 def _input_text(spec: Input) -> str:
@@ -121,6 +133,12 @@ def _layer_text(layer: Layer) -> str:
         return f"conv {outputs} ({rows}x{columns}, stride {layer.stride}), {layer.function}"
     if isinstance(layer, Activation):
         return layer.function if layer.parameter is None else f"{layer.function} {layer.parameter:g}"
+    if isinstance(layer, Nested):
+        return f"{layer.kind} ({', '.join(map(_layer_text, layer.layers))})"
+    if isinstance(layer, Select):
+        return f"select {len(layer.columns)}"
+    if isinstance(layer, Operation):
+        return layer.function
     if isinstance(layer, Dense):
         return f"dense {len(layer.bias)}"
     return f"{layer.kind} {layer.width}" if isinstance(layer, Recurrent) else layer.kind.replace("_", " ")

@@ -1,7 +1,7 @@
 """Export a policy as an ONNX graph of basic operators, which small runtimes have too."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, assert_never
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from longrein_policy.exporters.signature import (
+    FIXED,
     GUARD,
     check_graph,
     example,
@@ -19,7 +20,23 @@ from longrein_policy.exporters.signature import (
 )
 from longrein_policy.heads import BoxHead, Head
 from longrein_policy.inputs import Input
-from longrein_policy.layers import GRU, LSTM, Activation, Conv, Dense, LayerNorm, output_width
+from longrein_policy.layers import (
+    GRU,
+    LSTM,
+    Activation,
+    Affine,
+    Branch,
+    Clip,
+    Conv,
+    Dense,
+    Layer,
+    LayerNorm,
+    Loop,
+    Operation,
+    Select,
+    output_width,
+    state_size,
+)
 from longrein_policy.policy import Policy
 
 _OPSET, _IR_VERSION = 17, 8  # Opset 17 is the first with LayerNormalization.
@@ -50,6 +67,10 @@ class _Graph:
     def columns(self, x: str, start: int, count: int) -> str:
         return self("Slice", x, [start], [start + count], [1])
 
+    def fixed(self, operator: str, x: str, array: Any, **attributes: Any) -> str:
+        """Add an operator whose constant is a layer's array. Its name lets an importer find that."""
+        return self(operator, x, array, name=f"{FIXED}_{len(self.nodes)}", **attributes)
+
     def cast(self, x: str, dtype: Any) -> str:
         return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
@@ -78,6 +99,16 @@ _ACTIVATIONS: dict[str, Callable[[_Graph, str, float], str]] = {
     "leaky_relu": lambda g, x, slope: g("LeakyRelu", x, alpha=slope),
     "clip": lambda g, x, limit: g("Clip", x, -limit, limit),
 }
+_OPERATIONS = {
+    "add": "Add",
+    "multiply": "Mul",
+    "divide": "Div",
+    "maximum": "Max",
+    "sqrt": "Sqrt",
+    "exp": "Exp",
+    "sin": "Sin",
+    "log_softmax": "LogSoftmax",
+}
 
 
 def to_bytes(policy: Policy) -> bytes:
@@ -91,23 +122,7 @@ def to_bytes(policy: Policy) -> bytes:
     if normalizer := policy.normalizer:
         x = g("Div", g("Sub", x, normalizer.mean), normalizer.std)
         x = g("Clip", x, -normalizer.clip, normalizer.clip) if normalizer.clip else x
-    states, start = [], 0
-    for index, layer in enumerate(policy.layers):
-        if isinstance(layer, Dense):
-            x = g("Gemm", x, layer.weight, layer.bias)
-        elif isinstance(layer, Activation):
-            x = _ACTIVATIONS[layer.function](g, x, layer.parameter or 0.0)
-        elif isinstance(layer, Conv):
-            x = _conv(g, layer, x, output_width(policy.layers[:index], policy.history * policy.feature_width))
-        elif isinstance(layer, LayerNorm):
-            x = g("LayerNormalization", x, layer.scale, layer.bias, epsilon=layer.epsilon)
-        elif isinstance(layer, GRU | LSTM):
-            state = g.columns(inputs[-1], start, layer.state_size)
-            x, state = _gru(g, layer, x, state) if isinstance(layer, GRU) else _lstm(g, layer, x, state)
-            states.append(state)
-            start += layer.state_size
-        else:
-            assert_never(layer)
+    x, states = _layers(g, policy.layers, x, policy.history * policy.feature_width, inputs[-1], 0)
     is_usable = _is_usable(g, policy, features, [x, *inputs[len(features) :]])
     invalid = invalid_action(policy.head)
     action = _action(g, policy.head, x)
@@ -129,6 +144,49 @@ def to_bytes(policy: Policy) -> bytes:
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
     check_graph(policy, lambda arrays: session.run(None, dict(zip(inputs, arrays, strict=True))), "ONNX Runtime")
     return data
+
+
+def _layers(g: _Graph, layers: Sequence[Layer], x: str, width: int, state: str, start: int) -> tuple[str, list[str]]:
+    """Add layers whose states lie in `state` from `start` on. Return their output and their next states."""
+    states = []
+    for layer in layers:
+        match layer:
+            case Dense():
+                x = g("Gemm", x, layer.weight, layer.bias)
+            case Activation():
+                x = _ACTIVATIONS[layer.function](g, x, layer.parameter or 0.0)
+            case Conv():
+                x = _conv(g, layer, x, width)
+            case LayerNorm():
+                x = g("LayerNormalization", x, layer.scale, layer.bias, epsilon=layer.epsilon)
+            case Select():
+                x = g.fixed("Gather", x, layer.columns, axis=1)
+            case Affine():
+                x = g.fixed("Add", g.fixed("Mul", x, layer.scale), layer.offset)
+            case Clip():
+                x = g.fixed("Min", g.fixed("Max", x, layer.low), layer.high)
+            case Operation():
+                size = width // layer.operands
+                x = g(_OPERATIONS[layer.function], *(g.columns(x, at, size) for at in range(0, width, size)))
+            case GRU() | LSTM():
+                own = g.columns(state, start, layer.state_size)
+                x, own = _gru(g, layer, x, own) if isinstance(layer, GRU) else _lstm(g, layer, x, own)
+                states.append(own)
+            case Branch():
+                y, inner = _layers(g, layer.layers, x, width, state, start)
+                x = g("Concat", x, y, axis=1)
+                states += inner
+            case Loop():
+                size, gives = layer.state_size, output_width([layer], width)
+                y, _ = _layers(
+                    g, layer.layers, g("Concat", x, g.columns(state, start, size), axis=1), width + size, "", 0
+                )
+                x = g.columns(y, 0, gives)
+                states.append(g.columns(y, gives, size))
+            case _:
+                assert_never(layer)
+        width, start = output_width([layer], width), start + state_size([layer])
+    return x, states
 
 
 def _declare(labels: list[str], arrays: list[Any]) -> list[Any]:

@@ -4,7 +4,7 @@ import inspect
 import io
 import keyword
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, assert_never
 
 import numpy as np
@@ -15,7 +15,22 @@ from longrein_base.arrays import Array
 from longrein_policy.exporters.signature import check_graph, example, invalid_action, metadata, names, one_hot_table
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
-from longrein_policy.layers import GRU, LSTM, Activation, Conv, Dense, LayerNorm
+from longrein_policy.layers import (
+    GRU,
+    LSTM,
+    Activation,
+    Affine,
+    Branch,
+    Clip,
+    Conv,
+    Dense,
+    Layer,
+    LayerNorm,
+    Loop,
+    Operation,
+    Select,
+    state_size,
+)
 from longrein_policy.policy import Policy
 
 Tensor = Any
@@ -81,24 +96,7 @@ def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
     if normalizer := policy.normalizer:
         x = (x - torch.tensor(normalizer.mean)) / torch.tensor(normalizer.std)
         x = x.clamp(-normalizer.clip, normalizer.clip) if normalizer.clip else x
-    states, start = [], 0
-    for layer in policy.layers:
-        weights = {name: torch.tensor(value) for name, value in vars(layer).items() if isinstance(value, np.ndarray)}
-        if isinstance(layer, Dense):
-            x = x @ weights["weight"] + weights["bias"]
-        elif isinstance(layer, Activation):
-            x = _ACTIVATIONS[layer.function](x, layer.parameter or 0.0)
-        elif isinstance(layer, Conv):
-            x = _conv(layer, x, weights["weight"], weights["bias"])
-        elif isinstance(layer, LayerNorm):
-            x = functional.layer_norm(x, layer.scale.shape, weights["scale"], weights["bias"], layer.epsilon)
-        elif isinstance(layer, GRU | LSTM):
-            cell = _gru if isinstance(layer, GRU) else _lstm
-            x, state = cell(x, inputs[-1][:, start : start + layer.state_size], weights)
-            states.append(state)
-            start += layer.state_size
-        else:
-            assert_never(layer)
+    x, states = _layers(policy.layers, x, inputs[-1])
     head, is_usable = policy.head, _is_usable(policy, features, [x, *inputs[len(features) :]])
     if isinstance(head, BoxHead):
         dtype = np.float64 if head.dtype == "float64" else np.float32
@@ -112,6 +110,48 @@ def _forward(policy: Policy, inputs: tuple[Tensor, ...]) -> Any:
     if not policy.state_size:
         return action
     return action, torch.where(is_usable, torch.cat([*states, *past], 1), inputs[-1])
+
+
+def _layers(layers: Sequence[Layer], x: Tensor, state: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Apply layers whose states lie at the start of `state`. Return their output and their next states."""
+    states, start = [], 0
+    for layer in layers:
+        weights = {name: torch.tensor(value) for name, value in vars(layer).items() if isinstance(value, np.ndarray)}
+        size = state_size([layer])
+        own, start = state[:, start : start + size] if size else None, start + size
+        match layer:
+            case Dense():
+                x = x @ weights["weight"] + weights["bias"]
+            case Activation():
+                x = _ACTIVATIONS[layer.function](x, layer.parameter or 0.0)
+            case Conv():
+                x = _conv(layer, x, weights["weight"], weights["bias"])
+            case LayerNorm():
+                x = functional.layer_norm(x, layer.scale.shape, weights["scale"], weights["bias"], layer.epsilon)
+            case Select():
+                x = x.index_select(1, weights["columns"])
+            case Affine():
+                x = x * weights["scale"] + weights["offset"]
+            case Clip():
+                x = x.clamp(weights["low"], weights["high"])
+            case Operation("log_softmax"):
+                x = x.log_softmax(1)
+            case Operation():
+                x = getattr(torch, layer.function)(*x.chunk(layer.operands, 1))
+            case GRU() | LSTM():
+                x, own = (_gru if isinstance(layer, GRU) else _lstm)(x, own, weights)
+                states.append(own)
+            case Branch():
+                y, inner = _layers(layer.layers, x, own)
+                x = torch.cat([x, y], 1)
+                states += inner
+            case Loop():
+                y, _ = _layers(layer.layers, torch.cat([x, own], 1), None)
+                x = y[:, :-size]
+                states.append(y[:, -size:])
+            case _:
+                assert_never(layer)
+    return x, states
 
 
 def _is_usable(policy: Policy, features: list[Tensor], others: list[Tensor]) -> Tensor:

@@ -140,6 +140,46 @@ def _unroll(
     return hidden_states
 
 
+class Fixed(nn.Module):
+    """Applies one of the policy file's layers that have nothing to train."""
+
+    layer: file.Select | file.Affine | file.Clip | file.Operation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        is_root = isinstance(self.layer, file.Operation) and self.layer.function == "sqrt"
+        return self.layer(jnp.maximum(x, 1e-30) if is_root else x)  # A root's gradient is infinite at 0.
+
+
+class Branch(nn.Module):
+    """Gives its input followed by its network's output, and that network's hidden states."""
+
+    network: "Network"
+
+    @property
+    def state_size(self) -> int:
+        return self.network.state_size
+
+    def __call__(self, x: jax.Array, hidden_state: jax.Array, episode_start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        y, hidden_states = self.network(x, hidden_state, episode_start)
+        return jnp.concatenate([x, y], -1), hidden_states
+
+
+class Loop(nn.Module):
+    """Applies its network to each step's input followed by the hidden state. The last outputs are the next state."""
+
+    network: "Network"
+    state_size: int
+
+    def __call__(self, x: jax.Array, hidden_state: jax.Array, episode_start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def step(loop: Loop, state: jax.Array, step_input: jax.Array, is_start: jax.Array) -> tuple[jax.Array, ...]:
+            y, _ = loop.network(jnp.concatenate([step_input, jnp.where(is_start[..., None], 0, state)], -1))
+            return y[..., -self.state_size :], y
+
+        unrolled = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
+        _, y = unrolled(self, hidden_state, x, episode_start)
+        return y[..., : -self.state_size], y[..., -self.state_size :]
+
+
 class Network(nn.Module):
     """Layers in sequence. Its hidden state is those of its recurrent layers, side by side."""
 
@@ -147,7 +187,7 @@ class Network(nn.Module):
 
     @property
     def state_size(self) -> int:
-        return sum(layer.state_size for layer in self.layers if isinstance(layer, Recurrent))
+        return sum(layer.state_size for layer in self.layers if isinstance(layer, Recurrent | Branch | Loop))
 
     def __call__(
         self,
@@ -175,6 +215,10 @@ class Network(nn.Module):
                 hidden_states.append(states)
                 offset += layer.state_size
                 x = states[..., : layer.width]
+            elif isinstance(layer, Branch | Loop):
+                x, states = layer(x, hidden_state[..., offset : offset + layer.state_size], episode_start)
+                hidden_states.append(states)
+                offset += layer.state_size
             else:
                 x = layer(x)
         return x, jnp.concatenate(hidden_states, -1)

@@ -14,7 +14,7 @@ MARK = "A policy exported by Longrein"
 def header_text(policy: Policy, prefix: str) -> str:
     macro, version = prefix.upper(), version_of(policy)
     period = f"#define {macro}_CONTROL_PERIOD {number(policy.control_period or math.nan)}"
-    actuators = policy.robot.actuators if policy.robot else ()
+    actuators, held = (policy.robot.actuators, policy.robot.held) if policy.robot else ((), ())
     return f"""\
 /* {MARK}{f", for {string(policy.env)}" if policy.env else ""}.
    C99, with no heap and no library but libm. Export it again rather than edit it. */
@@ -55,7 +55,7 @@ int {prefix}_step({prefix}_state *state, const float *observation, float *action
 int {prefix}_self_test(void);
 
 {_observation(observation_parts(policy.inputs, policy.robot), prefix)}
-{_actuators(actuators, prefix) if actuators else ""}
+{_actuators(actuators, prefix) if actuators else ""}{_held(held, prefix) if actuators and held else ""}
 #ifdef __cplusplus
 }}
 #endif
@@ -86,13 +86,16 @@ def _observation(parts: Sequence[Part], prefix: str) -> str:
         if part.scale:
             scales = ", ".join(map(number, part.scale))
             lines.append(f"#define {name}_SCALE {{{scales}}} /* Multiply the measurements by these. */")
+        if part.offset:
+            offsets = ", ".join(map(number, part.offset))
+            lines.append(f"#define {name}_OFFSET {{{offsets}}} /* Subtract these, before any scale. */")
     return "\n".join(lines)
 
 
 def _actuators(actuators: Sequence[Actuator], prefix: str) -> str:
     macro = prefix.upper()
     return f"""
-/* How a joint's force follows from its target. It is then clipped to +-force_limit. */
+/* How a joint's force follows from its target. It is then clipped to force_min..force_limit. */
 typedef enum {{
     {macro}_POSITION, /* stiffness * (target - position) - damping * velocity */
     {macro}_VELOCITY, /* damping * (target - velocity) */
@@ -108,6 +111,7 @@ typedef struct {{
     float joint_damping; /* The simulated joint's own, which in many models stands in for the motor's. */
     float default_position;
     int motor_id; /* The joint's number in the maker's interface. */
+    float force_min; /* Usually -force_limit. */
 }} {prefix}_actuator;
 
 /* What each element of the action drives. */
@@ -122,6 +126,17 @@ static inline float {prefix}_target(const {prefix}_actuator *actuator, float act
 """
 
 
+def _held(held: Sequence[Actuator], prefix: str) -> str:
+    macro = prefix.upper()
+    return f"""
+/* The joints that no action drives. The target of each is its offset. */
+#define {macro}_HELD {len(held)}
+static const {prefix}_actuator {prefix}_held[{macro}_HELD] = {{
+{block(_actuator_row(actuator, macro) for actuator in held)}
+}};
+"""
+
+
 def _actuator_row(actuator: Actuator, macro: str) -> str:
     values = (
         actuator.scale,
@@ -129,10 +144,11 @@ def _actuator_row(actuator: Actuator, macro: str) -> str:
         *actuator.target_range,
         actuator.stiffness,
         actuator.damping,
-        math.inf if actuator.force_limit is None else actuator.force_limit,
+        actuator.force_range[1],
         actuator.joint_damping,
         actuator.default_position,
     )
     numbers = ", ".join(number(math.nan if value is None else value) for value in values)
     motor_id = -1 if actuator.motor_id is None else actuator.motor_id
-    return f"{{{string(actuator.joint or '')}, {macro}_{actuator.control.upper()}, {numbers}, {motor_id}}},"
+    joint, force_min = string(actuator.joint or ""), number(actuator.force_range[0])
+    return f"{{{joint}, {macro}_{actuator.control.upper()}, {numbers}, {motor_id}, {force_min}}},"

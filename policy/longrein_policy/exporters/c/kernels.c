@@ -100,6 +100,13 @@ static void layer_norm(float *x, int width, const float *scale, const float *bia
     for (int i = 0; i < width; i++) x[i] = (x[i] - mean) / deviation * scale[i] + bias[i];
 }
 
+static void log_softmax(float *x, int width) {
+    float largest = x[0], sum = 0.0f;
+    for (int i = 1; i < width; i++) largest = x[i] > largest ? x[i] : largest;
+    for (int i = 0; i < width; i++) sum += expf(x[i] - largest);
+    for (int i = 0; i < width; i++) x[i] = x[i] - largest - logf(sum);
+}
+
 /* The gates are reset, update and new. */
 static void gru(float *hidden, int n, const float *from_input, const float *from_hidden) {
     for (int i = 0; i < n; i++) {

@@ -28,8 +28,16 @@ def array(name: str, values: Array) -> str:
     with np.errstate(over="ignore"):
         flat = np.ravel(values).astype(np.float32)
     words = [number(float(x)) if x in ("inf", "-inf", "nan") else f"{x}f" for x in flat.astype(str).tolist()]
+    return _definition("float", name, words)
+
+
+def integers(name: str, values: Array) -> str:
+    return _definition("int32_t", name, values.astype(str).tolist())
+
+
+def _definition(c_type: str, name: str, words: list[str]) -> str:
     rows = (", ".join(words[start : start + 8]) for start in range(0, len(words), 8))
-    return f"static const float {name}[{len(words)}] = {{\n    " + ",\n    ".join(rows) + "\n};"
+    return f"static const {c_type} {name}[{len(words)}] = {{\n    " + ",\n    ".join(rows) + "\n};"
 
 
 def string(text: str) -> str:

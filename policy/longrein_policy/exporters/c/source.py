@@ -10,11 +10,25 @@ import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
-from longrein_policy.exporters.c.literals import array, block, number
+from longrein_policy.exporters.c.literals import array, block, integers, number
 from longrein_policy.exporters.summary import count_parameters
 from longrein_policy.file import version_of
 from longrein_policy.heads import BoxHead, ChoiceHead
-from longrein_policy.layers import GRU, LSTM, Activation, Conv, Dense, Layer, LayerNorm
+from longrein_policy.layers import (
+    GRU,
+    LSTM,
+    Activation,
+    Affine,
+    Branch,
+    Clip,
+    Conv,
+    Dense,
+    Layer,
+    LayerNorm,
+    Loop,
+    Operation,
+    Select,
+)
 from longrein_policy.policy import Policy
 from longrein_policy.probes import allowed_error
 
@@ -34,6 +48,15 @@ _ACTIVATIONS = {
     "elu": "elu({x}, {parameter})",
     "leaky_relu": "relu({x}) - ({parameter}) * relu(-{x})",
     "clip": "clip({x}, -({parameter}), {parameter})",
+}
+_OPERATIONS = {
+    "add": "{x} + {y}",
+    "multiply": "{x} * {y}",
+    "divide": "{x} / {y}",
+    "maximum": "{x} < {y} || isnan({y}) ? {y} : {x}",  # Unlike fmaxf, this passes a NaN on.
+    "sqrt": "sqrtf({x})",
+    "exp": "expf({x})",
+    "sin": "sinf({x})",
 }
 
 
@@ -107,8 +130,7 @@ class _Step:
         if policy.is_recurrent:
             hidden = self._buffer("hidden", policy.hidden_size + _ROWS)  # `dense` reads whole groups of rows.
             self._lines.append(f"copy({hidden}, state->hidden, {policy.hidden_size});")
-        for index, layer in enumerate(policy.layers):
-            self._layer(layer, f"layer{index}")
+        self._layers(policy.layers, "layer")
         self._lines.append(f"if (!all_finite({self._x}, {self._width})) return {macro}_OVERFLOW;")
         self._head()
         self._keep_state()
@@ -127,6 +149,14 @@ class _Step:
 
     def _map(self, value: str) -> None:
         self._lines.append(f"for (int i = 0; i < {_whole_lanes(self._width)}; i++) {self._x}[i] = {value};")
+
+    def _set(self, value: str) -> None:
+        """Emit a loop over the current values only, for arithmetic that could make the padding NaN."""
+        self._lines.append(f"for (int i = 0; i < {self._width}; i++) {self._x}[i] = {value};")
+
+    def _append(self, values: str, count: int) -> None:
+        self._lines.append(f"copy({self._buffer(self._x, self._width + count)} + {self._width}, {values}, {count});")
+        self._width += count
 
     def _encode(self, features: str) -> None:
         read = written = 0
@@ -199,6 +229,44 @@ class _Step:
         self._width += layer.added_width
         self._x, self._spare = self._buffer(y, self._width), x
 
+    def _layers(self, layers: Sequence[Layer], prefix: str) -> None:
+        for index, layer in enumerate(layers):
+            self._layer(layer, f"{prefix}{index}")
+
+    def _branch(self, layer: Branch, name: str) -> None:
+        """Emit a branch, which works on a copy in two buffers that the branches of its depth share."""
+        outer, depth = (self._x, self._spare, self._width), name.count("_") + 1
+        self._lines.append(f"copy({self._buffer(f'a{depth}', self._width)}, {self._x}, {self._width});")
+        self._x, self._spare = f"a{depth}", f"b{depth}"
+        self._layers(layer.layers, f"{name}_")
+        result = self._x, self._width
+        self._x, self._spare, self._width = outer
+        self._append(*result)
+
+    def _loop(self, layer: Loop, name: str) -> None:
+        hidden, size = f"hidden + {self._hidden_start}", layer.state_size
+        self._append(hidden, size)
+        self._layers(layer.layers, f"{name}_")
+        self._width, self._hidden_start = self._width - size, self._hidden_start + size
+        self._lines.append(f"copy({hidden}, {self._x} + {self._width}, {size});")
+
+    def _fixed(self, layer: Select | Affine | Clip | Operation, name: str) -> None:
+        x = self._x
+        if isinstance(layer, Select):
+            self.constants.append(integers(f"{name}_columns", layer.columns))
+            self._width = len(layer.columns)
+            self._x, self._spare = self._buffer(self._spare, self._width), x
+            self._set(f"{x}[{name}_columns[i]]")
+        elif isinstance(layer, Affine | Clip):
+            first, second = (self._constant(f"{name}_{field}", values) for field, values in vars(layer).items())
+            form = "{}[i] * {}[i] + {}[i]" if isinstance(layer, Affine) else "clip({}[i], {}[i], {}[i])"
+            self._set(form.format(x, first, second))
+        elif layer.function == "log_softmax":
+            self._lines.append(f"log_softmax({x}, {self._width});")
+        else:
+            self._width //= layer.operands
+            self._set(_OPERATIONS[layer.function].format(x=f"{x}[i]", y=f"{x}[{self._width} + i]"))
+
     def _layer(self, layer: Layer, name: str) -> None:
         x, spare = self._x, self._spare
         if isinstance(layer, Dense):
@@ -223,8 +291,12 @@ class _Step:
                 self._lines.append(f"lstm({hidden}, {layer.width}, {x});")
             self._lines.append(f"copy({x}, {hidden}, {layer.width});")
             self._width, self._hidden_start = layer.width, self._hidden_start + layer.state_size
+        elif isinstance(layer, Branch):
+            self._branch(layer, name)
+        elif isinstance(layer, Loop):
+            self._loop(layer, name)
         else:
-            assert_never(layer)
+            self._fixed(layer, name)
 
     def _head(self) -> None:
         head, x = self._policy.head, self._x

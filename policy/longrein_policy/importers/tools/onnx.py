@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from longrein_base.errors import InputError, missing_extra
+from longrein_policy.exporters.signature import FIXED
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.importers.actor import Actor
 from longrein_policy.importers.conversion import Conversion
@@ -46,7 +47,10 @@ def convert(tree: Any, job: Conversion) -> Actor | Policy:
 
 def _own_export(graph: "Graph") -> Policy:
     weights = [
-        (node.op_type, [graph.constants[name] for name in node.input if name in graph.constants])
+        (
+            FIXED if node.name.startswith(FIXED) else node.op_type,
+            [graph.constants[name] for name in node.input if name in graph.constants],
+        )
         for node in graph.nodes
     ]
     policy = rebuild(graph.metadata[METADATA_KEY], weights)

@@ -8,10 +8,25 @@ import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
+from longrein_policy.exporters.signature import FIXED
 from longrein_policy.file import FORMAT_VERSION
 from longrein_policy.heads import BoxHead, ChoiceHead, Head
 from longrein_policy.inputs import Input, Normalizer
-from longrein_policy.layers import GRU, LSTM, Activation, Conv, Dense, Layer, LayerNorm
+from longrein_policy.layers import (
+    GRU,
+    LSTM,
+    Activation,
+    Affine,
+    Branch,
+    Clip,
+    Conv,
+    Dense,
+    Layer,
+    LayerNorm,
+    Loop,
+    Operation,
+    Select,
+)
 from longrein_policy.policy import Policy
 from longrein_policy.robot import Robot
 
@@ -32,7 +47,7 @@ def rebuild(metadata: str, operators: Sequence[tuple[str, list[Array]]]) -> Poli
     if about["normalizer"]:
         normalizer = Normalizer(next(constants("Sub"))[0], next(constants("Div"))[0], about["normalizer"]["clip"])
     inputs = (Input(x["shape"], x["path"], x["categories"], x["start"], x.get("image")) for x in about["inputs"])
-    weights = constants("Gemm", "MatMul", "Conv", "LayerNormalization")
+    weights = constants("Gemm", "MatMul", "Conv", "LayerNormalization", FIXED)
     return Policy(
         inputs=tuple(inputs),
         normalizer=normalizer,
@@ -50,7 +65,14 @@ def rebuild(metadata: str, operators: Sequence[tuple[str, list[Array]]]) -> Poli
 def _layer(entry: dict[str, Any], weights: Iterator[list[Array]]) -> Layer:
     if entry["kind"] == Activation.kind:
         return Activation(entry["function"], entry["parameter"])
+    if entry["kind"] == Operation.kind:
+        return Operation(entry["function"])
+    if entry["kind"] in (Branch.kind, Loop.kind):
+        inner = tuple(_layer(part, weights) for part in entry["layers"])
+        return Branch(inner) if entry["kind"] == Branch.kind else Loop(inner, entry["state_size"])
     first = next(weights)
+    if entry["kind"] == Select.kind:
+        return Select(*first)
     if entry["kind"] == Dense.kind:
         return Dense(*first)
     if entry["kind"] == Conv.kind:
@@ -59,6 +81,8 @@ def _layer(entry: dict[str, Any], weights: Iterator[list[Array]]) -> Layer:
     if entry["kind"] == LayerNorm.kind:
         return LayerNorm(first[0], first[1], entry["epsilon"])
     second = next(weights)
+    if entry["kind"] in (Affine.kind, Clip.kind):
+        return (Affine if entry["kind"] == Affine.kind else Clip)(first[0], second[0])
     if entry["kind"] == GRU.kind:
         return GRU(first[0], second[0], first[1], second[1])
     if entry["kind"] == LSTM.kind:

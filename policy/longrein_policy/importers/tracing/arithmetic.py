@@ -37,6 +37,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
     "exp": np.exp,
     "log": np.log,
+    "sin": np.sin,
     "sqrt": np.sqrt,
     "reciprocal": lambda x: np.divide(1, x),
     "rsqrt": lambda x: 1 / np.sqrt(x),
