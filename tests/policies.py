@@ -89,6 +89,9 @@ def branched_layers(width):
 def every_part():
     """Every layer, behind a discrete input, a history and both kinds of memory, with a robot."""
     gru, lstm = (random_policy(NESTED, (17,), memory=kind, history=3) for kind in ("gru", "lstm"))
-    *plain, last = every_layer().layers
-    layers = (*gru.layers[:-1], lstm.layers[-2], *plain, *branched_layers(8), last)
+    *plain, _ = every_layer().layers
+    deep = Branch((*gru.layers[:-1], lstm.layers[-2], *plain))  # Beside the input, so that the actions still vary.
+    width = len(gru.normalizer.mean) + 8
+    last = Dense(np.random.default_rng(0).normal(size=(width, 6)) / width, np.zeros(6))
+    layers = (deep, *branched_layers(width), last)
     return with_own_probes(replace(gru, layers=layers, robot=Robot(six_joints().actuators)))
