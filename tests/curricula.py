@@ -6,7 +6,7 @@ import itertools
 import random
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import gymnasium
@@ -35,6 +35,10 @@ class Schedule:
     gain: float
     seen: int = 0
     results: deque = field(default_factory=lambda: deque(maxlen=3))
+
+    def count(self, reward):
+        self.seen += 1
+        return reward + self.seen
 
 
 class Levels(Match):
@@ -211,6 +215,24 @@ class Heavier(gymnasium.Wrapper):
         else:
             self.unwrapped.gravity += 0.1 * self.resets
         return super().reset(**kwargs)
+
+
+def captured():
+    """Its counters are in a closure, behind a bound method and in a partial."""
+    calls, levels = 0, Levels()
+
+    def count(reward):
+        nonlocal calls
+        calls += 1
+        return reward + calls
+
+    def tally(seen, reward):
+        seen.append(reward)
+        return reward + len(seen)
+
+    for function in (count, Schedule(1.0).count, partial(tally, [])):
+        levels = gymnasium.wrappers.TransformReward(levels, function)
+    return levels
 
 
 def heavier(name="CartPole-v1"):

@@ -165,6 +165,41 @@ class Transformed(gymnasium.wrappers.TransformObservation):
         super().__init__(env, Filter(), None)
 
 
+class Bound(gymnasium.wrappers.TransformObservation):
+    def __init__(self, env):
+        super().__init__(env, Filter().__call__, None)
+
+
+class Enclosed(gymnasium.wrappers.TransformObservation):
+    def __init__(self, env):
+        mean = 0.0
+
+        def centre(observation):
+            nonlocal mean
+            mean += 0.01 * (float(observation[0]) - mean)
+            return observation - mean
+
+        super().__init__(env, centre, None)
+
+
+class Listed(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.filters = [Filter()]
+
+    def observation(self, observation):
+        return self.filters[0](observation)
+
+
+class SelfCentring(Match):
+    obs_mean = 0.0
+
+    def observe(self):
+        observation = super().observe()
+        self.obs_mean += 0.01 * (self.shown - self.obs_mean)
+        return observation - np.float32(self.obs_mean)
+
+
 class SelfNormalizing(Match):
     def __init__(self):
         super().__init__()

@@ -38,8 +38,7 @@ def test_what_will_mislead_gets_one_warning(env, kwargs, parts):
         ("NormalizeObservation", "normalize_observations"),
         ("NormalizeReward", "ppo.normalize_rewards"),
         ("Renamed", "normalize_observations"),
-        ("Centred", "normalize_observations"),
-        ("Transformed", "normalize_observations"),
+        *((name, "normalize_observations") for name in ("Centred", "Transformed", "Bound", "Enclosed", "Listed")),
         ("Scaled", "ppo.normalize_rewards"),
     ],
 )
@@ -48,9 +47,10 @@ def test_a_wrapper_that_normalises_by_running_statistics_is_refused(wrapper, set
         source_of("troubled_envs:wrapped", {"wrapper": wrapper}, 2, 1)
 
 
-def test_a_normaliser_inside_the_environment_is_refused():
-    with pytest.raises(InputError, match="Remove the normaliser from SelfNormalizing"):
-        source_of("troubled_envs:SelfNormalizing", {}, 2, 1)
+@pytest.mark.parametrize("env", ["SelfNormalizing", "SelfCentring"])
+def test_a_normaliser_inside_the_environment_is_refused(env):
+    with pytest.raises(InputError, match=f"Remove the normaliser from {env}"):
+        source_of(f"troubled_envs:{env}", {}, 2, 1)
 
 
 def test_the_refusal_of_a_wrapper_names_its_line():

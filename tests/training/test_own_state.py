@@ -43,6 +43,7 @@ def users(envs):
     ("env", "kwargs"),
     [
         *((env, {}) for env in ("Levels", "Hoarder", "Together", "Unseeded", "InLibraries", "heavier", "LevelTask")),
+        ("captured", {}),
         ("heavier", {"name": "InvertedPendulum-v5"}),
     ],
 )

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
-from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -19,14 +18,14 @@ from longrein_base.errors import InputError, LongreinError
 from longrein_training import process
 from longrein_training.envs.loading import Env, module_name, wrappers_of
 from longrein_training.envs.own_state import OwnState
+from longrein_training.envs.own_state.parts import Part, Parts
 from longrein_training.user_code import user_code
 
-_MEAN = re.compile(r"[._](means?|avg|average|mu|rms)([._]|$)")
-_SPREAD = re.compile(r"[._](var|variance|std|sigma|m2|sumsq|rms)([._]|$)")
-# Behind the wrappers no inner steps show what a statistic does, so only a normaliser's usual names count there.
-_NORMALIZER = re.compile(r"[._](rms|normali[sz]er)\b.*[._](mean|var|std)$")
-_HOLD_NO_STATISTICS = (gymnasium.Env, type, ModuleType, FunctionType)
-_STEPS, _DEPTH = 5, 4
+_MEAN = re.compile(r"[._'](means?|avg|average|mu|rms)(\b|_)")
+_SPREAD = re.compile(r"[._'](var|variance|std|sigma|m2|sumsq|rms)(\b|_)")
+# In the environment itself, a curriculum looks just like a normaliser, so only a normaliser's usual names count.
+_NORMALIZER = re.compile(r"[._'](rms|normali[sz]er)\b.*[._](mean|var|std)$|[._'](obs|observation)s?_(running_)?mean\b")
+_STEPS = 5
 _OBSERVATIONS = (
     "No policy file would hold them, so an evaluation and a robot would see other observations than training does. "
     "The setting normalize_observations, which is on by default, does that job."
@@ -63,9 +62,8 @@ def refuse_normalizers(env: Env, name: str, own: OwnState) -> None:
         if isinstance(one, NormalizeObservation | NormalizeReward) and one.update_running_mean:
             raise _refusal(one, name, _OBSERVATIONS if isinstance(one, NormalizeObservation) else _REWARDS)
     for layer in (*wrappers_of(env), env.unwrapped):
-        paths = [path for path, _, _ in _entries(layer)] + [f".{name}" for name in dir(type(layer))]
         harm = None
-        if any(_is_statistic(layer, path) for path in paths):
+        if any(_named_like_statistics(own.parts, layer)):
             # The environment's faults are for the first check and the health rule to report.
             with own.reverted_afterwards(), suppress(LongreinError), user_code("The environment"):
                 harm = _harm_of(layer, own)
@@ -80,7 +78,7 @@ def _harm_of(layer: Env, own: OwnState) -> str | None:
     """
     start = own.save()
     _run(layer, own, start, 1)
-    others = {path: deepcopy(holder[key]) for path, holder, key in _statistics(layer)}
+    others = {path: deepcopy(part.content()[key]) for path, part, key in _statistics(layer)}
     _run(layer, own, start, 2)
     state = own.save()
     usual, again = _run(layer, own, state, 3), _run(layer, own, state, 3)
@@ -89,8 +87,9 @@ def _harm_of(layer: Env, own: OwnState) -> str | None:
 
     def run_with(statistics: dict[str, Any]) -> _Steps:
         own.restore(state)
-        for path, holder, key in _statistics(layer):
-            holder[key] = deepcopy(statistics.get(path, holder[key]))
+        for path, part, key in _statistics(layer):
+            if path in statistics:
+                part.put(part.content() | {key: deepcopy(statistics[path])})
         steps = _run(layer, own, own.save(), 3)
         return steps if data_equivalence(steps.inner, usual.inner, exact=True) else usual
 
@@ -120,29 +119,21 @@ def _run(layer: Env, own: OwnState, state: Array, seed: int) -> _Steps:
     return steps
 
 
-def _statistics(layer: Env) -> Iterator[tuple[str, dict[Any, Any], Any]]:
-    """List the means, variances and the like that a layer holds, itself or in objects such as a RunningMeanStd."""
-    for path, holder, key in _entries(layer):
-        if _is_statistic(layer, path) and isinstance(holder[key], float | np.ndarray | np.floating):
-            yield path, holder, key
+def _statistics(layer: Env) -> Iterator[tuple[str, Part, Any]]:
+    """List the means, variances and the like that a layer holds now, also in objects that it made late."""
+    for path, part, key in _named_like_statistics(Parts(layer), layer):
+        if not part.is_class_level and isinstance(part.first[key], float | np.ndarray | np.floating):
+            yield path, part, key
 
 
-def _is_statistic(layer: Env, path: str) -> bool:
+def _named_like_statistics(parts: Parts, layer: Env) -> Iterator[tuple[str, Part, Any]]:
+    """List the path, the part and the key of each of a layer's values that has the name of a statistic."""
     patterns = (_MEAN, _SPREAD) if isinstance(layer, gymnasium.Wrapper) else (_NORMALIZER,)
-    return any(pattern.search(path) for pattern in patterns)
-
-
-def _entries(layer: Env) -> list[tuple[str, dict[Any, Any], Any]]:
-    """List the path, the dict and the key of each attribute of a layer, and of the dicts and objects that it holds."""
-    entries: list[tuple[str, dict[Any, Any], Any]] = []
-    owners: list[tuple[str, object]] = [("", layer)]
-    for _ in range(_DEPTH):
-        holders = [(path, one if isinstance(one, dict) else getattr(one, "__dict__", {})) for path, one in owners]
-        found = [(f"{path}.{key}", holder, key) for path, holder in holders for key in holder]
-        by_id = {id(holder[key]): (path, holder[key]) for path, holder, key in found}
-        owners = [(path, one) for path, one in by_id.values() if not isinstance(one, _HOLD_NO_STATISTICS)]
-        entries += found
-    return entries
+    for part in parts.within(layer):
+        for key in part.first if isinstance(part.first, dict) else ():
+            path = f"{part.path}.{key}"
+            if any(pattern.search(path) for pattern in patterns):
+                yield path, part, key
 
 
 def _refusal(layer: object, env: str, harm: str) -> InputError:

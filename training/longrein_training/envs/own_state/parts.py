@@ -3,8 +3,10 @@
 import zlib
 from collections import ChainMap, deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from enum import Enum
-from functools import cache
+from functools import cache, partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -49,6 +51,9 @@ class Part:
         if isinstance(live, type):
             own = [(key, value) for key, value in vars(live).items() if not key.startswith(("__", "_abc_"))]
             return {key: value for key, value in own if not hasattr(value, "__get__")}  # Methods are no state.
+        if isinstance(live, CellType):
+            with suppress(ValueError):  # The variable has no value yet.
+                return {"cell_contents": live.cell_contents}
         if isinstance(live, mujoco.MjOption):
             return {key: getattr(live, key) for key in _fields(mujoco.MjOption)}
         attributes = plain_data.attributes_of(live)
@@ -76,7 +81,7 @@ class Part:
             now = self.content()
             for key in now.keys() - content.keys():
                 (delattr if isinstance(live, type) else object.__delattr__)(live, key)
-            assign: Any = setattr if isinstance(live, type | mujoco.MjOption) else plain_data.set_attribute
+            assign: Any = setattr if isinstance(live, type | CellType | mujoco.MjOption) else plain_data.set_attribute
             for key, value in content.items():
                 if now.get(key, MISSING) is not value and not key.startswith("__"):
                     assign(live, key, value)
@@ -117,6 +122,12 @@ class Parts:
             value = next((owner.first[key] for owner in owners if owner and key in owner.first), None)
         return 0 if value is None or value is MISSING else self._checksum(value)
 
+    def within(self, layer: object) -> list[Part]:
+        """List the parts that are reached from one wrapper or from the innermost environment, with its classes."""
+        roots = [part.path for part in map(self._part_of, (layer, *type(layer).__mro__)) if part]
+        below = tuple(f"{root}." for root in roots)
+        return [part for path, part in self.by_path.items() if path in roots or path.startswith(below)]
+
     def _part_of(self, value: object) -> Part | None:
         return self.by_path.get(self._names.get(id(value), ""))
 
@@ -148,7 +159,7 @@ class Parts:
                 continue
             if not isinstance(value, tuple | frozenset):
                 self._name(path, value)
-            children = entries_of(value) if isinstance(value, tuple) else ()
+            children = entries_of(value) if isinstance(value, tuple) else self._captured_by(value)
             if isinstance(value, mujoco.MjData):  # A replay restores it, but there may be views of its arrays.
                 for key, array in _arrays(value):
                     self._name(f"{path}.{key}", array)
@@ -168,8 +179,19 @@ class Parts:
     def _name(self, path: str, value: object) -> None:
         self.named[path], self._names[id(value)] = value, path
 
-    def _is_users(self, kind: type) -> bool:
-        return is_own(kind, self._packages) and not kind.__module__.startswith("gymnasium.")
+    def _captured_by(self, value: object) -> Iterable[tuple[Any, Any]]:
+        """List what a callable carries along: a method's object, a partial's arguments or a closure's variables."""
+        if isinstance(value, MethodType):
+            return [("__self__", value.__self__)]
+        if isinstance(value, partial):
+            return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
+        if isinstance(value, FunctionType) and self._is_users(value):
+            return zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        return ()
+
+    def _is_users(self, defined: type | FunctionType) -> bool:
+        module = defined.__module__ or ""
+        return is_own(module, self._packages) and not module.startswith("gymnasium.")
 
     def _is_part(self, value: object, is_class_level: bool) -> bool:
         if isinstance(value, np.ndarray):
@@ -179,7 +201,7 @@ class Parts:
         if is_class_level and isinstance(value, gymnasium.Env | MujocoTask):  # A class may list its other objects.
             return False
         kind: Any = type(value)
-        is_container = isinstance(value, (dict, *_SEQUENCES, mujoco.MjOption))
+        is_container = isinstance(value, (dict, *_SEQUENCES, CellType, mujoco.MjOption))
         return is_container or kind in GENERATORS or is_record(kind, self._packages)
 
 

@@ -26,7 +26,7 @@ _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict,
 _FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, dict, set, deque)}  # Of a defaultdict.
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 # Other libraries' classes that are no more than their attributes.
-_NAMESPACES = {("argparse", "Namespace"), ("ml_collections", "ConfigDict")}
+_NAMESPACES = {("argparse", "Namespace"), ("ml_collections", "ConfigDict"), ("stable_baselines3", "RunningMeanStd")}
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -35,14 +35,12 @@ class NotPlainError(Exception):
 
 
 @cache
-def is_own(kind: type, packages: frozenset[str]) -> bool:
-    """Tell whether a class is the user's or from one of the environment's `packages`, and not another library's."""
-    package = kind.__module__.partition(".")[0]
+def is_own(module: str, packages: frozenset[str]) -> bool:
+    """Tell whether a module is the user's or in one of the environment's `packages`, and not another library's."""
+    package = module.partition(".")[0]
     if package == "longrein_training" or package in sys.stdlib_module_names:
         return False
-    file = getattr(sys.modules.get(package), "__file__", None) or getattr(
-        sys.modules.get(kind.__module__), "__file__", ""
-    )
+    file = getattr(sys.modules.get(package), "__file__", None) or getattr(sys.modules.get(module), "__file__", "")
     return package in packages or not (file or "").startswith(_LIBRARIES)
 
 
@@ -53,7 +51,7 @@ def is_record(kind: Any, packages: frozenset[str]) -> bool:
         return True
     bases = set(kind.__mro__) - {object, ABC, Generic}
     is_python = kind.__new__ is object.__new__ and kind is not object
-    return is_python and all(is_own(base, packages) or is_dataclass(base) for base in bases)
+    return is_python and all(is_own(base.__module__, packages) or is_dataclass(base) for base in bases)
 
 
 @cache
@@ -258,9 +256,8 @@ class Codec:
 
     def _method(self, owner: object, name: str) -> MethodType:
         """Find a method that the user wrote, such as the reward of a curriculum's stage."""
-        found = [
-            vars(kind)[name] for kind in type(owner).__mro__ if name in vars(kind) and is_own(kind, self._packages)
-        ]
+        own_classes = [kind for kind in type(owner).__mro__ if is_own(kind.__module__, self._packages)]
+        found = [vars(kind)[name] for kind in own_classes if name in vars(kind)]
         if id(owner) not in self._names or name.startswith("__") or not (found and isfunction(found[0])):
             raise NotPlainError
         return MethodType(found[0], owner)

@@ -65,9 +65,7 @@ def _is_harmless(value: object) -> bool:
 def _fingerprint(value: object) -> object:
     """Summarise a value, by a pickle that is never loaded. An iterator, and what has no pickle, equal nothing."""
     if code := getattr(value, "__code__", None):
-        with suppress(ValueError):  # A cell may be empty.
-            held = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
-            return code, [repr(one) for one in held if type(one) in (int, float, list, dict, np.ndarray)]
+        return code
     if not isinstance(value, Iterator):
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             return zlib.crc32(pickle.dumps(value))
