@@ -20,7 +20,7 @@ KP, KD, ACTION_SCALE = 30.0, 0.7, 0.6
 MAX_COMMAND = np.array([1.0, 0.5, 1.0])  # Forward and sideways in m/s, and yaw in rad/s.
 MAX_DELAY = 0.05
 STRIDE_HZ, FOOT_LIFT, FOOT_RADIUS = 2.5, 0.08, 0.023
-TROT = np.array([1, -1, -1, 1])  # Diagonal legs swing together.
+TROT = np.array([1.0, -1, -1, 1])  # Diagonal legs swing together.
 OTHER_SIDE = [1, 0, 3, 2]  # For each leg.
 
 
@@ -121,13 +121,15 @@ class Go1Walk(MujocoTask):
 
     def after_step(self, sim: Simulations) -> None:
         level = sim.persistent["level"]
-        redrawn, pushed = map(np.flatnonzero, sim.rng.random((2, sim.nsim)) < PERIOD / 5)  # Each about every 5 s.
-        if self.command is None:
+        is_due = sim.rng.random((2, sim.nsim)) < PERIOD / 5  # Each about every 5 s.
+        redrawn, pushed = is_due[0].nonzero()[0], is_due[1].nonzero()[0]
+        if self.command is None and redrawn.size:
             sim.memory["command"][redrawn] = self.draw_commands(sim, redrawn, sim.rng)
-        push = 0.5 * sim.training * level[pushed, None] if self.push is None else self.push
-        sim.qvel[pushed, :2] += push * sim.rng.uniform(-1, 1, (len(pushed), 2))
+        if pushed.size:
+            push = 0.5 * sim.training * level[pushed, None] if self.push is None else self.push
+            sim.qvel[pushed, :2] += push * sim.rng.uniform(-1, 1, (len(pushed), 2))
         sim.memory["velocity"][:] = to_local(sim.qpos[:, 3:7], sim.qvel[:, :3])
-        level[:] = np.clip(level + 0.001 * np.sign(0.25 - self.errors(sim)[0]), 0, 1)
+        level[:] = (level + 0.001 * np.sign(0.25 - self.errors(sim)[0])).clip(0.0, 1.0)
 
     def observe(self, sim: Simulations) -> dict[str, Array]:
         memory = sim.memory
@@ -150,7 +152,7 @@ class Go1Walk(MujocoTask):
         return {
             "speed": np.exp(-speed_error / 0.3),
             "yaw": np.exp(-yaw_error / 0.4),
-            "gait": (contact == (swing <= 0.1)).mean(1),
+            "gait": (contact == (swing <= 0.1)).sum(1) / len(LEGS),
             "foot_height": np.exp(-np.square(height_error).sum(1) / 0.004),
             "slip": (contact * np.square(self.feet.velocity(sim)[..., :2]).sum(2)).sum(1),
             "bounce": np.square(sim.qvel[:, 2]),
@@ -192,9 +194,10 @@ class Go1Walk(MujocoTask):
     def clock(self, sim: Simulations) -> Array:
         """Give the sine and cosine of the stride's phase. Both are zero while the command is to stand."""
         phase = 2 * np.pi * STRIDE_HZ * sim.time
-        return np.column_stack([np.sin(phase), np.cos(phase)]) * sim.memory["command"].any(1, keepdims=True)
+        return (np.array([np.sin(phase), np.cos(phase)]) * sim.memory["command"].any(1)).T
 
     def errors(self, sim: Simulations) -> tuple[Array, Array]:
         """Measure how far the velocity (m/s) and the yaw rate (rad/s) are from the command."""
         command = sim.memory["command"]
-        return np.hypot(*(sim.memory["velocity"][:, :2] - command[:, :2]).T), np.abs(sim.qvel[:, 5] - command[:, 2])
+        miss = sim.memory["velocity"] - command
+        return np.hypot(miss[:, 0], miss[:, 1]), np.abs(sim.qvel[:, 5] - command[:, 2])

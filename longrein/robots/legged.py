@@ -13,19 +13,29 @@ _SENSORS = {  # For each foot, with 1, 3 and 3 values.
     "position": mujoco.mjtSensor.mjSENS_FRAMEPOS,
     "velocity": mujoco.mjtSensor.mjSENS_FRAMELINVEL,
 }
+_NEXT, _PREVIOUS = np.array([[1, 2, 0], [2, 0, 1]])  # Of each axis.
+# Gravity's direction is (2wy - 2xz, -2wx - 2yz, 2xx + 2yy - 1). As a matrix product, that takes few NumPy calls.
+_FACTORS = np.array([0, 1, 0, 2, 1, 2]), np.array([2, 3, 1, 3, 1, 2])  # Of wy, xz, wx, yz, xx and yy.
+_GRAVITY_TERMS = np.array([[2.0, 0, 0], [-2, 0, 0], [0, -2, 0], [0, -2, 0], [0, 0, 2], [0, 0, 2]])
+_UP = np.array([0.0, 0, 1])
 
 
 def to_local(quaternion: Array, vector: Array) -> Array:
     """Express a world vector [..., 3] in the frame of a body whose orientation is `quaternion` [..., 4], w first."""
     w, axis = quaternion[..., :1], quaternion[..., 1:]
-    turned = 2 * np.cross(vector, axis)
-    return vector + w * turned + np.cross(turned, axis)
+    turned = 2 * _cross(np.asarray(vector), axis)
+    return vector + w * turned + _cross(turned, axis)
+
+
+def _cross(a: Array, b: Array) -> Array:
+    """Compute `np.cross`, which takes several times as long for few simulations."""
+    return a.take(_NEXT, -1) * b.take(_PREVIOUS, -1) - a.take(_PREVIOUS, -1) * b.take(_NEXT, -1)
 
 
 def gravity_direction(quaternion: Array) -> Array:
     """Give the direction of gravity in the body's frame, as an IMU does. It is (0, 0, -1) while the body is level."""
-    w, x, y, z = np.moveaxis(quaternion, -1, 0)
-    return np.stack([2 * (w * y - x * z), -2 * (w * x + y * z), 2 * (x * x + y * y) - 1], -1)
+    products = quaternion.take(_FACTORS[0], -1) * quaternion.take(_FACTORS[1], -1)
+    return products.dot(_GRAVITY_TERMS) - _UP
 
 
 class Feet:

@@ -23,6 +23,7 @@ def stack_history(features: Array, past: Array) -> tuple[Array, Array]:
     """
     width = features.shape[-1]
     earlier, has_begun = past[..., :-1], past[..., -1:] != 0
-    earlier = np.where(has_begun, earlier, np.tile(features, earlier.shape[-1] // width))
+    if np.count_nonzero(has_begun) < has_begun.size:
+        earlier = np.where(has_begun, earlier, np.tile(features, earlier.shape[-1] // width))
     stacked = np.concatenate([earlier, features], -1)
-    return stacked, np.concatenate([stacked[..., width:], np.ones_like(past[..., -1:])], -1)
+    return stacked, np.concatenate([stacked[..., width:], np.ones(has_begun.shape, past.dtype)], -1)

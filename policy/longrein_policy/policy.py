@@ -140,11 +140,14 @@ class Policy:
             raise InputError("The observation is so large that the network overflows.")
         return self.head(output), state
 
-    @staticmethod
-    def _checked_state(state: Any, shape: tuple[int, ...]) -> Array:
+    @cached_property
+    def _state_input(self) -> Input:
+        return Input((self.state_size,), ("state",))
+
+    def _checked_state(self, state: Any, shape: tuple[int, ...]) -> Array:
         if state is None:
             return np.zeros(shape, np.float32)
-        hidden_state = encode([Input(shape[-1:], ("state",))], {"state": state})
+        hidden_state = encode([self._state_input], {"state": state})
         if hidden_state.shape != shape:
             raise InputError(f"The state has shape {hidden_state.shape}; this observation needs {shape}.")
         return hidden_state

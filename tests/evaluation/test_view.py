@@ -12,9 +12,9 @@ import psutil
 import pytest
 from websockets.sync.client import connect
 
-from commands import start
+from commands import FIXTURES, start
 from evaluation.kit import by_hand, pendulum_policy, puck_policy, saved
-from longrein import InputError
+from longrein import InputError, load_policy
 from longrein_base.storage import Location
 from longrein_experiments.runs.sources import load_source
 from longrein_experiments.viewing.following import Follower, wait_for_checkpoint
@@ -53,6 +53,16 @@ def test_a_steered_command_overrides_the_tasks_and_lifts_the_time_limit():
     live.steer(None)
     advance(live, 90)
     assert (live.seed, live.data.qvel.tolist()) == (4, pytest.approx([0.25, 0], abs=1e-3))
+
+
+def test_the_tasks_own_command_comes_back_when_steering_ends():
+    live = live_of(load_policy(FIXTURES / "go1-walk.safetensors"), command=[0.5, 0, 0])  # It never sets it again.
+    live.steer(np.array([-0.3, 0, 0.2]))
+    advance(live, 3)
+    assert live.command().tolist() == [-0.3, 0, 0.2]
+    live.steer(None)
+    advance(live, 2)
+    assert live.command().tolist() == [0.5, 0, 0]
 
 
 def test_a_push_adds_its_speed_once_along_the_robots_heading():

@@ -64,7 +64,7 @@ def run_episode(
         limit = max_steps or _step_limit(env)
         on_step(is_over)
         while not is_over:
-            action, state = policy.step(guarded.observation, state)
+            action, state = policy.step_features(guarded.obs, state)
             _, _, terminated, done, info = guarded.step(action)
             if guarded.diverged:
                 metrics, cause = totals_of(log.take()), guarded.diverged.cause

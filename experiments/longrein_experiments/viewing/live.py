@@ -12,6 +12,7 @@ from longrein_experiments.console import say
 from longrein_policy.policy import Policy
 from longrein_training.envs.control_period import step_seconds
 from longrein_training.envs.guarded import Guarded
+from longrein_training.envs.held_command import HeldCommand
 from longrein_training.process import seed_global_generators
 from longrein_training.rendering.camera import travelling_body
 from longrein_training.rendering.simulation import Simulation, simulation_of
@@ -21,7 +22,7 @@ from longrein_training.rendering.simulation import Simulation, simulation_of
 class SingleTask(Protocol):
     """Steers and pushes one simulation of a MujocoTask or an MJX task, whose `data` is only a copy."""
 
-    held_command: Array | None
+    held_command: HeldCommand
 
     def command(self) -> Array | None: ...
 
@@ -60,7 +61,7 @@ class Live:
     def steer(self, command: Array | None) -> None:
         """Set a command that lasts through resets and lifts the time limit. None hands it back to the task."""
         assert self._task
-        self._task.held_command = command
+        self._task.held_command.value = command
 
     def push(self, forward: float, left: float) -> None:
         """Apply a force that adds so many m/s to a free robot, along and across its heading."""
@@ -86,7 +87,7 @@ class Live:
         except InputError as error:
             raise LongreinError(f"The observation at step {episode.length} is unusable. {error}") from None
         _, _, terminated, done, _ = episode.step(action)
-        is_steered = self._task and self._task.held_command is not None
+        is_steered = self._task and self._task.held_command.value is not None
         if episode.diverged:
             say(f"Warning: the episode of seed {self.seed} diverged at step {episode.length}: {episode.diverged.cause}")
             self.last_episode = f"diverged after {self.seconds:.1f} s"

@@ -29,6 +29,9 @@ class Guarded:
         self._is_flat = not (inputs[0].path or inputs[0].categories) and len(inputs[0].shape) == 1
         self._shape = (sum(group.width for group in inputs),)
         self._may_have_warned = True  # Whether MuJoCo may have reported an instability in this environment.
+        are_vectors = all(len(group.path) == len(group.shape) == 1 and not group.categories for group in inputs)
+        self._vector_keys = [group.path[0] for group in inputs] if are_vectors else []
+        self._vector_forms = [(group.shape, np.dtype(np.float64)) for group in inputs]
         instability.watch_mujoco()
 
     def reset(self, seed: int | None) -> Array:
@@ -89,6 +92,11 @@ class Guarded:
         is_ready = self._is_flat and type(observation) is np.ndarray and observation.dtype is _FLOAT32
         if is_ready and observation.shape == self._shape:  # The usual case, which is worth a microsecond.
             return observation.copy()
+        if self._vector_keys and type(observation) is dict:  # A task's named vectors, in one conversion.
+            parts: list[Any] = [observation.get(key) for key in self._vector_keys]
+            if [type(part) is np.ndarray and (part.shape, part.dtype) for part in parts] == self._vector_forms:
+                with np.errstate(over="ignore"):
+                    return np.concatenate(parts, dtype=np.float32)
         parts = [group.encode(group.pick(observation)) for group in self._inputs]
         return np.concatenate(parts, -1) if len(parts) > 1 else parts[0].copy()
 

@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
+from longrein_training.envs.held_command import HeldCommand
 from longrein_training.envs.mjx.ctrl import ctrl_function
 from longrein_training.envs.mjx.states import from_named, is_unstable, without_weak_types
 from longrein_training.envs.mjx.task import MjxTask
@@ -50,10 +51,9 @@ class MjxSingleEnv(gymnasium.Env[Any, Any]):
 
     dt_is_exact = True  # So the control period is not measured, which would compile a step.
     state: Any  # The task's, from the first reset on.
-    held_command: Array | None = None  # If it is set, it replaces the task's command.
 
     def __init__(self, task: MjxTask) -> None:
-        self.task, self._steps = task, 0
+        self.task, self._steps, self.held_command = task, 0, HeldCommand()
         env = task.env
         self._reset, self._step = _compiled(task)
         first, _ = self._reset.eval_shape(jax.random.PRNGKey(0))
@@ -91,8 +91,8 @@ class MjxSingleEnv(gymnasium.Env[Any, Any]):
         )
 
     def _enter(self, state: Any, unstable: jax.Array) -> Any:
-        if self.held_command is not None:
-            state.info["command"] = self.held_command.astype(state.info["command"].dtype)
+        if self.held_command.is_active:
+            state.info["command"] = self.held_command.replace(state.info["command"])
         self.state = state
         for name in ("qpos", "qvel", "mocap_pos", "mocap_quat"):
             getattr(self.data, name)[:] = getattr(state.data, name)

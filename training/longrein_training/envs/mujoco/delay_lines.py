@@ -47,8 +47,9 @@ class DelayLines:
 
     def take_first_action(self) -> None:
         """Fill the lines that wait for their first action with the current `ctrl`."""
-        ids = np.flatnonzero(self._history[:, self._each_slot].any(1))
-        if ids.size:
+        slots = self._history.take(self._each_slot, 1)
+        if np.count_nonzero(slots):
+            ids = np.flatnonzero(slots.any(1))
             history = self._history[ids]
             first = self._ctrl[ids][:, self._controls]
             history[:, self._samples] = np.where(history[:, self._slots], first, history[:, self._samples])

@@ -110,12 +110,15 @@ class TaskRunner:
                 raise InputError(
                     f"reward_weights has {name!r}, and reward() has no such term.{did_you_mean(name, terms)}"
                 )
-            if not isinstance(weight, Real):
+            if not isinstance(weight, (float, Real)):  # The first is quicker to test for.
                 raise InputError(f"reward_weights[{name!r}] is {weight!r}, not a number.")
-        for name, term in terms.items():
-            if np.shape(term) not in ((), (self._count,)):
-                raise InputError(f"reward()[{name!r}] has shape {np.shape(term)}, not one value a simulation.")
-        return {REWARD_PREFIX + name: np.full(self._count, weights.get(name, 1.0)) * terms[name] for name in terms}
+        weighted = np.empty((len(terms), self._count))
+        for row, (name, term) in enumerate(terms.items()):
+            if (shape := np.asarray(term).shape) not in ((), (self._count,)):
+                raise InputError(f"reward()[{name!r}] has shape {shape}, not one value a simulation.")
+            weighted[row] = term
+        weighted *= np.array([weights.get(name, 1.0) for name in terms], float)[:, None]
+        return dict(zip([REWARD_PREFIX + name for name in terms], weighted, strict=True))
 
     def _check_metrics(self, metrics: object) -> None:
         expected = f"metrics(self, sim) must give a dict of arrays with one number a simulation: ({self._count},)"

@@ -9,6 +9,7 @@ import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
+from longrein_training.envs.held_command import HeldCommand
 from longrein_training.envs.mujoco.noise import check_noise, half_widths
 from longrein_training.envs.mujoco.runner import TaskRunner
 from longrein_training.envs.own_state import OwnState
@@ -19,12 +20,10 @@ from longrein_training.user_code import user_code
 
 
 class TaskEnv(gymnasium.Env[Any, Any]):
-    """Runs one simulation of a task. Its `model` and `data` follow that simulation, for a renderer."""
-
-    held_command: Any = None  # If it is set, it replaces the task's command.
+    """Runs one simulation of a task. Its `model` and `data` follow that simulation, from their first use on."""
 
     def __init__(self, task: MujocoTask) -> None:
-        self.task, self._steps = task, 0
+        self.task, self._steps, self.held_command = task, 0, HeldCommand()
         self._own = OwnState(task)
         with user_code(f"Running {type(task).__name__}"), self._own.reverted_afterwards():
             self._runner = TaskRunner(task, 1, 1)
@@ -35,11 +34,18 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         noise = half_widths(task, arrays_of(self.observation_space))
         self._noise = {member.path: half_width for member, half_width in noise.items()}
         self._sim.make_rng = lambda: self.np_random
-        self.model = self._sim.get_model(0)
-        self.data = mujoco.MjData(self.model)
+        self._copies: tuple[mujoco.MjModel, mujoco.MjData] | None = None
         self.nominal_model = task.model  # Without the episode's randomisation.
         # The dry run took one step, and `control` may have stepped too.
-        self.dt = float(self.model.opt.timestep * self._sim.physics_steps)
+        self.dt = float(self._sim.get_model(0).opt.timestep * self._sim.physics_steps)
+
+    @property
+    def model(self) -> mujoco.MjModel:
+        return self._followers()[0]
+
+    @property
+    def data(self) -> mujoco.MjData:
+        return self._followers()[1]
 
     def mark_as_training(self) -> None:
         """Set `sim.training` for the RLlib engine, and remove `sim.steps`, which its runners do not know."""
@@ -67,7 +73,6 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         self._runner.start_episodes(np.zeros(1, int), self.np_random)
         if options and not self._sim.restore({name: array[None] for name, array in options["state"].items()}):
             raise InputError("The task has changed, and the episode's state no longer fits.")
-        self._sim.get_model(0, self.model)
         return self._observe(), {}
 
     def command(self) -> Any:
@@ -78,23 +83,37 @@ class TaskEnv(gymnasium.Env[Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         reward, terminated, metrics = self._runner.advance(np.asarray(action)[None])
-        instability.cause = self._runner.unstable.get(0)
         self._steps += 1
-        info = {name: float(np.ravel(values)[0]) for name, values in metrics.items()}
-        return self._observe(), float(reward[0]), bool(terminated[0]), self._steps >= self.task.max_steps, info
+        info = {name: float(np.asarray(values).item()) for name, values in metrics.items()}
+        observation = self._observe()
+        instability.cause = self._runner.unstable.get(0)  # Last, so that a warning from the copies does not count.
+        return observation, float(reward[0]), bool(terminated[0]), self._steps >= self.task.max_steps, info
+
+    def _followers(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
+        """Make the copies only when they are asked for, since keeping them up to date slows each step."""
+        if not self._copies:
+            model = self._sim.get_model(0)
+            self._copies = model, mujoco.MjData(model)
+            self._update(*self._copies)
+        return self._copies
+
+    def _update(self, model: mujoco.MjModel, data: mujoco.MjData) -> None:
+        mujoco.mj_forward(self._sim.get_model(0, model), self._sim.get_data(0, data))
 
     def _observe(self) -> Any:
-        if self.held_command is not None:
-            self._sim.memory["command"][0] = self.held_command
-        mujoco.mj_forward(self.model, self._sim.get_data(0, self.data))
+        if self._copies:
+            self._update(*self._copies)
+        if self.held_command.is_active:
+            command = self._sim.memory["command"][0]
+            command[:] = self.held_command.replace(command)
         return self._first(self.task.observe(self._sim))
 
     def _first(self, batch: Any, path: tuple[str, ...] = ()) -> Any:
         """Take the one simulation's observation from a batch, and add the noise that the actor gets."""
-        if isinstance(batch, Mapping):
+        if not isinstance(batch, np.ndarray) and isinstance(batch, Mapping):  # The first is quicker to test for.
             return {key: self._first(part, (*path, key)) for key, part in batch.items()}
-        array = np.array(batch[0])
-        array = array if array.dtype == np.uint8 and array.ndim > 1 else array.astype(np.float64)
+        array = np.asarray(batch[0])
+        array = array.astype(np.uint8 if array.ndim > 1 and array.dtype == np.uint8 else np.float64)
         if path in self._noise:
-            array = array + self._noise[path] * self.np_random.uniform(-1, 1, array.shape)
+            array = array + self._noise[path] * self.np_random.uniform(-1.0, 1.0, array.shape)
         return array
