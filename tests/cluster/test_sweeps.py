@@ -15,7 +15,7 @@ from longrein_cluster.runtime.nodes import Node, node_of
 from longrein_cluster.tuning.placement import allocate
 from longrein_experiments.launching.judge import falls_behind
 from longrein_experiments.launching.search import missing_trials, suggested_trials
-from longrein_experiments.runs.metrics import history_of
+from longrein_experiments.runs.checkpoints import history_of
 from longrein_experiments.runs.objective import Objective
 from longrein_experiments.runs.ranking import best_trial
 from longrein_experiments.runs.reading import open_run, read_trials

@@ -1,9 +1,11 @@
 import socket
+import subprocess
+import sys
 
 import pytest
 
 import longrein as api
-from commands import longrein
+from commands import FIXTURES, longrein
 from longrein_base.errors import InputError
 from longrein_policy.file import to_bytes
 from longrein_serving.access import check_exposure, reserved_port
@@ -85,3 +87,16 @@ def test_sources_are_named_by_the_user_or_after_their_files(tmp_path, monkeypatc
 def test_the_application_builder_names_a_wrong_argument(args, cause):
     with pytest.raises(InputError, match=cause):
         api.serve_app(args)
+
+
+def test_a_file_and_a_run_are_served_with_only_the_packages_of_the_serving_image(folder):
+    absent = ["jax", "flax", "optax", "mujoco", "gymnasium", "torch", "tensorboard", "loky", "optuna", "matplotlib"]
+    policies = {"file": str(folder / "p.safetensors"), "run": str(FIXTURES / "run-v1")}
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({absent!r}))
+import longrein, longrein._cli.serve, longrein_serving.launch
+print(type(longrein.serve_app({{"policies": {policies!r}, "no_auth": True}})).__name__)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout == "Application\n", result.stderr

@@ -6,9 +6,8 @@ from statistics import fmean, median
 from longrein_experiments.launching.messages import Report
 from longrein_experiments.launching.objective_check import why_missing
 from longrein_experiments.launching.recorder import Attempt
-from longrein_experiments.runs.checkpoints import STOPPED_EARLY
+from longrein_experiments.runs.checkpoints import STOPPED_EARLY, history_of
 from longrein_experiments.runs.evaluations import with_results
-from longrein_experiments.runs.metrics import history_of
 from longrein_experiments.runs.objective import Objective
 from longrein_experiments.runs.ranking import by_configuration
 from longrein_experiments.runs.records import Run, Trial

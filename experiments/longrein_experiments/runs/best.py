@@ -9,9 +9,8 @@ from typing import Any
 
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
-from longrein_experiments.runs.checkpoints import newest_manifest
+from longrein_experiments.runs.checkpoints import history_of, newest_manifest
 from longrein_experiments.runs.evaluations import Results
-from longrein_experiments.runs.metrics import history_of, read_rows
 from longrein_experiments.runs.objective import DEFAULT
 from longrein_experiments.runs.records import Run, Trial
 from longrein_experiments.runs.stages import Stage, changed_at, stage_start, stages_of
@@ -98,6 +97,8 @@ def choose_anew(run: Run, trial: Trial, checkpoints: Sequence[Checkpoint]) -> No
 
 def rescore(run: Run, trial: Trial) -> None:
     """Score a trial from its metrics and evaluations, for a record that was made for another objective."""
+    from longrein_experiments.runs.metrics import read_rows  # It needs pyarrow, and finding a policy must not.
+
     objective, rows = run.objective, read_rows(run, trial)
     scores = [(row["steps"], score) for row in rows if (score := objective.in_row(row)) is not None]
     at_rungs = {rung: next((score for steps, score in scores if steps >= int(rung)), None) for rung in trial.rungs}

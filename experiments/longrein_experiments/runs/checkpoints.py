@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from longrein_base.storage import Location
 from longrein_training.checkpoint import Checkpoint, DamagedCheckpointError
+from longrein_training.history import History, Row
 
 STOPPED_EARLY = "stopped_early"  # A key in the manifest of the checkpoint at which a sweep stopped a trial.
 OnDamage = Callable[[Location, str], None]  # Takes the folder and the reason.
@@ -47,3 +48,9 @@ def good_among(
             on_damage(folder, str(error))
         else:
             yield checkpoint
+
+
+def history_of(checkpoint: Checkpoint) -> list[Row]:
+    history = History()
+    history.restore(checkpoint.arrays())
+    return history.rows

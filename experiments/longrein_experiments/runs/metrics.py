@@ -6,17 +6,14 @@ import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from longrein_base.storage import Location, MissingFileError
 from longrein_experiments.console import say
-from longrein_experiments.runs.checkpoints import good_checkpoints
+from longrein_experiments.runs.checkpoints import good_checkpoints, history_of
 from longrein_experiments.runs.evaluations import Results, with_results
 from longrein_experiments.runs.objective import EVAL_PREFIX
 from longrein_experiments.runs.records import Run, Trial
-from longrein_training.checkpoint import Checkpoint
-from longrein_training.history import History, Row, to_columns
+from longrein_training.history import Row, to_columns
 
 _WHOLE = ("steps", "episodes")
 
@@ -43,14 +40,15 @@ class MetricFiles:
         self._table.write_bytes(buffer.getvalue())
 
         late = [{"steps": at, **results[at].columns} for at in sorted(evaluated - self._evaluated)]
-        events = [_event(row, rows[-1]["seconds"] - seconds[int(row["steps"])]) for row in rows[self._written :] + late]
-        is_first = not self._written
+        new, is_first = rows[self._written :] + late, not self._written
+        ages = [rows[-1]["seconds"] - seconds[int(row["steps"])] for row in new]
+        events = _event_records(new, ages, starts_file=is_first)
         self._written, self._evaluated = 0, set()  # After a failed append, the next write starts over.
         if is_first:
             self._boards.remove()
-            self._events.write_bytes(_records([Event(wall_time=time.time(), file_version="brain.Event:2"), *events]))
+            self._events.write_bytes(events)
         else:
-            self._events.append_bytes(_records(events))
+            self._events.append_bytes(events)
         self._written, self._evaluated = len(rows), evaluated
 
 
@@ -86,12 +84,6 @@ def repair_metrics(run: Run, trial: Trial) -> None:
     reopen_metrics(run, trial).write()
 
 
-def history_of(checkpoint: Checkpoint) -> list[Row]:
-    history = History()
-    history.restore(checkpoint.arrays())
-    return history.rows
-
-
 def _holds(stored: dict[str, float | None], columns: Row) -> bool:
     return all(stored.get(name) is not None for name, value in columns.items() if not math.isnan(value))
 
@@ -116,17 +108,19 @@ def _table(rows: list[Row]) -> pa.Table:
     return pa.table({k: pa.array(v, pa.int64() if k in _WHOLE else pa.float64(), from_pandas=True) for k, v in columns})
 
 
-def _event(row: Row, seconds_ago: float) -> Event:
-    event = Event(step=int(row["steps"]), wall_time=time.time() - seconds_ago)
-    for name, value in row.items():
-        if name != "steps" and not math.isnan(value):
-            event.summary.value.add(tag=name, simple_value=value)
-    return event
+def _event_records(rows: list[Row], ages: list[float], *, starts_file: bool) -> bytes:
+    """Encode rows that are `ages` seconds old. TensorBoard's own file writer cannot use pyarrow's storage."""
+    from tensorboard.compat.proto.event_pb2 import Event  # The serving image reads runs, and has no TensorBoard.
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
-
-def _records(events: list[Event]) -> bytes:
-    """Encode events as a file. TensorBoard's writer cannot use pyarrow's storage, and tensorboardX imports torch."""
     buffer = io.BytesIO()
-    for event in events:
-        RecordWriter(buffer).write(event.SerializeToString())
+    writer = RecordWriter(buffer)
+    if starts_file:
+        writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+    for row, age in zip(rows, ages, strict=True):
+        event = Event(step=int(row["steps"]), wall_time=time.time() - age)
+        for name, value in row.items():
+            if name != "steps" and not math.isnan(value):
+                event.summary.value.add(tag=name, simple_value=value)
+        writer.write(event.SerializeToString())
     return buffer.getvalue()
