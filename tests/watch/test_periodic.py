@@ -80,9 +80,18 @@ def test_optuna_waits_for_the_last_evaluation_of_a_trial(tmp_path):
     sweep = {"params": {"gamma": {"uniform": [0, 1]}}, "search": "optuna", "samples": 2}
     supervisor = launch(new_run(tmp_path, evaluate=EVALUATE, objective=RETURN, sweep=sweep))
     Driven(supervisor).reach(800, evaluate=True)
-    assert (supervisor.next_assignment("b"), supervisor.is_finished) == (None, False)
+    for _ in range(2):  # A suggestion would be ready by the second time.
+        assert (supervisor.next_assignment("b"), supervisor.is_finished) == (None, False)
+        supervisor.recorder.background.wait()
     settle(supervisor)
     assert supervisor.next_assignment("b").name.startswith("001_")
+
+
+def test_optuna_does_not_wait_for_evaluations_that_it_does_not_optimise(tmp_path):
+    sweep = {"params": {"gamma": {"uniform": [0, 1]}}, "search": "optuna", "samples": 2}
+    supervisor = launch(new_run(tmp_path, evaluate=EVALUATE, sweep=sweep))
+    Driven(supervisor).reach(800, evaluate=True)
+    assert Driven(supervisor).assignment.name.startswith("001_")
 
 
 def test_the_first_format_of_results_opens_a_damaged_file_is_played_again_and_a_newer_one_is_refused(tmp_path):

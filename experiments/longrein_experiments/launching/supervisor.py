@@ -67,9 +67,9 @@ class Supervisor:
         """Give the next attempt to run under this key, or None if there is none, or none is ready."""
         if self.is_stopping:
             return None
-        # Optuna should know the last evaluation of each trial that has ended.
-        may_suggest = all(active.is_training for active in self._active.values())
-        attempt = self._agenda.take(waits=not self._active, may_suggest=may_suggest)
+        # Optuna should know the last score of each trial that has ended.
+        awaits_score = self.run.objective.is_evaluated and not all(one.is_training for one in self._active.values())
+        attempt = self._agenda.take(waits=not self._active, may_suggest=not awaits_score)
         if not attempt:
             return None
         trial, checkpoint = attempt.trial, attempt.checkpoint
