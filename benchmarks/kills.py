@@ -84,7 +84,7 @@ class Victim:
         return 0
 
     def is_saving(self) -> bool:
-        """Whether Tune is copying a checkpoint into the run, or the driver is pruning one."""
+        """Tell whether the trial is copying a checkpoint into the run, or the driver is pruning one."""
         with suppress(OSError):
             return any(len(list(folder.iterdir())) < 3 for folder in self.run.glob("checkpoints/*/checkpoint_*"))
         return True

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from commands import longrein
+from launches_without_ray import working_in
+from longrein import resume, train
 from longrein_base.storage import Location
 from longrein_experiments.runs.status import status
 from longrein_policy.file import save_policy
@@ -46,19 +48,16 @@ def test_the_bare_reader_refuses_what_it_would_get_wrong(tmp_path):
         runpy.run_path(EXAMPLES / "bare_policy.py")["load"](path)
 
 
-@pytest.mark.ray
-def test_a_sweep_of_students_with_a_camera_resumes_without_its_teacher(tmp_path, ray_address):
-    shared, teacher, run = (
-        {"cwd": EXAMPLES, "env": {"RAY_ADDRESS": ray_address}},
-        tmp_path / "teacher",
-        tmp_path / "run",
-    )
+@pytest.mark.slow
+def test_a_sweep_of_students_with_a_camera_resumes_without_its_teacher(tmp_path):
+    teacher, run = tmp_path / "teacher", tmp_path / "run"
     policy = random_policy((Input((2,), ("privileged_ball",)),), head=BoxHead("clip", [-1, -1], [1, 1]))
     save_policy(policy, Location.parse(teacher))
-    settings = "algo=distill", f"distill.teacher={teacher}", "sweep.params.lr=[1e-3,2e-3]", "steps=1024"
-    longrein("train", "follow.yaml", *settings, "--out", run, **shared)
-    teacher.unlink()
-    longrein("resume", run, "steps=2048", **shared)
+    settings = {"algo": "distill", "distill.teacher": str(teacher), "sweep.params.lr": [1e-3, 2e-3], "steps": 1024}
+    with working_in(EXAMPLES):
+        train("follow.yaml", run, overrides=settings)
+        teacher.unlink()
+        resume(run, {"steps": 2048})
     assert [(trial.state, trial.steps) for trial in status(run).trials] == [("done", 2048)] * 2
     longrein("evaluate", run, "--episodes", "1", "--videos", "0", "--out", tmp_path / "eval", cwd=EXAMPLES)
     assert (tmp_path / "eval/episodes.parquet").is_file()
