@@ -42,7 +42,7 @@ class OwnLimit(Steady):
 class Configured(Steady):
     def __init__(self):
         super().__init__(10_003)
-        self.cfg = SimpleNamespace(max_steps=10_003)
+        self.args = SimpleNamespace(episode=SimpleNamespace(max_steps=10_003))
 
 
 class ConfiguredByDict(Steady):

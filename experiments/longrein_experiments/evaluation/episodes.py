@@ -13,7 +13,7 @@ from longrein_policy.heads import ChoiceHead, Head
 from longrein_policy.inputs import Input
 from longrein_policy.policy import Policy
 from longrein_training.envs.guarded import Guarded
-from longrein_training.envs.loading import wrappers_of
+from longrein_training.envs.loading import held_by, wrappers_of
 from longrein_training.envs.spaces import head_of, inputs_of, names_in
 from longrein_training.metrics import MetricLog, Totals, episode_success, totals_of
 
@@ -29,7 +29,6 @@ _LIMITS = [
     "episode_limit",
     "time_limit",
 ]
-_PARTS = ("task", "_task", "_env", "cfg", "config", "_config")  # They may hold the limit. `_env` is dm_control's.
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def run_episode(
         guarded.reset(seed)
         if guarded.bad_start:
             return Episode(seed, 0, 0, "diverged", None, {}, guarded.bad_start)
-        limit = max_steps or _step_limit(env)
+        limit = max_steps or _ENDLESS_LIMIT
         on_step(is_over)
         while not is_over:
             action, state = policy.step_features(guarded.obs, state)
@@ -70,6 +69,8 @@ def run_episode(
                 metrics, cause = totals_of(log.take()), guarded.diverged.cause
                 return Episode(seed, guarded.total_reward, guarded.length, "diverged", None, metrics, cause)
             log.add_info(info)
+            if guarded.length == _ENDLESS_LIMIT and not max_steps:
+                limit = _step_limit(env)
             is_over = done or guarded.length >= limit
             on_step(is_over)
     except InputError as error:
@@ -82,10 +83,9 @@ def run_episode(
 
 def _step_limit(env: gymnasium.Env[Any, Any]) -> int:
     """Find a number of steps that cuts no episode before a time limit of the environment, its task or a wrapper."""
-    parts = [getattr(env.unwrapped, name, None) for name in _PARTS]
-    longest = _ENDLESS_LIMIT
-    for holder in [*wrappers_of(env), env.unwrapped, env.unwrapped.spec, *parts]:
-        for name in [*_LIMITS, *(f"_{name}" for name in _LIMITS)]:
+    names, longest = {*_LIMITS, *(f"_{name}" for name in _LIMITS)}, _ENDLESS_LIMIT
+    for holder in [*wrappers_of(env), env.unwrapped, *held_by(env.unwrapped, object, "spec", "task").values()]:
+        for name in names.intersection(holder if isinstance(holder, Mapping) else dir(holder)):
             limit = holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
             if isinstance(limit, Real) and math.isfinite(limit):
                 longest = max(longest, math.ceil(float(limit)))
