@@ -71,7 +71,7 @@ def _train_until_interrupted(run: Path, settings: Mapping[str, object], steps: i
     try:
         longrein.train(settings, run)
     except Interrupted:
-        if not sent.is_set():  # The user's own.
+        if not sent.is_set():  # The user has pressed Ctrl-C, not the demo.
             raise
     finally:
         over.set()

@@ -1,4 +1,4 @@
-"""Which devices hold an array, so that the algorithms need not say."""
+"""Places arrays on a node's devices, so that the algorithms need not know of them."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -26,11 +26,11 @@ class Devices:
         return jax.device_put(tree, sharding, may_alias=False)
 
     def shard(self, tree: Tree, axis: int = 0) -> Tree:
-        """Split this axis over the devices, within compiled code."""
+        """Split an axis of the arrays over the devices, within compiled code."""
         return self._constrain(tree, *[None] * axis, "env")
 
     def replicate(self, tree: Tree) -> Tree:
-        """Give each device a copy, within compiled code."""
+        """Give each device a copy of the arrays, within compiled code."""
         return self._constrain(tree)
 
     def _constrain(self, tree: Tree, *axes: str | None) -> Tree:

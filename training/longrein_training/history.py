@@ -1,4 +1,4 @@
-"""A trial's metrics over its steps."""
+"""Keeps a trial's metrics as rows over its steps."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _FINEST_GAP = 256  # Steps between rows at the start. Later the gap is 1/256 of 
 
 class History:
     def __init__(self, objective: str = "") -> None:
-        """The metric behind `objective` is kept, however many others the environments report."""
+        """Start an empty history. It always keeps the `objective`, however many other metrics are reported."""
         self.rows: list[Row] = []
         self._since_row: Totals = {}
         self._objective = objective

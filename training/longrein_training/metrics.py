@@ -1,4 +1,4 @@
-"""The numbers that environments report, and their means."""
+"""Gathers the numbers that environments report, and computes their means."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,7 @@ LIMIT_WARNING = (
 _MAX_DEPTH = 3
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 _FLOATS = (float, np.floating)
-_MAPPINGS = (dict, Mapping)  # The first is quicker to test for.
+_MAPPINGS = (dict, Mapping)  # Testing for dict first is quicker.
 Value = TypeVar("Value")
 
 
@@ -129,7 +129,7 @@ class MetricNames:
 
     @classmethod
     def of_columns(cls, columns: Iterable[str], objective: str) -> Self:
-        """Keep the metrics behind a trial's columns so far, and that behind its objective, however many others come."""
+        """Start with the metrics of a trial's columns and of its objective, which later names cannot crowd out."""
         wanted = [*columns, objective.removeprefix("-")]
         return cls(name.removeprefix(ENV_PREFIX) for name in wanted if name.startswith((ENV_PREFIX, REWARD_PREFIX)))
 

@@ -1,4 +1,4 @@
-"""Upgrading what earlier versions stored: the arrays of checkpoints, and settings. Nothing else does so.
+"""Upgrades the settings and the checkpoints' arrays that earlier versions stored. No other module does.
 
 Checkpoints, run.json and trial.json share one format version. To change a field of the training state, or the
 meaning of a setting, append a Migration. A new setting needs none if its default is what earlier versions did.
@@ -34,7 +34,7 @@ _LEGACY_OF_FORMAT_2 = {"legacy.crops_images": True, "legacy.obs_epsilon": 1e-8, 
 
 
 def _with_defaults_of_format_1(flat: Flat) -> Flat:
-    """If the run began in format 1, set what that had no setting for: it flattened images, and ran MJX on JAX."""
+    """Keep a run from format 1 flattening its images and running MJX on JAX. That format had no such settings."""
     if not flat.keys() >= _LEGACY_OF_FORMAT_1.keys():
         return flat
     may_be_mjx = ":" in flat.get("env", "")
@@ -44,7 +44,7 @@ def _with_defaults_of_format_1(flat: Flat) -> Flat:
 
 
 def _settings_of_format_3(old: Flat) -> Flat:
-    """Format 2 marked a run of format 1 with two further flags, which ordinary settings now stand for."""
+    """Replace two flags, with which format 2 marked a run of format 1, by the ordinary settings that they mean."""
     dropped = ("legacy.auto_physics_is_jax", "legacy.flattens_images")
     kept = {key: value for key, value in old.items() if key not in dropped}
     return _with_defaults_of_format_1(kept) | _LEGACY_OF_FORMAT_2

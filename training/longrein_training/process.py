@@ -1,4 +1,4 @@
-"""What training changes for the whole process, with one function for each change."""
+"""Changes the state of the whole process for training, with one function for each change."""
 
 import ctypes
 import gc
@@ -70,9 +70,9 @@ def prepare_jax(threads: int) -> None:
     import jax
 
     fix_xla_threads(threads)
-    if jax.config.values["jax_compilation_cache_dir"]:  # The user's own, or ours from an earlier trial.
+    if jax.config.values["jax_compilation_cache_dir"]:  # The user or an earlier trial has set a cache.
         return
-    with suppress(OSError, RuntimeError):  # No home, or one that cannot be written.
+    with suppress(OSError, RuntimeError):  # There is no home folder, or it cannot be written.
         # The code depends on the thread pool and the CPU, and nodes that share a home can differ.
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         folder = root / "longrein" / f"{socket.gethostname()}-{threads}"
@@ -159,7 +159,7 @@ class _MujocoWarnings:
     def __call__(self, text: str) -> None:
         if "simulation is unstable" in text:
             self._on_unstable(text)
-        elif "settotalmass" in text:  # About HalfCheetah's model, which the user cannot fix.
+        elif "settotalmass" in text:  # This warning is about HalfCheetah's model, which the user cannot fix.
             return
         elif self._earlier:
             self._earlier(text)

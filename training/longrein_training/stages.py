@@ -21,7 +21,7 @@ class Stages:
         self._identify_anew = identify_anew
         self._trained_on: Task = self._task
         self._later: list[tuple[int, list[str]]] = []  # Each stage but the first: its first step, and what had changed.
-        self.changes: list[str] = []  # From the task that was trained on to today's.
+        self.changes: list[str] = []  # How today's task differs from the one that was trained on.
 
     @property
     def latest_start(self) -> int | None:

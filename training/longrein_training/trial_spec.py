@@ -1,4 +1,4 @@
-"""What a trial trains. `configure/trial.py` works it out."""
+"""Describes what a trial trains: its settings, environment, observations and head. See `configure/trial.py`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class TrialSpec:
         return 2 * self.obs.layout.width + self.head.width + 2
 
     def check_actions_of(self, key: str) -> None:
-        """Refuse the policy of that setting if it gives other actions than the environment takes."""
+        """Refuse the policy that the setting `key` names if it gives other actions than the environment takes."""
         theirs, ours = self.sources[key].head, self.head
         if (theirs.kind, theirs.width) != (ours.kind, ours.width):
             raise InputError(

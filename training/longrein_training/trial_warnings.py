@@ -1,4 +1,4 @@
-"""What a trial warns of while it trains. Each warning is given once."""
+"""Warns of trouble while a trial trains. Each warning is given once."""
 
 from collections.abc import Callable
 

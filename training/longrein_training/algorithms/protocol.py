@@ -35,7 +35,7 @@ class Algorithm(ABC, Generic[State, Batch]):
     initial_state: State  # A named tuple whose field `actor` is a TrainState. Its names are checkpoint keys.
     # The other attributes that change. The engine saves and restores them, and resets them if the task changes.
     checkpointed: ClassVar[tuple[str, ...]] = ()
-    metric_names: ClassVar[tuple[str, ...]] = ()  # Those that are NaN in an iteration without an update.
+    metric_names: ClassVar[tuple[str, ...]] = ()  # The metrics that are NaN in an iteration without an update.
 
     @abstractmethod
     def __init__(self, trial: "TrialSpec", rng: np.random.Generator) -> None: ...
@@ -57,7 +57,7 @@ class AlgorithmSpec:
     unbounded_actions: bool = False
     recurrent: bool = False  # Whether it trains networks with a hidden state.
     several_devices: bool = False
-    squash: Squash | None = None  # How its actor's output must be brought within the action bounds, if it minds.
+    squash: Squash | None = None  # How the actor's output must be brought within bounds. None allows any way.
     # If the actor and the rest of the state learn independently, the actor's metrics. A CPU then runs both at once.
     actor_metrics: tuple[str, ...] = ()
     check: Callable[["TrialSpec"], None] | None = None  # Refuses whatever else it cannot train.

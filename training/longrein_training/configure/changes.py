@@ -1,4 +1,4 @@
-"""Changing the settings of training that is under way."""
+"""Describes and checks the changes that a resume makes to a run's settings."""
 
 import json
 

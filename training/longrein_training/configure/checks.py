@@ -1,4 +1,4 @@
-"""Settings that do not go together, and settings that nothing reads, by what the algorithms and engines declare."""
+"""Finds settings that do not go together or that nothing reads, by what the algorithms and engines declare."""
 
 from collections.abc import Iterable
 
@@ -40,7 +40,7 @@ def _check_engine(settings: Settings) -> None:
     engine.check(settings)
     if settings.lr_schedule == "adaptive" and not engine.adaptive_lr:
         raise InputError(f"engine={settings.engine} cannot honour lr_schedule=adaptive. Use another, or engine=jax.")
-    if engine.spans_nodes:  # It shares out its GPUs itself.
+    if engine.spans_nodes:  # Such an engine shares out its GPUs itself.
         return
     if devices > 1 and not ALGORITHMS[settings.algo].several_devices:
         others = algorithms_that(lambda other: other.several_devices)

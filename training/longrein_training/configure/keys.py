@@ -1,4 +1,4 @@
-"""Every setting by its dotted key, the algorithms' included, and the way between nested and dotted settings."""
+"""Lists every setting by its dotted key, and converts between nested and dotted settings."""
 
 import os
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ def _fields(section: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
     return found
 
 
-FIELDS = _fields(AllSettings)  # Those that users can give. docs/settings.md is checked against them.
+FIELDS = _fields(AllSettings)  # The settings that users can give. docs/settings.md is checked against them.
 FIXED = {key for key, field in FIELDS.items() if field.json_schema_extra == {"fixed": True}}
 SOURCES = [key for key, field in FIELDS.items() if SOURCE in field.metadata]
 SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}

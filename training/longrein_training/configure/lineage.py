@@ -1,4 +1,4 @@
-"""The classes that an environment derives from, by the names that presets know them by."""
+"""Lists the classes that an environment derives from, by the names that presets know them by."""
 
 from contextlib import suppress
 from functools import partial

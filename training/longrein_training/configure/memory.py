@@ -1,4 +1,4 @@
-"""Refusing a trial that is too large, before it starts."""
+"""Refuses a trial that is too large, before it starts."""
 
 import math
 from itertools import pairwise
@@ -12,7 +12,7 @@ from longrein_training.obs.view import View
 from longrein_training.settings.schema import Settings
 from longrein_training.trial_spec import TrialSpec
 
-_BYTES_PER_WEIGHT = 32  # Itself, Adam's moments, its gradient, and the copies that an update and a save make.
+_BYTES_PER_WEIGHT = 32  # The weight, Adam's moments, its gradient, and the copies that an update and a save make.
 
 
 def check_policy_size(trial: TrialSpec) -> None:

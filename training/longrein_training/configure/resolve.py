@@ -1,4 +1,4 @@
-"""From what the user gave to checked settings: defaults, then the preset, then the user's own."""
+"""Builds checked settings from three layers: the defaults, the preset, and what the user gave."""
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -35,7 +35,7 @@ def resolve(
 
 
 def validate(flat: Flat) -> Settings:
-    """Check settings as they are, with no preset, as those that were stored must be."""
+    """Check settings without applying a preset. Stored settings are opened this way."""
     settings = parse(flat)
     check_combination(settings)
     return with_state_counted(settings)

@@ -1,4 +1,4 @@
-"""network.first_features=state: the positions and velocities, with which Gymnasium's MuJoCo observations begin."""
+"""Counts the positions and velocities that begin a Gymnasium MuJoCo observation, for network.first_features=state."""
 
 from longrein_base.errors import InputError
 from longrein_training.settings.schema import Settings

@@ -1,4 +1,4 @@
-"""A sweep's search space, and the configurations of a grid or random search."""
+"""Checks a sweep's search space, and lists the configurations of a grid or random search."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""Settings as people type them: YAML files and KEY=VALUE."""
+"""Reads settings as people type them, in YAML files and as KEY=VALUE."""
 
 import re
 import unicodedata
@@ -32,7 +32,7 @@ _LOOK_ALIKES = {
 class _Loader(yaml.SafeLoader):
     """Reads YAML within limits of size, and without the surprises of YAML 1.1.
 
-    That reads 3e-4 as text, 010 as 8, 1:30 as 90 and 2024-01-02 as a date, and allows a key twice.
+    YAML 1.1 reads 3e-4 as text, 010 as 8, 1:30 as 90 and 2024-01-02 as a date, and allows a key twice.
     """
 
     yaml_implicit_resolvers = {  # noqa: RUF012

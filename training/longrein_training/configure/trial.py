@@ -1,4 +1,4 @@
-"""Working out and checking what a trial will train, without JAX, so that mistakes show before Ray starts."""
+"""Works out and checks what a trial will train, without JAX, so that mistakes show before Ray starts."""
 
 from collections.abc import Mapping
 from dataclasses import replace

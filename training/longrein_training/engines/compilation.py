@@ -1,4 +1,4 @@
-"""Compiling an algorithm's update, with the options that suit its size."""
+"""Compiles an algorithm's update, with the options that suit its size."""
 
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -32,14 +32,15 @@ def compile_update(
 
 def _is_small(state: Any, batch_size: int) -> bool:
     arrays = jax.tree.leaves([part.params for part in state if hasattr(part, "params")])
-    has_convolutions = any(array.ndim == 4 for array in arrays)  # They take a few images at a time.
+    has_convolutions = any(array.ndim == 4 for array in arrays)  # Convolutions take a few images at a time.
     return has_convolutions or batch_size * max(array.size for array in arrays) < _LARGE_PRODUCT
 
 
 def _side_by_side(update: Update, actor_metrics: Collection[str], other_thread: ThreadPoolExecutor) -> Update:
-    """Run the actor's gradient steps and the critic's in two programs, from each of which XLA drops the other's loop.
+    """Run the actor's gradient steps and the critic's at the same time, as two programs.
 
-    XLA runs one loop after the other, and small products gain little from its threads.
+    Each program is the whole update with half of its results, so XLA drops the other half's loop. In one program, XLA
+    would run one loop after the other, and small matrix products gain little from its threads.
     """
     whole = jax.jit(update)
 

@@ -1,4 +1,4 @@
-"""A Flax actor as a policy."""
+"""Exports a Flax actor as a policy."""
 
 from dataclasses import replace
 from typing import Any

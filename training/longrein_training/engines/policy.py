@@ -1,4 +1,4 @@
-"""The policy of a trial, whichever engine trains it."""
+"""Builds a trial's policy from its actor's layers, whichever engine has trained them."""
 
 from collections.abc import Callable, Sequence
 

@@ -24,7 +24,7 @@ _EPISODES, _STEPS, _SECONDS = 4, 5, 1.0
 
 
 class _Step(NamedTuple):
-    inner_steps: int  # Of the environment behind the wrappers.
+    inner_steps: int  # The steps that the environment behind the wrappers took.
     seconds: float | None
 
 

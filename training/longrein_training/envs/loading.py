@@ -137,7 +137,7 @@ def _make(env: str, env_kwargs: Mapping[str, Any], render_mode: str | None, make
     if maker is not creator:  # `gymnasium.make` takes some for itself.
         parameters |= _parameters(gymnasium.make)[0] | {TIME_LIMIT: 0}
     time_limit = None
-    if TIME_LIMIT in kwargs and TIME_LIMIT not in parameters:  # It is ours to apply, as `gymnasium.make` would.
+    if TIME_LIMIT in kwargs and TIME_LIMIT not in parameters:  # We apply the limit, as `gymnasium.make` would.
         time_limit = kwargs[TIME_LIMIT] if takes_others else kwargs.pop(TIME_LIMIT)
     for key, value in kwargs.items():
         if isinstance(parameters.get(key), int | float) and isinstance(value, str) and _QUOTED.fullmatch(value):

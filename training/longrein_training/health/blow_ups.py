@@ -1,4 +1,4 @@
-"""Telling a simulation that blows up from a rare prize. Both give a record reward, but only a blow-up then diverges."""
+"""Tells a simulation that blows up from a rare prize. Both give a record reward, but only a blow-up then diverges."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _FLOAT32_SAFE = 1e15  # Its square still fits.
 
 
 class Verdict(NamedTuple):
-    """What is known of a rollout's steps."""
+    """Says which of a rollout's steps have a record reward, and which are known to be a blow-up."""
 
     is_record: Array  # [time, env]
     is_pending: Array  # [time, env]: a record whose episode may yet diverge.
@@ -27,7 +27,7 @@ class BlowUps:
     """Judges rewards. A reward's size decides only whether to wait for its episode's end, and that end decides."""
 
     def __init__(self, envs: int, can_wait: bool) -> None:
-        """A learner that cannot wait takes a pending record for a prize, unless the task has blown up before."""
+        """Start judging. A learner that cannot wait gets a pending record, unless the task has blown up before."""
         self._can_wait, self._has_blown_up = can_wait, False
         self._peak = np.nan  # The largest reward of a healthy episode. Until the first has ended, a typical reward.
         self._episode_peaks = np.zeros(envs)

@@ -50,7 +50,7 @@ class _Watchdog(threading.Thread):
 
 
 def start(seconds: float | None) -> None:
-    """Watch the calling thread, in place of any earlier watch. None only ends that."""
+    """Watch the calling thread, in place of any earlier watch. None only ends the earlier watch."""
     if seconds == limit():
         return
     while _running:
@@ -83,7 +83,7 @@ def _call_into_environment(frame: FrameType | None) -> FrameType | None:
     callee = None
     while frame and "/jax/_src/" not in frame.f_code.co_filename:
         if _CALLS_ENVIRONMENTS.search(frame.f_code.co_filename):
-            is_waiting_for_subprocess = frame.f_code.co_name == "receive"  # That has a watchdog of its own.
+            is_waiting_for_subprocess = frame.f_code.co_name == "receive"  # A subprocess has its own watchdog.
             return None if is_waiting_for_subprocess else callee or frame
         callee, frame = frame, frame.f_back
     return None

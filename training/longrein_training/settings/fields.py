@@ -1,4 +1,4 @@
-"""The types that settings have, and the spellings that each takes."""
+"""Defines the types of settings, and the spellings that each accepts."""
 
 import re
 from contextlib import suppress
@@ -133,7 +133,7 @@ Interval = Annotated[int | str, BeforeValidator(_interval)]
 Duration = Annotated[str, BeforeValidator(_duration)]
 Word = BeforeValidator(_word)
 SOURCE = "source"  # Marks a setting that names a policy. A run and its checkpoints keep a copy of it.
-Source = Annotated[str | None, SOURCE]
+PolicyPath = Annotated[str | None, SOURCE]
 
 
 def setting(default: Any, help: str, fixed: bool = False) -> Any:

@@ -13,11 +13,11 @@ from longrein_training.settings.fields import (
     Groups,
     Interval,
     NonNegative,
+    PolicyPath,
     Section,
     Seeds,
     Size,
     Sizes,
-    Source,
     Word,
     setting,
 )
@@ -195,7 +195,7 @@ class Settings(Section):
     )
     gamma: Fraction = setting(0.99, "The discount.")
     normalize_observations: bool = setting(True, "Standardise observations by running statistics.", fixed=True)
-    init_from: Source = setting(None, "A run, checkpoint or policy file, whose actor this starts from.", fixed=True)
+    init_from: PolicyPath = setting(None, "A run, checkpoint or policy file, whose actor this starts from.", fixed=True)
     network: NetworkSettings = NetworkSettings()
     rllib: dict[str, Any] = setting({}, "RLlib's own options, such as num_env_runners, for engine=rllib.")
     health: HealthSettings = HealthSettings()

@@ -1,13 +1,15 @@
 """The settings below `distill`."""
 
-from longrein_training.settings.fields import Count, Positive, Size, Source, setting
+from longrein_training.settings.fields import Count, PolicyPath, Positive, Size, setting
 from longrein_training.settings.schema import AlgorithmSettings
 
 TEACHER = "distill.teacher"
 
 
 class DistillSettings(AlgorithmSettings):
-    teacher: Source = setting(None, "A run, checkpoint or policy file, whose actions the student learns.", fixed=True)
+    teacher: PolicyPath = setting(
+        None, "A run, checkpoint or policy file, whose actions the student learns.", fixed=True
+    )
     rollout: Count = setting(32, "Steps of each environment between updates.")
     minibatch: Count = setting(256, "Samples in a gradient step; raised as needed to split a rollout evenly.")
     epochs: Size = setting(4, "Passes over each rollout.")

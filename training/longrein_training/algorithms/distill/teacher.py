@@ -1,4 +1,4 @@
-"""The teacher, which follows the student's episodes and says what it would have done."""
+"""Runs the teacher along the student's episodes, to label each step with the teacher's action."""
 
 import numpy as np
 
@@ -18,7 +18,7 @@ class Teacher:
         self._view = trial.obs.view_for(self._policy, TEACHER)
 
     def initial_state(self, envs: int) -> Array:
-        """Give [env, size] for the teacher's hidden state and history."""
+        """Give the teacher's hidden state and history at an episode's start, as [env, size]."""
         return np.zeros((envs, self._policy.state_size), np.float32)
 
     def label(self, rollout: Rollout, state: Array) -> tuple[Array, Array]:
@@ -33,7 +33,7 @@ class Teacher:
 
 
 def raw_action_for(head: Head, actions: Array) -> Array:
-    """Give [env, head width] from which the head gives these actions, as far as they lie within its bounds."""
+    """Invert the head: give the raw actions [env, head width] that lead to these actions, within its bounds."""
     actions = actions.reshape(len(actions), *head.shape)
     if not isinstance(head, BoxHead):
         return Input(head.shape, (TEACHER,), head.categories, head.start).encode(actions)

@@ -1,4 +1,4 @@
-"""preset=gpu: the settings that Playground has tuned for Brax's PPO on a GPU, as ours."""
+"""Translates the settings that Playground has tuned for Brax's PPO into ours, for preset=gpu."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ from longrein_training.envs.playground import tuned_ppo_config
 # Brax's own defaults, for what a task's config leaves out.
 _DEFAULTS = {"clipping_epsilon": 0.3, "gae_lambda": 0.95, "max_grad_norm": 1e9}
 _DEFAULT_NETWORKS = {"policy_hidden_layer_sizes": (32,) * 4, "value_hidden_layer_sizes": (256,) * 5}
-_INITIAL_STD = round(math.log(2), 2)  # Brax's is the softplus of an output that starts near 0.
+_INITIAL_STD = round(math.log(2), 2)  # Brax's deviation is the softplus of an output that starts near 0.
 
 
 def gpu_preset(env: str) -> dict[str, Any]:

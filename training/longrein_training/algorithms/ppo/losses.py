@@ -7,7 +7,7 @@ from jax import Array
 from longrein_training.rollout.collector import Rollout
 
 _MAX_LOG_RATIO = 20  # Keeps a stray sample from overflowing.
-_LEAST_STD = 0.3  # Of the usual one.
+_LEAST_STD = 0.3  # The lowest divisor for a minibatch's advantages, as a share of their usual deviation.
 
 
 def gae(rollout: Rollout, value: Array, next_value: Array, gamma: float, gae_lambda: float) -> Array:

@@ -10,7 +10,7 @@ from longrein_training.algorithms.sac.settings import SACSettings
 if TYPE_CHECKING:
     from longrein_training.trial_spec import TrialSpec
 
-_MAX_FRAMES = 4_000_000  # Their ids must not come round again while a transition holds them.
+_MAX_FRAMES = 4_000_000  # Frame ids wrap around, and none may be reused while a transition holds it.
 
 
 def _check(trial: "TrialSpec") -> None:

@@ -9,7 +9,7 @@ from longrein_base.arrays import AnyArray, Array
 from longrein_training.health.blow_ups import Verdict
 
 MAX_UPDATES_PER_CALL = 64  # Bounds the memory of the sampled batches.
-_BLOCK_BYTES = 2**24  # Saved and restored in blocks, so that neither needs a second copy.
+_BLOCK_BYTES = 2**24  # The buffer is saved and restored in blocks, so that no second copy of it is needed.
 
 
 class Transitions(NamedTuple, Generic[AnyArray]):
@@ -27,13 +27,13 @@ class Transitions(NamedTuple, Generic[AnyArray]):
 
 
 class Quarantine:
-    """Transitions with a record reward wait here for their episode's end, as a blow-up's would wreck a critic."""
+    """Holds transitions with a record reward until their episode ends. A blow-up's rewards would wreck a critic."""
 
     def __init__(self, row_width: int) -> None:
         self._rows, self._envs = np.zeros((0, row_width), np.float32), np.zeros(0, np.int64)
 
     def exchange(self, transitions: Transitions[Array], verdict: Verdict, first_env: int = 0) -> Array:
-        """Take in the pending ones of transitions [time, env], and give the rows of earlier ones that were prizes."""
+        """Hold the pending ones of these transitions [time, env], and release earlier ones whose episode ended well."""
         if not (len(self._rows) or verdict.is_pending.any()):
             return self._rows
         is_cleared, is_condemned = (
@@ -62,7 +62,7 @@ class ReplayBuffer:
         return min(self.added, len(self.rows))
 
     def add(self, transitions: Transitions[Array], keep: Array) -> None:
-        """Add the transitions that `keep` marks. If there are more than the buffer holds, the last of them."""
+        """Add the transitions that `keep` marks. If the buffer cannot hold them all, add only the last ones."""
         capacity, count = len(self.rows), int(keep.sum())
         order = keep.cumsum() - 1
         is_written = keep.ravel() & (order >= count - capacity)
@@ -90,6 +90,6 @@ class ReplayBuffer:
                 self._write(start + np.arange(len(block)), (block,))
 
     def _write(self, places: Array, columns: tuple[Array, ...]) -> None:
-        """Write rows, but for those whose place is past the end, so that the arrays always have the same shape."""
+        """Write rows to their places. A place past the end skips its row, so the arguments keep a fixed shape."""
         is_inside = places < len(self.rows)
         self.rows[places[is_inside]] = np.concatenate(columns, -1).reshape(len(places), -1)[is_inside]

@@ -1,4 +1,4 @@
-"""The two kinds of critic: what their outputs mean, their target and their loss, as pure functions.
+"""Defines the value, the target and the loss of each kind of critic, as pure functions.
 
 `outputs` are the twin critics', each [batch, size]. The other arrays are [batch, 1]. A time limit bootstraps from the
 observation that it cut off; a true end does not.
@@ -46,7 +46,7 @@ class DistributionalCritic:
         return _project(reward + discount * (_ATOMS + entropy_bonus), probabilities)
 
     def loss(self, outputs: Twins, target: Array) -> Array:
-        """Give the cross-entropy."""
+        """Give the cross-entropy between the target distribution and each critic's."""
         log_p1, log_p2 = map(jax.nn.log_softmax, outputs)
         return -(target * (log_p1 + log_p2)).sum(-1).mean()
 

@@ -1,4 +1,4 @@
-"""The replay buffer on a device, for a learner or environments that are there."""
+"""Keeps the replay buffer on a device, for a learner or environments that are there."""
 
 import math
 from functools import partial
@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from longrein_base.arrays import Array
 from longrein_training.algorithms.sac.buffer import ReplayBuffer
 
-_MOST_OF_A_DEVICE = 1 / 8  # Of its memory, which other trials may share.
+_MOST_OF_A_DEVICE = 1 / 8  # The largest share of a device's memory, which other trials may need too.
 
 
 class DeviceReplayBuffer(ReplayBuffer):
-    """A buffer that gives the same samples and checkpoint as one on the host. Only indices are copied to the device."""
+    """Gives the same samples and checkpoint as a buffer on the host. Only indices are copied to the device."""
 
     def __init__(self, capacity: int, row_width: int) -> None:
         self.rows: Any = jnp.zeros((capacity, row_width), jnp.float32)
@@ -25,7 +25,7 @@ class DeviceReplayBuffer(ReplayBuffer):
 
 
 def replay_buffer(capacity: int, row_width: int, envs_on_device: bool, has_images: bool = False) -> ReplayBuffer:
-    """Make a buffer on the device, unless it would crowd it, or names frames, which are looked up on the host."""
+    """Make a replay buffer. It stays on the host if it would crowd the device, or if it refers to images there."""
     device_bytes = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)  # A CPU gives no statistics.
     fits = 4 * capacity * row_width <= _MOST_OF_A_DEVICE * device_bytes
     on_device = fits and not has_images and (envs_on_device or jax.default_backend() != "cpu")

@@ -1,4 +1,4 @@
-"""Exploration noise that is held for some steps, so that it moves a robot further than a new draw at each would."""
+"""Holds exploration noise for several steps, which moves a robot further than a new draw at each step would."""
 
 from typing import NamedTuple
 

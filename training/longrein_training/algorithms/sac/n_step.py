@@ -1,4 +1,4 @@
-"""From a rollout's steps to transitions that each span up to n of them."""
+"""Turns a rollout's steps into transitions that each span up to n steps."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from longrein_training.algorithms.sac.buffer import Transitions
 
 
 class Steps(NamedTuple):
-    """Steps as arrays [time, env, ...]. The first three are on the device if the environments are."""
+    """Holds steps as arrays [time, env, ...]. Observations and actions are on the device if the environments are."""
 
     obs: Array
     next_obs: Array
@@ -34,7 +34,7 @@ def one_step_transitions(steps: Steps) -> Transitions[Array]:
 def n_step_transitions(
     waiting: Steps | None, new: Steps, gamma: float
 ) -> tuple[Transitions[Array], Array, Steps | None]:
-    """Give a transition from each step that n - 1 others now follow, which to keep, and the steps that wait on.
+    """Give the n-step transitions that `new` completes, a mask of those to keep, and the steps that still wait.
 
     `waiting` are the n - 1 steps before `new`. A transition stops early at its episode's end, or before a step that
     diverged.

@@ -1,4 +1,4 @@
-"""From rollouts to the batches that SAC learns from."""
+"""Stores rollouts in the replay buffer, and samples the batches that SAC learns from."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ _BESIDE_BUFFER = ("waiting", "reward_scale", "quarantine")
 
 
 class Batch(NamedTuple):
-    """The transitions of one gradient step, with the noise for sampling an action at each observation."""
+    """Holds the transitions of one gradient step, with the noise for sampling an action at each observation."""
 
     obs: Observations
     next_obs: Observations
@@ -36,9 +36,9 @@ class Batch(NamedTuple):
 
 
 class Batches(NamedTuple):
-    """The batches of one update. There are always as many, so that it is compiled once."""
+    """Holds the batches of one update. Their number is fixed, so that the update is compiled only once."""
 
-    used: Any  # How many of them count.
+    used: Any  # How many of the batches are learnt from. The rest are padding.
     rows: Any  # [batches, batch, transition]. The buffer holds raw values, which get the latest scales.
     noise: Any  # [batches, (for next_obs, for obs), batch, action size]
     reward_divisor: Any
@@ -91,7 +91,7 @@ class Replay:
             self.reward_scale = scale.including(Transitions.from_rows(prizes, self._width).reward[:, 0])
 
     def sample(self, updates: int, envs: Collector, rng: np.random.Generator) -> Iterator[Batches]:
-        """Draw the batches for so many gradient steps."""
+        """Draw one batch for each of `updates` gradient steps."""
         count, size, store = self._per_update, self._settings.batch, envs.sampler.frame_store
         divisor = np.float32(self.reward_scale.divisor if self.reward_scale else 1)
         for first in range(0, updates, count):

@@ -1,4 +1,4 @@
-"""The scale at which each kind of critic sees rewards, whatever their unit."""
+"""Scales rewards for each kind of critic, so that their unit does not matter."""
 
 import math
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _SMALLEST, _LARGEST = 0.02, 20
 
 
 class ScalarRewardScale(NamedTuple):
-    """A scale that brings the rewards' root mean square to where a network and the temperature learn well."""
+    """Brings the rewards' root mean square into the range in which the critics and the temperature learn well."""
 
     reward_rms: RunningMeanStd
 
@@ -37,25 +37,25 @@ class ScalarRewardScale(NamedTuple):
 
 
 class AtomRewardScale(NamedTuple):
-    """A scale that keeps every return within a distributional critic's atoms."""
+    """Scales rewards so that every return lies within a distributional critic's atoms."""
 
     return_rms: RunningMeanStd
     discounted_return: Array  # [env], since the last true end.
-    largest_return: float  # In size.
+    largest_return: float  # In absolute value.
 
     @staticmethod
     def create(envs: int) -> "AtomRewardScale":
         return AtomRewardScale(RunningMeanStd.create(1), np.zeros(envs), 0.0)
 
     def update(self, rewards: Array, terminated: Array, gamma: float) -> "AtomRewardScale":
-        """Take in steps [time, env]. A return runs on through a time limit, as the critic's values do."""
+        """Update the scale from steps [time, env]. A return runs on through a time limit, as the critic's values do."""
         after_true_end = np.vstack([np.zeros_like(terminated[0]), terminated[:-1]])
         returns = discounted_returns(self.discounted_return, rewards, after_true_end, gamma)
         largest = max(self.largest_return, float(np.abs(returns).max()))
         return AtomRewardScale(self.return_rms.update(returns[..., None]), returns[-1] * ~terminated[-1], largest)
 
     def including(self, rewards: Array) -> "AtomRewardScale":
-        """Make room for rewards that came without the steps around them."""
+        """Widen the scale for single rewards whose returns are not known, such as those released from quarantine."""
         return self._replace(largest_return=float(np.abs(rewards).max(initial=self.largest_return)))
 
     @property

@@ -1,4 +1,4 @@
-"""What differs between RLlib's PPO and SAC: the config, the update, the metrics and the state that we keep for it."""
+"""Adapts RLlib's PPO and SAC, which differ in their config, update, metrics and the state that we keep for them."""
 
 import math
 from collections.abc import Mapping
@@ -103,7 +103,7 @@ class PPO:
         )
 
     def _returns(self, fragment: Fragment) -> Array:
-        """Give the discounted return at each step, as [time, 1]. The next fragment goes on without records."""
+        """Give the discounted return at each step, as [time, 1]. The next fragment leaves out record rewards."""
         episode, slot, verdict = fragment
         rewards, is_start = episode.get_rewards()[:, None], np.arange(len(episode))[:, None] + episode.t_started == 0
         returns, lasting = (
@@ -116,7 +116,7 @@ class PPO:
 
 class SACState(NamedTuple):
     pending_updates: float  # The fraction of a gradient step that is left over.
-    replay: ReplayBuffer  # RLlib's own holds objects that only pickle can store, and is far slower to sample.
+    replay: ReplayBuffer  # RLlib's buffer holds objects that only pickle can store, and is far slower to sample.
     quarantine: Quarantine
 
 

@@ -1,4 +1,4 @@
-"""Our settings as RLlib's config."""
+"""Translates our settings into RLlib's config."""
 
 from dataclasses import replace
 from functools import partial
@@ -43,7 +43,7 @@ def make_config(trial: TrialSpec, algorithm: RllibAlgorithm, maker: EnvMaker | N
         "env_runner_cls": Runner,
         "num_env_runners": runners,
         "num_envs_per_env_runner": settings.num_envs // max(runners, 1),
-        "sample_timeout_s": None,  # A slow simulator is what this engine is for.
+        "sample_timeout_s": None,  # This engine is for slow simulators.
         "env_runner_health_probe_timeout_s": 0.1,  # The others sample on while a runner restarts.
         "num_gpus_per_learner": gpus / learners,
     }

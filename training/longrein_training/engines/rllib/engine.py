@@ -1,4 +1,4 @@
-"""The RLlib engine: sample on RLlib's env runners, update on its learners, and keep all that is between them."""
+"""Samples on RLlib's env runners and updates on its learners. The loop and the statistics are our own."""
 
 import time
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""An environment as RLlib's modules see it: flat observations in, and the network's own outputs as actions."""
+"""Wraps an environment for RLlib's modules: it gives flat observations, and takes the network's raw outputs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -33,12 +33,12 @@ def module_spaces(trial: TrialSpec) -> tuple[spaces.Box, spaces.Space[Any]]:
 
 @dataclass
 class Tally:
-    """What one environment has seen since it was last asked."""
+    """Holds one environment's statistics since the last `drain`."""
 
     finished: list[tuple[float, int, float]] = field(default_factory=list)  # Return, length and success.
-    endings: list[DivergedEpisode | None] = field(default_factory=list)  # Of every episode, in order.
+    endings: list[DivergedEpisode | None] = field(default_factory=list)  # For each episode, how it diverged or None.
     metrics: Totals = field(default_factory=dict)
-    state: dict[str, Array] = field(default_factory=dict)  # What it keeps from one episode to the next.
+    state: dict[str, Array] = field(default_factory=dict)  # The environment's own state.
 
 
 class FlatEnv(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -1,4 +1,4 @@
-"""An RLlib module as a policy, with probe actions that come from the torch module."""
+"""Exports an RLlib module as a policy, with probe actions that come from the torch module."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The pieces of episodes that RLlib samples, under the health rule."""
+"""Applies the health rule to the pieces of episodes that RLlib samples."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from longrein_training.health.blow_ups import BlowUps, Verdict
 
 
 class Fragment(NamedTuple):
-    episode: Any  # RLlib's, or None if no step of it is left to learn from.
+    episode: Any  # RLlib's episode, or None if no step of it is left to learn from.
     slot: int
     verdict: Verdict  # On the steps that are left, as [time, 1].
 

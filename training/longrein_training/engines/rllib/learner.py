@@ -1,4 +1,4 @@
-"""What runs inside an RLlib learner."""
+"""Defines the functions that run inside an RLlib learner."""
 
 import math
 from collections.abc import Callable, Mapping

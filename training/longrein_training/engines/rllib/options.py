@@ -1,4 +1,4 @@
-"""What the RLlib engine can honour. It is checked without RLlib, so that mistakes show before Ray starts."""
+"""Checks which settings the RLlib engine can honour. It imports no RLlib, so mistakes show before Ray starts."""
 
 from operator import attrgetter
 from typing import Any, Literal
@@ -94,7 +94,7 @@ _READS = {
     *("sac.rollout", "sac.batch", "sac.updates_per_step", "sac.warmup", "sac.buffer", *MAPPED["sac"].values()),
     *("rllib", "health", "checkpoint", "evaluate", "objective", "track", "resources", "sweep"),
 }
-# Without one of these it would train something else than was asked for, so they are refused instead.
+# Ignoring one of these settings would train something else than was asked for, so they are refused.
 _REFUSED = (
     "init_from",
     "domain_randomization",

@@ -1,4 +1,4 @@
-"""RLlib's env runner, given everything anew for each rollout, so that a restarted one needs nothing else.
+"""Extends RLlib's env runner. Each rollout's request holds all that it needs, so a restarted runner can go on.
 
 RLlib's MeanStdFilter counts the shared statistics again for each runner, and drifts. Here runners only apply the
 statistics. Their episodes hold raw observations, which the engine counts once.
@@ -26,13 +26,13 @@ class SampleRequest(NamedTuple):
     normalizer: Normalizer
     rollout: int
     seed: int
-    steps: int  # The trial's so far, which with its seed gives the random streams.
+    steps: int  # The trial's steps so far. With its seed, they give the random streams.
     hang_seconds: float | None
     env_states: Mapping[int, Mapping[str, Array]]  # By slot, for a runner that has just started.
 
 
 class Sampled(NamedTuple):
-    episodes: list[Any]  # RLlib's, which may begin or end in mid-episode.
+    episodes: list[Any]  # RLlib's episodes, which may begin or end in mid-episode.
     tallies: list[tuple[int, Tally]]  # With each environment's slot.
 
     @property

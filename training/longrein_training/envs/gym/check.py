@@ -30,7 +30,7 @@ class Checked(NamedTuple):
 
 def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, own: OwnState | None) -> Checked:
     """Check and time a few random steps. An episode that diverges is no reason to refuse, unless all steps do."""
-    actions = deepcopy(env.action_space)  # It may belong to the class.
+    actions = deepcopy(env.action_space)  # Seeding must not change a space that the class shares.
     actions.seed(0)
     durations: list[float] = []
     observations: list[Array] = []
@@ -64,7 +64,7 @@ def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, o
                 if own and not durations:
                     own.note_setup()
                 durations.append(seconds)
-            # What a class attribute counts here stays, so it must not depend on the time.
+            # A class attribute keeps what it counts here, so the number of steps must not depend on the time.
             if sum(durations) >= _SECONDS and not (own and own.changes_a_class()):
                 break
     if not durations:

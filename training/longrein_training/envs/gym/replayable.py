@@ -81,12 +81,12 @@ class Replayable(Guarded):
         episode, length = saved["counts"].tolist()
         earlier = []
         if self.own and "start" in saved:
-            if "own" in saved:  # It tells which numbers the constructor gave then.
+            if "own" in saved:  # It holds the numbers that the constructor drew in the earlier run.
                 self.own.restore(saved["own"], twin)
             self.own.restore(saved["start"], twin)
             earlier = np.split(saved["earlier_actions"], np.cumsum(saved["earlier_sizes"]))[:-1]
         self._episode, self._steps_to_next_start = episode - len(earlier) - 1, 0
-        skip_errors, self.skip_errors = self.skip_errors, True  # What raises now and did not then is no replay.
+        skip_errors, self.skip_errors = self.skip_errors, True  # An exception only means that the replay has failed.
         for data in earlier:
             self._run_episode(self.as_actions(data.tobytes()))
         actions = saved["actions"].reshape(-1, *self.env.action_space.shape or ())

@@ -19,7 +19,7 @@ from longrein_training.envs.mjx.slim_data import OVERFLOW, STATE_FIELDS, Fields,
 from longrein_training.envs.mujoco.runner import INSTABILITIES
 from longrein_training.health.rule import instability
 
-Sizes = Mapping[str, int]  # Of the fields that lie side by side in a row.
+Sizes = Mapping[str, int]  # The size of each field. The fields lie side by side in a row.
 # MuJoCo derives these from masses and poses. When those change, MJX and Warp leave them as they were.
 _KEPT_BY_MJX = ("body_invweight0", "dof_invweight0", "tendon_invweight0", "tendon_length0", "eq_data", "actuator_acc0")
 

@@ -11,7 +11,7 @@ from longrein_base.errors import InputError
 
 Fields = dict[str, Any]  # Arrays by their names in `mjx.Data` or `mjx.Model`.
 
-# All that a step depends on.
+# The fields that a step depends on.
 STATE_FIELDS = (
     *("time", "qpos", "qvel", "act", "history", "qacc_warmstart", "plugin_state", "plastic"),
     *("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "mocap_quat", "userdata"),
@@ -34,7 +34,7 @@ class Usage:
 
     def __init__(self) -> None:
         self.fields = {"qacc"}  # The health rule reads it.
-        self.limits: dict[str, int] = {}  # Warp's, as the task gives them to `make_data`.
+        self.limits: dict[str, int] = {}  # Warp's contact limits, as the task gives them to `make_data`.
         self.has_stepped = False
 
 

@@ -19,7 +19,7 @@ from longrein_training.envs.mjx.slim_data import DERIVED_FIELDS, Fields, Unsuppo
 from longrein_training.envs.playground import Randomizer, batched
 from longrein_training.user_code import user_code
 
-_EPISODE_STEPS = 1000  # Where the config has no `episode_length`.
+_EPISODE_STEPS = 1000  # The time limit where the config has no `episode_length`.
 _MOST_JAX_DOFS = 4  # On a CPU, MJX is the faster only for a model this small that has no contacts.
 
 
@@ -39,7 +39,7 @@ class MjxTask:
     action_repeat: int
     max_steps: int  # In actions.
     physics_name: str = "jax"
-    physics: Physics | None = None  # What serves the task's calls, unless MJX's own does.
+    physics: Physics | None = None  # It serves the task's calls. None leaves them to MJX.
     warnings: tuple[str, ...] = ()
 
     def with_physics(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,7 +57,7 @@ class MjxTask:
             self.physics.simulator.close()
 
 
-@lru_cache(1)  # Evaluation asks for the same one again and again.
+@lru_cache(1)  # Evaluation asks for the same task again and again.
 def task_of(env: Any, name: str, request: PhysicsRequest) -> MjxTask:
     config = getattr(env, "_config", {})  # Playground has no public way to the time limit.
     repeat = config.get("action_repeat", 1)

@@ -13,7 +13,7 @@ from mujoco.mjx.third_party.mujoco_warp import OverflowType
 from longrein_training import process
 from longrein_training.envs.mjx.slim_data import OVERFLOW, STATE_FIELDS, Fields
 
-_DEFAULT_CONTACTS = 48  # For each simulation, as in Warp, where the task asks for no number.
+_DEFAULT_CONTACTS = 48  # Warp's default for each simulation, where the task asks for no number.
 _MOST_CONTACTS = 128  # For each simulation. No task of Playground's asks for more.
 _CONTACTS_ALONE = 1024  # For a simulation that has no others to borrow from.
 USUAL_NUM_ENVS = 8192  # Users' tasks copy their contact limits from Playground's, which are for this many.
