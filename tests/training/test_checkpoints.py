@@ -49,15 +49,21 @@ saved(advance(running), folder / "resumed")
             "env=Hopper-v5 algo=sac sac.hold_noise=9 sac.n_step=4 sac.rollout=2 sac.warmup=200 steps=640",
             320,
         ),
+        (
+            "env=longrein.robots:Go1Walk optimizer=soap network.symmetric=true network.hidden=256 num_envs=8 "
+            "ppo.rollout=16 ppo.minibatch=32 ppo.epochs=5 steps=512",
+            256,
+        ),
     ],
-    ids=["ppo-mujoco", "ppo-memory-replayed", "sac", "sac-distributional"],
+    ids=["ppo-mujoco", "ppo-memory-replayed", "sac", "sac-distributional", "ppo-soap-symmetric"],
 )
 @pytest.mark.slow
 def test_a_new_process_on_one_core_ends_with_the_bits_of_an_unbroken_run(tmp_path, text, half):
     unbroken = advance(trainer(text, cpus=2), half)
     saved(unbroken, tmp_path / "half")
     command = [sys.executable, "-c", FINISH_ELSEWHERE, text, tmp_path]
-    with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": str(TESTS)}) as elsewhere:
+    path = os.pathsep.join([str(TESTS), *sys.path])
+    with subprocess.Popen(command, env={**os.environ, "PYTHONPATH": path}) as elsewhere:
         expected = saved(advance(unbroken), tmp_path / "unbroken")
     assert elsewhere.returncode == 0
     assert_same_state(Checkpoint.open(Location.parse(tmp_path / "resumed")), expected)

@@ -120,6 +120,8 @@ def upgrade_settings(resolved: Flat, version: int) -> Flat:
 def with_legacy_of(stored: Flat, resolved: Flat) -> Flat:
     """Add to newly resolved settings whatever the `stored` ones, which are upgraded, keep of an older format."""
     legacy = {key: value for key, value in stored.items() if key.startswith("legacy.")}
+    if legacy:  # Today's preset may choose otherwise.
+        legacy |= {"optimizer": "adam", "network.symmetric": stored.get("network.symmetric", False)}
     return _with_defaults_of_format_1(resolved | legacy)
 
 

@@ -37,7 +37,7 @@ def check_trials(run: Run, sources: Mapping[str, Policy]) -> list[TrialSpec]:
     for params in drawn + edges:
         settings = run.swept_settings(params)
         check_objective(settings)
-        groups = settings.network.actor_obs, settings.network.critic_obs
+        groups = settings.network.actor_obs, settings.network.critic_obs, settings.network.symmetric
         key = json.dumps([settings.env, settings.env_kwargs, settings.domain_randomization, settings.physics, groups])
         if key not in env_specs:
             check_importable_env(settings.env)

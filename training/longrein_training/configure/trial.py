@@ -13,6 +13,8 @@ from longrein_training.algorithms import ALGORITHMS, algorithms_that
 from longrein_training.configure.memory import check_policy_size
 from longrein_training.engines import ENGINES
 from longrein_training.envs.interface import EnvSpec
+from longrein_training.nn.symmetry import is_tied
+from longrein_training.obs.mirror import Reflections
 from longrein_training.obs.spec import choose_views
 from longrein_training.settings.schema import Settings
 from longrein_training.trial_spec import TrialSpec
@@ -43,12 +45,35 @@ def make_trial_spec(settings: Settings, env: EnvSpec, sources: Mapping[str, Poli
         trial.check_actions_of("init_from")
     _check_algorithm(trial)
     check_policy_size(trial)
-    return trial
+    return _with_mirror(trial) if settings.network.symmetric else trial
 
 
 def notes_on(trial: TrialSpec) -> list[str]:
     """Give what the user should know of the environment and its observations before training."""
     return [*(f"Warning: {warning}" for warning in trial.env.warnings), *trial.obs.notes]
+
+
+def _with_mirror(trial: TrialSpec) -> TrialSpec:
+    """Tie the trial's mirrored weights. Where that would be wrong, `auto` warns and `true` is refused."""
+    try:
+        mirror, note = _reflections(trial), "network.symmetric: mirrored weights are tied."
+    except InputError as cause:
+        if trial.settings.network.symmetric is True:
+            raise InputError(f"'network.symmetric' cannot be true: {cause}") from None
+        mirror, note = None, f"Warning: mirrored weights are not tied, so learning may need more steps: {cause}"
+    return replace(trial, obs=replace(trial.obs, mirror=mirror, notes=(*trial.obs.notes, note)))
+
+
+def _reflections(trial: TrialSpec) -> Reflections:
+    mirror, obs = trial.env.mirror, trial.obs
+    if isinstance(mirror, str):
+        raise InputError(mirror)
+    if obs.layout.images:
+        raise InputError("the convolutions of an image cannot be tied.")
+    actor, critic = (mirror.of_columns(obs.layout, view.columns) for view in (obs.actor, obs.critic))
+    if trial.init_policy and not is_tied(trial.init_policy, actor, mirror.action):
+        raise InputError("the policy of 'init_from' was not trained with this mirror, and tying would change it.")
+    return Reflections(mirror.of_columns(obs.layout, np.arange(obs.layout.width)), actor, critic, mirror.action)
 
 
 def _check_algorithm(trial: TrialSpec) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from importlib import import_module
 from importlib.metadata import version
 from typing import SupportsFloat
 
@@ -12,6 +13,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_policy.policy import Policy
 from longrein_training.algorithms import ALGORITHMS
 from longrein_training.devices import Devices
@@ -20,6 +22,7 @@ from longrein_training.engines.export import export_actor
 from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.health.divergences import Divergences
 from longrein_training.metrics import Totals
+from longrein_training.nn.optimizer import untied, with_soap
 from longrein_training.rollout.collector import Collector
 from longrein_training.rollout.sampler import Sampler
 from longrein_training.state import Subtree, flatten, restore_attributes, save_attributes, unflatten
@@ -32,12 +35,15 @@ class JaxEngine:
     def __init__(self, trial: TrialSpec, source: PreparedEnv, request: EnvRequest) -> None:
         settings, spec = trial.settings, ALGORITHMS[trial.settings.algo]
         self._trial, self._seed = trial, settings.seeds[0]
+        if settings.optimizer == "soap":
+            import_module("scipy.linalg")  # JAX finds eigenvectors with its BLAS, whose bits depend on its threads.
         self._devices, self._blas = Devices(settings), ThreadpoolController().select(user_api="blas")
         self.sampler = Sampler(source.open(self._seed), trial.obs.layout, settings)
         with self._one_blas_thread():
             self.algorithm = spec.load()(trial, stream(self._seed, Stream.WEIGHTS))
         self.collector = Collector(trial, self.sampler, self.algorithm.actor)
-        self.state = self._devices.put(self.algorithm.initial_state)  # Each update leaves it on the device.
+        state = self.algorithm.initial_state
+        self.state = self._devices.put(with_soap(state) if settings.optimizer == "soap" else state)  # It stays there.
         self._other_thread = ThreadPoolExecutor(1)
         self.update = compile_update(
             self.algorithm.update, self.state, settings, spec.actor_metrics, self._other_thread
@@ -83,6 +89,7 @@ class JaxEngine:
             rng = stream(self._seed, Stream.LEARNER, self.steps)
             for batch in self.algorithm.collect(self.state, self.collector, rng):
                 self.state, metrics = self.update(self.state, batch, np.float32(lr))
+            jax.block_until_ready(self.state)
         self._started_at = self._rewind_to = None
         return metrics
 
@@ -113,12 +120,14 @@ class JaxEngine:
         if collector.hidden_state.size:
             collector.hidden_state = unflatten(collector.hidden_state, saved, "learner/actor_hidden_state")
         self._restore_stage(saved)
+        warnings = self._untie_if_saved_untied()
         if not restarted:
-            return []
+            return warnings
         return [
+            *warnings,
             f"{restarted} of {self._trial.settings.num_envs} environments could not be restored and began new "
             "episodes, so this run differs from an unbroken one. They have changed or are not deterministic, "
-            "or their episodes are too long to replay."
+            "or their episodes are too long to replay.",
         ]
 
     def start_stage(self) -> None:
@@ -138,6 +147,17 @@ class JaxEngine:
     def _restore_stage(self, saved: Mapping[str, Array]) -> None:
         restore_attributes(self.algorithm, self.algorithm.checkpointed, Subtree(saved, "learner"))
         self.collector.blow_ups.restore(Subtree(saved, "blow_ups"))
+
+    def _untie_if_saved_untied(self) -> list[str]:
+        """Go on untied, with a warning, from weights that are not mirrored. Tying would change the policy at once."""
+        ties, params = self.state.actor.ties, jax.device_get(self.state.actor.params)
+        if not ties or jax.tree.all(jax.tree.map(np.array_equal, params, ties.average(params))):
+            return []
+        cause = "the checkpoint was not trained with this mirror."
+        if self._trial.settings.network.symmetric is True:
+            raise InputError(f"'network.symmetric' cannot be true: {cause}")
+        self.state, self.collector.normalizer.reflection = untied(self.state), None
+        return [f"mirrored weights are not tied after all, as {cause}"]
 
     def _rewind(self) -> None:
         """Go back to the last whole iteration. It waits until needed, so a post-mortem sees the failed step."""

@@ -10,6 +10,7 @@ from longrein_policy.inputs import Input
 from longrein_policy.robot import Robot
 from longrein_training.health.rule import DivergedEpisode
 from longrein_training.metrics import Totals
+from longrein_training.obs.mirror import Mirror
 from longrein_training.settings.schema import Settings
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ class EnvSpec:
     has_time_limit: bool = True  # That Longrein knows of.
     uses_global_generators: bool = False  # Whether the first check saw it draw from `random` or `np.random`.
     noisy: tuple[Input, ...] = ()  # Groups that an observation has again after `inputs`, with noise for the actor.
+    # With `network.symmetric`: the task's mirror, or why it has none that holds.
+    mirror: Mirror | str = field(default="only a longrein.MujocoTask has a mirror(obs, action).", compare=False)
     task: Mapping[str, str] = field(default_factory=dict, compare=False)  # Its identity: see identity/.
 
 

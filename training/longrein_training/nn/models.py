@@ -1,6 +1,7 @@
 """Actors and critics: a network together with its view of the observation."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -11,6 +12,8 @@ from longrein_training.nn.distributions import Distribution, SquashedGaussian
 from longrein_training.nn.initial import actor_layers, critic_layers
 from longrein_training.nn.modules import Network, Params
 from longrein_training.nn.policy_layers import from_policy_layers
+from longrein_training.nn.symmetry import Ties, tie
+from longrein_training.obs.mirror import Reflection
 from longrein_training.obs.view import Observations, View
 from longrein_training.trial_spec import TrialSpec
 
@@ -28,6 +31,7 @@ class Memory(NamedTuple):
 class Model:
     network: Network
     view: View
+    ties: Ties | None = field(default=None, kw_only=True)  # With `network.symmetric`. Its TrainState must keep them.
 
     def __call__(
         self, params: Params, obs: Observations, memory: Memory | None = None, action: jax.Array | None = None
@@ -71,8 +75,12 @@ class Critic(Model):
 
 def new_actor(trial: TrialSpec, rng: np.random.Generator, distribution: Kind) -> tuple[Actor[Kind], Params]:
     """Make an actor with orthogonal weights, or with those of `init_from`."""
-    network, params = from_policy_layers(actor_layers(rng, trial, orthogonal=True))
-    return Actor(network, trial.obs.actor, distribution), params
+    layers: Sequence[Layer] = actor_layers(rng, trial, orthogonal=True)
+    ties = None
+    if mirror := trial.obs.mirror:
+        layers, ties = tie(layers, mirror.actor, mirror.action)
+    network, params = from_policy_layers(layers)
+    return Actor(network, trial.obs.actor, distribution, ties=ties), params
 
 
 def new_squashed_actor(
@@ -84,15 +92,26 @@ def new_squashed_actor(
     weight = np.hstack([last.weight, np.zeros_like(last.weight)])
     bias = np.concatenate([last.bias, np.full_like(last.bias, log_std)])
     layers: list[Layer] = [*trunk, Dense(weight, bias)]
+    ties = None
+    if mirror := trial.obs.mirror:
+        layers, ties = tie(layers, mirror.actor, Reflection.joined(mirror.action, mirror.action.unsigned))
     network, params = from_policy_layers(layers)
-    return Actor(network, trial.obs.actor, SquashedGaussian()), params
+    return Actor(network, trial.obs.actor, SquashedGaussian(), ties=ties), params
 
 
 def new_value_function(trial: TrialSpec, rng: np.random.Generator) -> tuple[Critic, Params]:
-    network, params = from_policy_layers(critic_layers(rng, trial, orthogonal=True))
-    return Critic(network, trial.obs.critic), params
+    layers: Sequence[Layer] = critic_layers(rng, trial, orthogonal=True)
+    ties = None
+    if mirror := trial.obs.mirror:
+        layers, ties = tie(layers, mirror.critic, Reflection.identity(1))
+    network, params = from_policy_layers(layers)
+    return Critic(network, trial.obs.critic, ties=ties), params
 
 
 def new_q_function(trial: TrialSpec, rng: np.random.Generator, outputs: int) -> tuple[Critic, Params]:
-    network, params = from_policy_layers(critic_layers(rng, trial, trial.head.width, outputs, orthogonal=False))
-    return Critic(network, trial.obs.critic), params
+    layers: Sequence[Layer] = critic_layers(rng, trial, trial.head.width, outputs, orthogonal=False)
+    ties = None
+    if mirror := trial.obs.mirror:
+        layers, ties = tie(layers, Reflection.joined(mirror.critic, mirror.action), Reflection.identity(outputs))
+    network, params = from_policy_layers(layers)
+    return Critic(network, trial.obs.critic, ties=ties), params

@@ -1,7 +1,7 @@
-"""Parameters together with Adam's state."""
+"""Parameters together with their optimiser's state."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -9,9 +9,16 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from longrein_training.nn.modules import Params
+from longrein_training.nn.soap import Bases, initial_bases, scale_by_soap
+from longrein_training.nn.symmetry import Ties
+
+State = TypeVar("State")  # An algorithm's: a named tuple, some of whose fields are a TrainState.
+jax.tree_util.register_static(Ties)
 
 
 class Adam(NamedTuple):
+    """The settings of a gradient step. SOAP takes the same, as it is Adam in other bases."""
+
     lr: jax.Array
     max_grad_norm: float | None = None
     epsilon: float = 1e-8
@@ -24,22 +31,51 @@ class TrainState(NamedTuple):
     first_moment: Params
     second_moment: Params
     step: jax.Array
+    bases: Bases | None = None  # With SOAP.
+    ties: Ties | None = None  # With `network.symmetric`.
 
     @staticmethod
-    def create(params: Params) -> "TrainState":
+    def create(params: Params, ties: Ties | None = None) -> "TrainState":
         zeros = jax.tree.map(np.zeros_like, params)
-        return TrainState(params, zeros, zeros, jax.device_put(np.int32(0)))
+        return TrainState(params, zeros, zeros, jax.device_put(np.int32(0)), ties=ties)
 
     def apply_gradients(self, grads: Params, adam: Adam) -> "TrainState":
+        if self.ties:
+            grads = self.ties.average(grads)
         if adam.max_grad_norm is not None:
             grads, _ = optax.clip_by_global_norm(adam.max_grad_norm).update(grads, optax.EmptyState())
         adam_state = optax.ScaleByAdamState(self.step, self.first_moment, self.second_moment)
-        updates, adam_state = optax.scale_by_adam(eps=adam.epsilon).update(grads, adam_state)
+        if self.bases is None:
+            (updates, adam_state), bases = optax.scale_by_adam(eps=adam.epsilon).update(grads, adam_state), None
+        else:
+            updates, adam_state, bases = scale_by_soap(grads, adam_state, self.bases, adam.epsilon)
         params = jax.tree.map(lambda param, update: param - adam.lr * update, self.params, updates)
-        return TrainState(params, adam_state.mu, adam_state.nu, adam_state.count)
+        if self.ties:  # Rounding would part them.
+            params = self.ties.average(params)
+        return TrainState(params, adam_state.mu, adam_state.nu, adam_state.count, bases, self.ties)
+
+    def train_state(self) -> "TrainState":
+        return self
 
     def map(self, convert: Callable[[Any], Any]) -> "TrainState":
         return TrainState(convert(self.params), convert(self.first_moment), convert(self.second_moment), self.step)
+
+
+def with_soap(state: State) -> State:
+    """Let every network of an algorithm's initial state learn by SOAP."""
+    return _each_train_state(state, lambda part: part._replace(bases=initial_bases(part.params)))
+
+
+def untied(state: State) -> State:
+    """Let the mirrored weights of an algorithm's state part from now on."""
+    return _each_train_state(state, lambda part: part._replace(ties=None))
+
+
+def _each_train_state(state: State, change: Callable[[TrainState], TrainState]) -> State:
+    def is_train_state(part: object) -> bool:
+        return isinstance(part, TrainState)
+
+    return jax.tree.map(lambda part: change(part) if is_train_state(part) else part, state, is_leaf=is_train_state)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -53,7 +89,9 @@ class FlatTrainState:
         self._vectors, self._unravel = vectors, unravel
 
     @staticmethod
-    def of(state: TrainState) -> "FlatTrainState":
+    def of(state: TrainState) -> "FlatTrainState | TrainState":
+        if state.bases is not None or state.ties:  # Both need the kernels in their shapes.
+            return state
         return FlatTrainState(state.map(_ravel), ravel_pytree(state.params)[1])
 
     @property

@@ -42,6 +42,7 @@ class Layout:
 
         # Each of these has an entry for every column of a row.
         self.origins = np.concatenate([np.arange(self.step_width), np.tile(self._kept, history - 1)])
+        self.ages = np.repeat([0, *range(history - 1, 0, -1)], [self.step_width] + [len(self._kept)] * (history - 1))
         self.is_image = np.isin(self.origins, list(self.images))
         self.is_one_hot = np.repeat([bool(group.categories) for group in stored], widths)[self.origins]
         self.sizes = np.repeat([group.size if group.image else 1 for group in stored], widths)[self.origins]

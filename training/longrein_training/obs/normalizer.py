@@ -40,6 +40,7 @@ class ObsNormalizer:
         # One-hot columns stay as they are: standardising a rare one would make it huge.
         self._adapts = ~layout.is_one_hot & settings.normalize_observations
         self._epsilon = np.full(layout.width, settings.legacy.obs_epsilon)
+        self.reflection = spec.mirror.row if spec.mirror else None  # With one, each row's mirror image counts too.
         self._inherited: _Inherited | None = None
         self.rms = RunningMeanStd.create(layout.width)
         # All pixels of an image share one mean and one variance, which stand in the column of its id.
@@ -87,6 +88,8 @@ class ObsNormalizer:
             pixels = frames.look_up(column, ids[-envs:]).astype(np.float32)
             of_image = self.rms.merge(len(ids), pixels.mean(dtype=np.float64), pixels.var(dtype=np.float64))
             updated = of_image.where(layout.origins == column, updated)
+        if self.reflection:
+            updated = self.reflection.pool(updated)
         self.rms = updated.where(self._adapts, self.rms)
 
     def _inherit(self, policy: Policy, actor: View, adapts: bool) -> None:

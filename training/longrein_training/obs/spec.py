@@ -12,6 +12,7 @@ from longrein_policy.inputs import Input
 from longrein_policy.policy import Policy
 from longrein_training.obs.groups import Groups, groups_for, named_groups
 from longrein_training.obs.layout import Layout, Selection
+from longrein_training.obs.mirror import Reflections
 from longrein_training.obs.statistics import CLIP
 from longrein_training.obs.view import View
 from longrein_training.settings.schema import DEFAULT_CONV, Settings
@@ -26,6 +27,7 @@ class ObsSpec:
     actor: View  # The same, unless `network.first_features` leaves some out.
     critic: View
     notes: tuple[str, ...]  # For the user: what the networks do not see, or do not see as an image.
+    mirror: Reflections | None = None  # If the networks' mirrored weights are tied.
 
     @property
     def is_read_by_actor(self) -> Array:

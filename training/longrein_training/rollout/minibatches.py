@@ -54,7 +54,7 @@ class Minibatches:
         """Take a gradient step for each row of `order`, and give the means of the loss's metrics."""
         samples = self._devices.replicate(samples)  # Minibatches then are the same on any number of devices.
 
-        def gradient_step(flat: FlatTrainState, chosen: jax.Array) -> tuple[FlatTrainState, Metrics]:
+        def gradient_step(flat: FlatTrainState | TrainState, chosen: jax.Array) -> tuple[Any, Metrics]:
             grads, metrics = jax.grad(loss, has_aux=True)(flat.params, self._minibatch(samples, chosen))
             return self._devices.replicate(flat.apply_gradients(grads, optimizer)), metrics
 

@@ -90,6 +90,9 @@ class NetworkSettings(Section):
     history: Annotated[Size, Field(le=MAX_HISTORY)] = setting(
         1, "The policy sees this many of the last observations, and keeps them in its own state.", fixed=True
     )
+    symmetric: bool | Literal["auto"] = setting(
+        False, "Tie mirrored weights, by the task's `mirror`. If that does not hold, true is refused, and auto warns."
+    )
     actor_obs: Groups | None = setting(
         None, "The observation groups that the policy sees. Default: all but those named privileged*.", fixed=True
     )
@@ -189,7 +192,10 @@ class Settings(Section):
     steps: Count = setting(1_000_000, "Environment steps for each trial, rounded up to a whole iteration.")
     seeds: Seeds = setting([0], "Every configuration runs once for each seed. 0-4 is a range.")
     num_envs: Size = setting(64, "Environments that are stepped together.", fixed=True)
-    lr: NonNegative = setting(3e-4, "Adam's learning rate.")
+    optimizer: Annotated[Literal["adam", "soap"], Word] = setting(
+        "adam", "adam, or soap, whose gradient steps cost more and achieve more.", fixed=True
+    )
+    lr: NonNegative = setting(3e-4, "The optimiser's learning rate.")
     lr_schedule: Annotated[Literal["linear", "constant", "adaptive"], Word] = setting(
         "linear", "linear falls to 0 at `steps`; constant stays; adaptive holds PPO's KL near `ppo.target_kl`."
     )

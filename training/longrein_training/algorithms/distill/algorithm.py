@@ -40,7 +40,7 @@ class Distill(Algorithm[State, Batch]):
         self.teacher_state = self.teacher.initial_state(trial.settings.num_envs)
         self.distribution = distribution_for(trial.head)
         self.actor, params = new_actor(trial, rng, self.distribution)
-        self.initial_state = State(TrainState.create(params))
+        self.initial_state = State(TrainState.create(params, self.actor.ties))
         self.minibatches = Minibatches(trial, self.settings.minibatch, self.settings.epochs)
 
     def collect(self, state: State, envs: Collector, rng: np.random.Generator) -> list[Batch]:

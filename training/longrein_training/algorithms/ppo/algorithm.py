@@ -52,8 +52,8 @@ class PPO(Algorithm[State, Batch]):
         self.actor, actor_params = new_actor(trial, rng, self.distribution)
         actor_params |= self.distribution.init_params(self.settings.initial_std)
         self.initial_state = State(
-            actor=TrainState.create(actor_params),
-            critic=TrainState.create(critic_params),
+            actor=TrainState.create(actor_params, self.actor.ties),
+            critic=TrainState.create(critic_params, self.critic.ties),
             critic_hidden_state=self.critic.initial_hidden_state(trial.settings.num_envs),
             advantage_variance=jnp.zeros(()),
         )

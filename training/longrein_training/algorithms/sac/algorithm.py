@@ -50,8 +50,8 @@ class SAC(Algorithm[State, Batches]):
         self.actor, actor_params = new_squashed_actor(trial, rng, math.log(std or 1))
         critic_params = {"q1": q1_params, "q2": q2_params}
         self.initial_state = State(
-            actor=TrainState.create(actor_params),
-            critics=TrainState.create(critic_params),
+            actor=TrainState.create(actor_params, self.actor.ties),
+            critics=TrainState.create(critic_params, self.critic.ties),
             target_params=critic_params,
             temperature=TrainState.create({"log": np.log(np.float32(settings.initial_temperature))}),
         )

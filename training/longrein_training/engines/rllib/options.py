@@ -97,11 +97,13 @@ _READS = {
 # Ignoring one of these settings would train something else than was asked for, so they are refused.
 _REFUSED = (
     "init_from",
+    "optimizer",
     "domain_randomization",
     "network.critic_hidden",
     "network.layer_norm",
     "network.memory",
     "network.history",
+    "network.symmetric",
     "network.actor_obs",
     "network.critic_obs",
     "network.first_features",

@@ -6,6 +6,7 @@ from functools import partial
 from longrein_training import process
 from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.envs.loading import Env, load
+from longrein_training.envs.mujoco.mirror import check_mirror
 from longrein_training.envs.mujoco.noise import half_widths
 from longrein_training.envs.mujoco.runner import TaskRunner
 from longrein_training.envs.mujoco.single import TaskEnv
@@ -46,5 +47,7 @@ def batched(task: MujocoTask, request: EnvRequest) -> PreparedEnv:
     inputs = tuple(replace(one, image="float32") if one.image and one in with_noise else one for one in spec.inputs)
     noisy = tuple(half_widths(task, inputs)) if settings.engine == "jax" else ()  # A TaskEnv adds it in place.
     spec = replace(spec, robot=robot, inputs=inputs, noisy=noisy, warnings=warnings, uses_global_generators=draws)
+    if settings.network.symmetric:
+        spec = replace(spec, mirror=check_mirror(task, threads))
     twin = twin_of(partial(load, settings.env, settings.env_kwargs, maker=request.maker))
     return PreparedEnv(spec, lambda seed: MujocoEnvs(task, spec.inputs, count, seed, threads, skip_errors, twin))
