@@ -53,11 +53,12 @@ jax:
       gamma: 0.9999
       ppo: {rollout: 256, minibatch: 512, epochs: 5, gae_lambda: 0.98}
     "longrein.robots*:Go1Walk":
-      steps: 4_500_000
+      steps: 1_600_000
       num_envs: 256
-      lr: 8.0e-4
+      optimizer: soap
+      lr: 1.0e-3
       gamma: 0.97
-      network: {hidden: [128, 128], activation: elu, history: 3}
+      network: {hidden: [128, 128], activation: elu, history: 3, symmetric: auto}
       ppo: {rollout: 16, minibatch: 1024, epochs: 4, gae_lambda: 0.9, entropy: 0.002, initial_std: 0.3, target_kl: 0.05}
     "playground:*":
       steps: 3_000_000
