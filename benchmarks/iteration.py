@@ -41,7 +41,7 @@ def main() -> None:
         with longrein.Trainer(read_assignments(f"env={env} preset=none {SETTINGS['ppo']}".split())) as trainer:
             trainer.step()
             seconds, engine = defaultdict[str, float](float), trainer._trainer.engine
-            sim = engine.sampler.envs.sim  # type: ignore[attr-defined]
+            sim = engine.sampler.workers.shards[0].envs.sim  # type: ignore[attr-defined]
             sim.step = timed(sim.step, seconds, "physics")
             engine.update = timed(engine.update, seconds, "update")  # type: ignore[attr-defined]
             first, step = trainer.steps, timed(trainer.step, seconds, "all")

@@ -164,7 +164,7 @@ class Trainer:
 
 
 def _has_gpu(settings: Settings) -> bool:
-    process.prepare_jax(settings.resources.learner_threads)
+    process.prepare_jax(settings.learner_threads)
     return process.jax_has_gpu()
 
 

@@ -9,9 +9,8 @@ from longrein_training.configure.resolve import resolve, validate
 from longrein_training.configure.text import read_assignments
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.kinds import prepare_env
-from longrein_training.obs.spec import choose_views
 from longrein_training.obs.view import Observations
-from longrein_training.rollout.sampler import Sampler
+from longrein_training.rollout.episodes import EpisodeLog
 from longrein_training.trainer import Training
 
 
@@ -23,9 +22,22 @@ def source_of(env, kwargs, count, cpus):
     return prepare_env(EnvRequest(validate({"env": env, "env_kwargs": kwargs, "num_envs": count}), cpus))
 
 
-def sampler_of(envs, spec, count):
-    given = validate({"env": "any", "num_envs": count})
-    return Sampler(envs, choose_views(given, spec.inputs, spec.noisy, None).layout, given)
+def envs_of(running):
+    return running.engine.sampler.workers.shards[0].envs
+
+
+class Stepped:
+    """Environments that a test steps by hand, with the log of their episodes."""
+
+    def __init__(self, envs):
+        self.envs, self.obs = envs, envs.reset()
+        self.episodes = EpisodeLog(len(self.obs))
+
+    def step(self, actions):
+        step = self.envs.step(actions)
+        self.episodes.record(step.reward, step.done, step.success, step.diverged)
+        self.obs = step.obs
+        return step
 
 
 def stored_obs(running, rows):

@@ -120,7 +120,7 @@ def test_a_group_that_neither_network_sees_is_never_read():
     with pytest.raises(InputError, match=r"'camera' is a stack of images.*leave it out of both"):
         trainer(f"env=troubled_envs:Filmed network.actor_obs=state {PPO}")
     running = advance(trainer(f"env=troubled_envs:Filmed network.actor_obs=state network.critic_obs=state {PPO}"))
-    assert running.engine.sampler.observe()[0].shape == (4, 1)
+    assert running.engine.sampler.rows.shape == (4, 1)
     check_fit(running.policy(), env := make_env("troubled_envs:Filmed", {}))
     assert run_episode(running.policy(), env, 0, 99).length == 10
 

@@ -10,13 +10,13 @@ from longrein_training.envs import guarded
 from longrein_training.envs.gym.vector import GymEnvs
 from longrein_training.envs.loading import is_local, load
 from toy_envs import Faulty
-from trainers import sampler_of, source_of
+from trainers import Stepped, advance, saved, source_of, trainer
 
 
-def sampler(env, count=2, cpus=1, **kwargs):
+def stepped(env, count=2, cpus=1, **kwargs):
     source = source_of(env, kwargs, count, cpus)
     Faulty.count = 0
-    return sampler_of(source.open(0), source.spec, count)
+    return Stepped(source.open(0))
 
 
 def run(envs, steps, seed=0):
@@ -25,9 +25,9 @@ def run(envs, steps, seed=0):
 
 
 def test_no_transition_spans_two_episodes():
-    envs, seen = sampler("toy_envs:Counter-v0"), []
+    envs, seen = stepped("toy_envs:Counter-v0"), []
     for _ in range(7):
-        before = envs.observe()[0][0, 0]
+        before = envs.obs[0, 0]
         step = run(envs, 1)[0]
         seen.append((before, step.next_obs[0, 0], step.done[0], step.terminated[0]))
     assert seen == [(0, 1, False, False), (1, 2, False, False), (2, 3, True, False)] * 2 + [(0, 1, False, False)]
@@ -37,26 +37,26 @@ def test_no_transition_spans_two_episodes():
 def test_replay_restores_episodes_even_in_other_processes():
     source = source_of("Pendulum-v1", {}, 3, 1)
     first, second = (
-        sampler_of(source.open(5), source.spec, 3),
-        sampler_of(GymEnvs(partial(load, "Pendulum-v1", {}), source.spec.inputs, 3, 5, 2), source.spec, 3),
+        Stepped(source.open(5)),
+        Stepped(GymEnvs(partial(load, "Pendulum-v1", {}), source.spec.inputs, 3, 5, 2)),
     )
     run(first, 230)
-    assert second.restore(first.save()) == 0
+    assert second.envs.restore(first.envs.save(), 690) == {}
     for expected, found in zip(run(first, 200, seed=1), run(second, 200, seed=1), strict=True):
         for pair in zip(expected, found, strict=True):
             np.testing.assert_array_equal(*pair)
-    assert first.episodes.recent.statistics() == second.episodes.recent.statistics()
     second.envs.close()
 
 
-def test_an_episode_that_cannot_be_replayed_starts_anew_and_is_counted(monkeypatch):
+def test_an_episode_that_cannot_be_replayed_starts_anew_and_is_counted(monkeypatch, tmp_path):
     for env, limit in (("toy_envs:Unrepeatable", 100), ("toy_envs:Counter", 4)):
         monkeypatch.setattr(guarded, "MAX_KEPT_ACTIONS", limit)
-        first, second = sampler(env, length=50), sampler(env, length=50)
-        run(first, 5)
-        assert second.restore(first.save()) == 2
-        assert second.episodes.is_starting.all()
-        assert (second.observe()[0] == 0).all()
+        text = f"env={env} env_kwargs.length=50 num_envs=2 algo=sac sac.rollout=5 sac.buffer=100 network.hidden=4"
+        second = trainer(text)
+        second.restore(saved(advance(trainer(text), 10), tmp_path / str(limit)))
+        assert "2 of 2 environments could not be restored" in second.told[0]
+        assert second.engine.sampler.episodes.is_starting.all()
+        assert (second.engine.sampler.rows == 0).all()
 
 
 def test_only_slow_environments_are_spread_over_processes():

@@ -12,20 +12,21 @@ import longrein
 from longrein import LongreinError
 from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.envs.gym.vector import GymEnvs
-from longrein_training.envs.kinds import make_env
+from longrein_training.envs.interface import EnvRequest
+from longrein_training.envs.kinds import make_env, prepare_env
 from longrein_training.envs.loading import load
 from longrein_training.health.divergences import Divergences
 from longrein_training.health.rule import DivergedEpisode, instability
-from trainers import advance, assert_same_state, restored, sampler_of, saved, source_of, trainer
+from trainers import Stepped, advance, assert_same_state, restored, saved, settings, source_of, trainer
 from troubled_envs import Match, Servo
 
 PPO = "num_envs=4 ppo.rollout=8 ppo.minibatch=32 ppo.epochs=1 network.hidden=4"
 WARMING_SAC = "algo=sac num_envs=4 sac.rollout=4 sac.warmup=1000 sac.buffer=1000 network.hidden=4"
 
 
-def sampler(env, skip_errors=False, **kwargs):
-    with closing(trainer(f"env=troubled_envs:{env} {PPO} health.skip_errors={skip_errors}" + words(kwargs))) as made:
-        return made.engine.sampler
+def stepped(env, skip_errors=False, **kwargs):
+    given = settings(f"env=troubled_envs:{env} {PPO} health.skip_errors={skip_errors}" + words(kwargs))
+    return Stepped(prepare_env(EnvRequest(given)).open(0))
 
 
 def words(kwargs):
@@ -48,14 +49,14 @@ def run(envs, steps):
 )
 def test_a_step_that_diverges_ends_its_episode_and_is_in_no_statistic(env, kwargs, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    envs = sampler(env, skip_errors="raises" in kwargs.values(), **kwargs)
+    envs = stepped(env, skip_errors="raises" in kwargs.values(), **kwargs)
     steps = run(envs, 6)
     assert [len(step.diverged) for step in steps] == [0, 0, 4] * 2
     before, last = steps[1:3]
     assert (last.next_obs == before.obs).all()
     assert (last.reward.any(), last.terminated.any(), last.done.all()) == (False, False, True)
     assert (envs.episodes.divergences.count, envs.episodes.recent.finished) == (8, 0)
-    assert [total.samples for total in envs.take_metrics().values()] == [16]
+    assert [total.samples for total in envs.envs.take_metrics().values()] == [16]
     assert cause in str(envs.episodes.divergences.first)
     assert envs.episodes.divergences.first.actions.tolist() == [[0.5]] * 3
     assert not list(tmp_path.iterdir())  # MuJoCo has written no log.
@@ -65,7 +66,7 @@ def test_a_step_that_diverges_ends_its_episode_and_is_in_no_statistic(env, kwarg
     ("env", "trouble"), [("Match", "reset_nan"), ("Match", "reset_raises"), ("Servo", "reset_nan")]
 )
 def test_an_episode_that_starts_badly_diverges_at_once(env, trouble):
-    envs = sampler(env, skip_errors=True, trouble=trouble, rate=0.5)
+    envs = stepped(env, skip_errors=True, trouble=trouble, rate=0.5)
     steps = run(envs, 30)
     assert envs.episodes.divergences.count and envs.episodes.recent.finished
     assert envs.episodes.divergences.first.length <= 1
@@ -75,7 +76,7 @@ def test_an_episode_that_starts_badly_diverges_at_once(env, trouble):
 def test_a_task_that_is_unstable_is_caught_on_any_thread_in_training_and_in_evaluation(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = source_of("troubled_envs:Servo", {"rate": 0.5}, 64, 2)
-    envs = sampler_of(source.open(0), source.spec, 64)
+    envs = Stepped(source.open(0))
     is_light = envs.envs.sim.expand("body_mass")[:, 1] < 1
     first = next(step for step in run(envs, 8) if step.diverged)
     assert list(first.diverged) == np.flatnonzero(is_light).tolist()
@@ -93,7 +94,7 @@ def test_subprocesses_report_the_same_episodes():
     found = []
     for processes in (1, 2):
         with closing(GymEnvs(make, spec.inputs, 4, 0, processes, skip_errors=True)) as envs:
-            steps = run(sampler_of(envs, spec, 4), 13)
+            steps = run(Stepped(envs), 13)
         found.append([(slot, episode.seed) for step in steps for slot, episode in step.diverged.items()])
     assert found[0] == found[1]
     assert {slot for slot, _ in found[0]} > {0, 1}
@@ -167,7 +168,7 @@ def test_an_exit_in_the_first_checks_close_is_an_error(monkeypatch):
 
 def test_an_exception_names_the_setting_that_skips_it():
     with pytest.raises(LongreinError, match=re.escape("health.skip_errors=true")):
-        run(sampler("Servo", trouble="raises"), 3)
+        trainer(f"env=troubled_envs:Servo env_kwargs.trouble=raises {PPO}").step()
 
 
 def test_one_bad_model_among_many_is_rare_and_a_late_outbreak_is_common():

@@ -11,7 +11,7 @@ import pytest
 import longrein
 from longrein_base.errors import InputError
 from longrein_experiments.evaluation.episodes import run_episode
-from longrein_training.envs.interface import Acted, EnvRequest
+from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.kinds import make_env, prepare_env
 from longrein_training.rendering.renderer import VideoRenderer
 from trainers import advance, assert_same_state, restored, saved, settings, trainer
@@ -26,16 +26,13 @@ def in_examples(monkeypatch):
 
 
 def rollout(text, steps):
-    def idle(act_params, obs, actor_state, episode_start, noise):
-        return Acted(obs, noise, noise, noise, actor_state)
-
-    envs = trainer(text).engine.sampler
-    return envs, envs.unroll(
-        idle,
-        None,
-        np.zeros((len(envs.episodes.is_starting), 0)),
-        np.zeros((steps, len(envs.episodes.is_starting), 1), np.float32),
-    )[0]
+    running = trainer(f"{text} ppo.rollout={steps}")
+    sampler, weights = (
+        running.engine.sampler,
+        (running.engine.state.actor.params, running.engine.collector.normalizer.stats),
+    )
+    sampler.start(weights, np.zeros((steps, len(sampler.rows), 1), np.float32))
+    return sampler, sampler.finish()
 
 
 @pytest.mark.parametrize("falls_at", [99, 3])
@@ -63,7 +60,7 @@ def test_a_step_that_diverges_ends_its_episode_and_leaves_no_trace(kwargs, cause
     assert rolled.diverged[:, 0].tolist() == rolled.done[:, 0].tolist() == [False, True, False]
     assert (rolled.reward[:, 0].tolist(), rolled.next_obs[:, 0, 0].tolist()) == ([1, 0, 1], [1, 1, 1])
     assert not rolled.terminated.any()
-    assert (envs.episodes.divergences.count, envs.episodes.recent.finished, envs.take_metrics()["age"]) == (
+    assert (envs.episodes.divergences.count, envs.episodes.recent.finished, envs.metrics["age"]) == (
         2,
         0,
         (4, 4),
@@ -113,7 +110,7 @@ def test_a_resume_mid_episode_ends_with_the_bits_of_an_unbroken_run(tmp_path, te
     assert_same_state(saved(advance(resumed), tmp_path / "resumed"), saved(advance(unbroken), tmp_path / "unbroken"))
     if "Reach" in text:
         assert [one.name for one in resumed.policy().inputs] == ["state"]
-        damping = resumed.engine.sampler.observe()[0][:, : resumed.trial.env.inputs[0].width]
+        damping = resumed.engine.sampler.rows[:, : resumed.trial.env.inputs[0].width]
         assert len(set(damping[:, -1])) == 4
 
 

@@ -12,7 +12,7 @@ from longrein_training.algorithms.sac.losses import actor_loss
 from longrein_training.algorithms.sac.replay import Batch
 from longrein_training.nn.optimizer import Adam
 from longrein_training.obs.view import Observations
-from trainers import advance, assert_same_state, saved, trainer
+from trainers import advance, assert_same_state, envs_of, saved, trainer
 
 ZEROS = np.zeros((2, 1), np.float32)
 OBS = Observations(ZEROS, np.float32([[0], [1]]))
@@ -131,7 +131,7 @@ def test_the_actor_explores_with_the_held_noise():
 def test_after_an_iteration_is_cut_off_a_save_is_whole_or_refused(where, tmp_path, monkeypatch):
     running = advance(trainer("env=troubled_envs:Match algo=sac sac.warmup=16 sac.buffer=64 network.hidden=4"), 64)
     whole = saved(running, tmp_path / "whole")
-    owner = running.engine.algorithm.replay.buffer if where == "sample" else running.engine.sampler.envs
+    owner = running.engine.algorithm.replay.buffer if where == "sample" else envs_of(running)
     original = getattr(owner, name := "sample" if where == "sample" else "step")
 
     def interrupted(*arguments):

@@ -7,7 +7,7 @@ from longrein_base.errors import InputError
 from longrein_experiments.evaluation.episodes import run_episode
 from longrein_experiments.launching.preflight import check_same_spaces
 from longrein_training.envs.kinds import make_env
-from trainers import advance, assert_same_state, restored, saved, source_of, trainer
+from trainers import advance, assert_same_state, envs_of, restored, saved, source_of, trainer
 
 CART = "toy_tasks:Cart"
 RUN = f"env={CART} num_envs=4 steps=60 ppo.rollout=5 ppo.epochs=1 network.hidden=[4] network.history=2"
@@ -31,7 +31,7 @@ def test_terms_are_weighted_summed_and_logged_and_the_task_knows_its_place_in_tr
 
 def test_only_the_actor_gets_the_noise():
     running = trainer(f"env={CART} num_envs=200")
-    obs, trial = running.engine.sampler.observe()[0], running.trial
+    obs, trial = running.engine.sampler.rows, running.trial
     actor_place, critic_place = obs[:, trial.obs.actor.columns[1]], obs[:, trial.obs.critic.columns[1]]
     assert not critic_place.any()
     assert not obs[:, trial.obs.actor.columns[0]].any()
@@ -75,7 +75,7 @@ def middle(tmp_path_factory):
 
 def test_changed_arguments_take_effect_in_mid_episode(middle):
     changed = restored(trainer(f"{RUN} env_kwargs.weights.effort=-1 env_kwargs.spare_mass=5"), middle)
-    masses = changed.engine.sampler.envs.sim.expand("body_mass")
+    masses = envs_of(changed).sim.expand("body_mass")
     np.testing.assert_array_equal(masses[:, 1], middle.arrays()["envs/model/body_mass"][:, 1])
     assert masses[:, 2].tolist() == [5] * 4
     assert changed.step()["reward/effort"] == -4

@@ -104,7 +104,9 @@ MIGRATIONS = [
             r"^learner/hidden_state$": "learner/actor_hidden_state",
             r"^learner/carry/(params|first_moment|second_moment|step)\b": r"learner/carry/actor/\1",
         },
-        added_arrays=lambda old: _blow_ups(old) | {"learner/carry/advantage_variance": np.array(0, np.float32)},
+        added_arrays=lambda old: (
+            _blow_ups(old) | {"learner/carry/advantage_variance": np.array(0, np.float32), "shards": np.array(1)}
+        ),
     ),
 ]
 FORMAT_VERSION = len(MIGRATIONS) + 1

@@ -23,6 +23,7 @@ from longrein_training.history import History, Row, is_row_due
 from longrein_training.identity import identify_anew, prepare_task
 from longrein_training.learning_rate import LearningRate
 from longrein_training.metrics import LIMIT_WARNING, Totals, as_totals, means
+from longrein_training.rollout.workers import OwnProcess, Workers
 from longrein_training.stages import Stages
 from longrein_training.state import Subtree
 from longrein_training.streams import seed_global_generators
@@ -32,21 +33,28 @@ from longrein_training.trial_warnings import TrialWarnings
 class Training:
     """Steps an engine, and keeps the learning rate, history, stages and warnings in step with it."""
 
-    def __init__(self, request: EnvRequest, sources: Mapping[str, Policy], tell: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        request: EnvRequest,
+        sources: Mapping[str, Policy],
+        tell: Callable[[str], None],
+        workers: Workers | None = None,
+    ) -> None:
         """Open the trial of the request's settings, which have one seed.
 
-        `sources` are the policies that the settings name, by key. `tell` shows the user a note or a warning.
+        `sources` are the policies that the settings name, by key. `tell` shows the user a note or a warning. Without
+        `workers`, the shards run in this process.
         """
         self.settings, self._tell = request.settings, tell
         (self.seed,) = self.settings.seeds
         if ENGINES[self.settings.engine].uses_jax:  # Making an MJX environment starts JAX.
-            process.prepare_jax(self.settings.resources.learner_threads)
+            process.prepare_jax(self.settings.learner_threads)
         seed_global_generators(self.seed)
         prepared = prepare_task(request)
         self.trial = make_trial_spec(self.settings, prepared.spec, sources)
         check_memory(self.trial)
         seed_global_generators(self.seed)  # Again, as the first check runs for as many steps as fit its time.
-        self.engine = open_engine(self.trial, prepared, request)
+        self.engine = open_engine(self.trial, prepared, request, workers or OwnProcess(request.cpus))
         self.history = History(self.settings.objective)
         self._lr = LearningRate(self.settings, ENGINES[self.settings.engine].adaptive_lr)
         self._stages = Stages(prepared.spec.task, partial(identify_anew, self.settings, request.maker))
@@ -85,8 +93,6 @@ class Training:
         if self._stages.changes:
             self._start_stage()
         steps_before, lr = self.steps, self._lr.at(self.steps)
-        if self.trial.env.uses_global_generators:
-            seed_global_generators(self.seed, self.steps)
         metrics = self.engine.iterate(lr)
         self._is_recording = True
         try:

@@ -12,6 +12,7 @@ from longrein_training.settings.schema import Settings
 def check_combination(settings: Settings) -> None:
     """Refuse settings that are each valid, but do not go together."""
     _check_engine(settings)
+    _check_shards(settings)
     algorithm, name = ALGORITHMS[settings.algo], settings.algo.upper()
     network = settings.network
     if settings.lr_schedule == "adaptive" and settings.algorithm.kl_target is None:
@@ -47,6 +48,20 @@ def _check_engine(settings: Settings) -> None:
         raise InputError(f"{settings.algo.upper()} uses at most one GPU. Lower 'resources.gpus', or use {others}.")
     if settings.num_envs % devices:
         raise InputError(f"'num_envs' is {settings.num_envs}, which {devices} GPUs cannot share evenly.")
+
+
+def _check_shards(settings: Settings) -> None:
+    envs, shards, workers = settings.num_envs, settings.shards, settings.resources.workers
+    if (shards > 1 or settings.overlap) and not ENGINES[settings.engine].shards:
+        raise InputError(f"engine={settings.engine} has neither 'shards' nor 'overlap'. Use engine=jax.")
+    if envs % shards:
+        fitting = max(count for count in range(1, min(shards, envs) + 1) if envs % count == 0)
+        raise InputError(f"'num_envs' is {envs}, which {shards} shards cannot share evenly. shards={fitting} would.")
+    if workers != "auto" and workers > shards:
+        raise InputError(
+            f"'resources.workers' is {workers} and 'shards' is {shards}, but each worker needs a shard of its own. "
+            "Raise 'shards', or lower 'resources.workers'."
+        )
 
 
 def why_unread(settings: Settings, key: str) -> str | None:

@@ -34,7 +34,7 @@ def _imported(settings: Settings) -> object:
     from longrein_training.streams import seed_global_generators
 
     process.share_gpu()
-    process.fix_xla_threads(settings.resources.learner_threads)
+    process.fix_xla_threads(settings.learner_threads)
     with process.global_generators_kept(), suppress(LongreinError):  # Making the environment will say what is wrong.
         seed_global_generators(settings.seeds[0])
         return load_function(settings.env, "env")

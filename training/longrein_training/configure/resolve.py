@@ -83,7 +83,7 @@ def _explain(key: str, problem: ErrorDetails, flat: Flat) -> str:
         return f"The setting {key!r} is needed, such as env=Hopper-v5."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     reason = reason.partition(", unable to parse")[0]
-    if key in ("resources.cpus", "resources.gpus"):
+    if key in ("resources.cpus", "resources.gpus", "resources.workers", "resources.learner_threads"):
         reason += ", or auto"
     choices = problem.get("ctx", {}).get("expected", "").split("'")[1::2]
     hint = did_you_mean(str(problem["input"]), choices)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from longrein_training.envs.interface import EnvRequest, PreparedEnv
     from longrein_training.health.divergences import Divergences
     from longrein_training.metrics import Totals
+    from longrein_training.rollout.workers import Workers
     from longrein_training.trial_spec import TrialSpec
 
 
@@ -28,6 +29,7 @@ class EngineSpec:
     images: bool = True  # Whether its networks have convolutions.
     critic_obs: bool = True  # Whether its critic can read other groups than the actor.
     adaptive_lr: bool = True
+    shards: bool = True  # Whether it has `shards` and `overlap`.
     names_metrics_at_once: bool = True  # Whether its first iteration has all its metrics, even before any update.
     spans_nodes: bool = False  # Whether a trial has processes on several nodes, with at most one GPU in each.
     check: Callable[[Settings], None] = lambda settings: None  # Refuses whatever else it cannot honour.
@@ -48,6 +50,7 @@ ENGINES = {
         images=False,
         critic_obs=False,
         adaptive_lr=False,
+        shards=False,
         names_metrics_at_once=False,
         spans_nodes=True,
         check=rllib.check,
@@ -98,5 +101,5 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-def open_engine(trial: "TrialSpec", source: "PreparedEnv", request: "EnvRequest") -> Engine:
-    return resolve_name(ENGINES[trial.settings.engine].implementation)(trial, source, request)
+def open_engine(trial: "TrialSpec", source: "PreparedEnv", request: "EnvRequest", workers: "Workers") -> Engine:
+    return resolve_name(ENGINES[trial.settings.engine].implementation)(trial, source, request, workers)

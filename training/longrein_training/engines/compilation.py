@@ -25,7 +25,7 @@ def compile_update(
         return jax.jit(update, donate_argnums=0)
     if not _is_small(state, settings.algorithm.batch_size):
         return jax.jit(update, donate_argnums=0, compiler_options=_WIDE_VECTORS)
-    if actor_metrics and settings.resources.learner_threads > 1 and Devices(settings).count == 1:
+    if actor_metrics and settings.learner_threads > 1 and Devices(settings).count == 1:
         return _side_by_side(update, actor_metrics, other_thread)
     return jax.jit(update, donate_argnums=0, compiler_options=_WIDE_VECTORS | _WITHOUT_YNNPACK)
 

@@ -1,4 +1,4 @@
-"""The JAX engine: an algorithm from the registry, on one node's environments and devices."""
+"""The JAX engine: an algorithm from the registry, which learns on one node's devices from shards on any nodes."""
 
 import math
 from collections.abc import Mapping
@@ -23,34 +23,32 @@ from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.health.divergences import Divergences
 from longrein_training.metrics import Totals
 from longrein_training.nn.optimizer import untied, with_soap
-from longrein_training.rollout.collector import Collector
-from longrein_training.rollout.sampler import Sampler
+from longrein_training.rollout.collector import Collector, Plan
+from longrein_training.rollout.workers import Workers
 from longrein_training.state import Subtree, flatten, restore_attributes, save_attributes, unflatten
 from longrein_training.streams import Stream, stream
 from longrein_training.trial_spec import TrialSpec
-from longrein_training.user_code import user_code
 
 
 class JaxEngine:
-    def __init__(self, trial: TrialSpec, source: PreparedEnv, request: EnvRequest) -> None:
+    def __init__(self, trial: TrialSpec, source: PreparedEnv, request: EnvRequest, workers: Workers) -> None:
         settings, spec = trial.settings, ALGORITHMS[trial.settings.algo]
         self._trial, self._seed = trial, settings.seeds[0]
         if settings.optimizer == "soap":
             import_module("scipy.linalg")  # JAX finds eigenvectors with its BLAS, whose bits depend on its threads.
         self._devices, self._blas = Devices(settings), ThreadpoolController().select(user_api="blas")
-        self.sampler = Sampler(source.open(self._seed), trial.obs.layout, settings)
         with self._one_blas_thread():
             self.algorithm = spec.load()(trial, stream(self._seed, Stream.WEIGHTS))
-        self.collector = Collector(trial, self.sampler, self.algorithm.actor)
         state = self.algorithm.initial_state
         self.state = self._devices.put(with_soap(state) if settings.optimizer == "soap" else state)  # It stays there.
+        self.collector = Collector(trial, source, workers, self.algorithm.actor)
+        self.sampler = self.collector.sampler
         self._other_thread = ThreadPoolExecutor(1)
         self.update = compile_update(
             self.algorithm.update, self.state, settings, spec.actor_metrics, self._other_thread
         )
         self._stage_start = {name: array.copy() for name, array in self._save_stage().items()}
         self._started_at: int | None = None  # The steps before an iteration that is under way, or that raised.
-        self._rewind_to: dict[str, Array] | None = None  # The environments' state before that iteration.
 
     @property
     def steps(self) -> int:
@@ -62,16 +60,16 @@ class JaxEngine:
 
     @property
     def is_whole(self) -> bool:
-        """Tell whether it can save. Environments on the host can be rewound until their rollout is complete."""
-        if self._started_at is None:
-            return True
-        is_collecting = self.collector.steps < self._started_at + self._trial.settings.iteration_steps
-        return is_collecting and self._rewind_to is not None
+        """Tell whether it can save. Most environments can be rewound until their rollout is taken in."""
+        return self._started_at is None or (self.collector.steps == self._started_at and self.sampler.can_rewind)
 
     def notes(self, gpus: float) -> list[str]:
         device, count = jax.default_backend(), self._devices.count
         where = f"{count} {device} devices" if count > 1 else device
-        notes = [f"{self._trial.settings.env} runs through {self._trial.env.route}; the learner is on {where}."]
+        settings, route = self._trial.settings, self._trial.env.route
+        if settings.shards > 1:
+            route += f", as {settings.shards} shards {self.sampler.workers.describe()}"
+        notes = [f"{settings.env} runs through {route}; the learner is on {where}."]
         if gpus and device == "cpu":
             notes.append(
                 "WARNING: this trial holds a GPU that JAX cannot use, and trains on the CPU. "
@@ -80,21 +78,19 @@ class JaxEngine:
         return notes
 
     def iterate(self, lr: float) -> Mapping[str, SupportsFloat]:
-        self._rewind()
-        if not self._trial.env.on_device:
-            self._rewind_to = {name: array.copy() for name, array in self.sampler.save(quick=True).items()}
         self._started_at = self.steps
         metrics: Mapping[str, SupportsFloat] = dict.fromkeys(self.algorithm.metric_names, math.nan)
         with self._one_blas_thread():
             rng = stream(self._seed, Stream.LEARNER, self.steps)
             for batch in self.algorithm.collect(self.state, self.collector, rng):
                 self.state, metrics = self.update(self.state, batch, np.float32(lr))
+            self.sampler.wait()  # With `overlap`, for the next rollout. JAX runs the update in the background.
             jax.block_until_ready(self.state)
-        self._started_at = self._rewind_to = None
+        self._started_at = None
         return metrics
 
     def take_env_metrics(self) -> Totals:
-        return self.sampler.take_metrics()
+        return self.sampler.metrics
 
     def statistics(self) -> dict[str, float]:
         return self.sampler.episodes.recent.statistics()
@@ -103,22 +99,18 @@ class JaxEngine:
         return export_actor(self._trial, self.algorithm.actor, self.state.actor.params, self.collector.normalizer)
 
     def save(self) -> dict[str, Array]:
-        """Give the whole state. After an error this does not call the environments, as they may stay broken."""
-        envs, store, collector = self._rewind_to or self.sampler.save(), self.sampler.frame_store, self.collector
-        hidden_state = collector.hidden_state if collector.hidden_state.size else None
-        learner = {"carry": self.state, "obs_rms": collector.normalizer.rms, "actor_hidden_state": hidden_state}
-        frames = store.save(int(envs["frames_added"])) if store.is_used else None
-        return envs | flatten({"learner": learner, "frames": frames}) | self._save_stage()
+        learner = {"carry": self.state, "obs_rms": self.collector.normalizer.rms, "next_plan": self.collector.next_plan}
+        return self.sampler.save() | flatten({"learner": learner}) | self._save_stage()
 
     def restore(self, saved: Mapping[str, Array]) -> list[str]:
         collector = self.collector
-        self.sampler.frame_store.restore(Subtree(saved, "frames"))
-        restarted = self.sampler.restore(saved)
-        self._started_at = self._rewind_to = None
+        restarted, self._started_at = self.sampler.restore(saved), None
         self.state = self._devices.put(unflatten(self.state, saved, "learner/carry"))
         collector.normalizer.rms = unflatten(collector.normalizer.rms, saved, "learner/obs_rms")
-        if collector.hidden_state.size:
-            collector.hidden_state = unflatten(collector.hidden_state, saved, "learner/actor_hidden_state")
+        collector.next_plan, noise = None, saved.get("learner/next_plan/noise")
+        if self._trial.settings.overlap and noise is not None and noise.shape[:2] == collector.shape:
+            like = Plan(self.state.actor.params, collector.normalizer.stats, noise)
+            collector.next_plan = unflatten(like, saved, "learner/next_plan")
         self._restore_stage(saved)
         warnings = self._untie_if_saved_untied()
         if not restarted:
@@ -136,8 +128,7 @@ class JaxEngine:
 
     def close(self) -> None:
         self._other_thread.shutdown()
-        with user_code("Closing the environment"):
-            self.sampler.envs.close()
+        self.sampler.workers.close()
 
     def _save_stage(self) -> dict[str, Array]:
         """Give the state that belongs to one task, such as a replay buffer."""
@@ -158,13 +149,6 @@ class JaxEngine:
             raise InputError(f"'network.symmetric' cannot be true: {cause}")
         self.state, self.collector.normalizer.reflection = untied(self.state), None
         return [f"mirrored weights are not tied after all, as {cause}"]
-
-    def _rewind(self) -> None:
-        """Go back to the last whole iteration. It waits until needed, so a post-mortem sees the failed step."""
-        if self._rewind_to:
-            self.sampler.restore(self._rewind_to)
-            self.sampler.take_metrics()
-            self._started_at = self._rewind_to = None
 
     def _one_blas_thread(self) -> AbstractContextManager[object]:
         """Limit BLAS to one thread: acting's products are small, and idle threads spin on the simulator's cores."""

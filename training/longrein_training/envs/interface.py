@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol
 
+import numpy as np
+
 from longrein_base.arrays import AnyArray, Array
 from longrein_policy.heads import Head
 from longrein_policy.inputs import Input
@@ -31,6 +33,7 @@ class EnvSpec:
     warnings: tuple[str, ...] = ()  # For the user, from the first check.
     has_time_limit: bool = True  # That Longrein knows of.
     uses_global_generators: bool = False  # Whether the first check saw it draw from `random` or `np.random`.
+    changes_a_class: bool = False  # Whether it writes a class attribute, which a whole process shares.
     noisy: tuple[Input, ...] = ()  # Groups that an observation has again after `inputs`, with noise for the actor.
     # With `network.symmetric`: the task's mirror, or why it has none that holds.
     mirror: Mirror | str = field(default="only a longrein.MujocoTask has a mirror(obs, action).", compare=False)
@@ -81,6 +84,20 @@ class Unrolled(NamedTuple):
     diverged: Sequence[Mapping[int, DivergedEpisode]]  # For each time, as in a Step.
 
 
+class SavedShard(NamedTuple):
+    slots: range  # Which of the trial's environments it had.
+    arrays: Mapping[str, Array]
+
+    def overlaps(self, slots: range) -> bool:
+        return self.slots.start < slots.stop and slots.start < self.slots.stop
+
+
+def chosen_envs(saved: Sequence[SavedShard], slots: range, arrays: Sequence[Array]) -> Array:
+    """Join one array [env, ...] of each of the saved shards, and give the part that belongs to these slots."""
+    first = slots.start - saved[0].slots.start
+    return np.concatenate(arrays)[first : first + len(slots)]
+
+
 class _Envs(Protocol):
     """Steps many environments together. An episode that ends is replaced within the same step."""
 
@@ -94,6 +111,9 @@ class _Envs(Protocol):
 
     def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
         """Resume in mid-episode at the trial's `steps`. Return the first observations of any that had to restart."""
+
+    def regroup(self, saved: Sequence[SavedShard]) -> dict[str, Array]:
+        """Give what these environments would have saved, from the shards among which they were shared out."""
 
     def close(self) -> None: ...
 
@@ -125,3 +145,5 @@ class EnvRequest:
 class PreparedEnv:
     spec: EnvSpec
     open: Callable[[int], Envs]  # Takes the trial's seed.
+    # Takes the seed, a shard's slots and the number of threads. It can be pickled, and makes an environment anew.
+    open_shard: Callable[[int, range, int], Envs]

@@ -65,6 +65,11 @@ def prepare_env(request: EnvRequest, identify: Identify | None = None) -> Prepar
     # The migration from format 1 cannot tell whether MODULE:NAME is an MJX environment, and sets `physics` for each.
     if settings.physics != "auto" and not (spec.on_device or settings.legacy.began_in_format_1):
         raise InputError(f"'physics' is for MJX environments, and {env} is none.")
+    if spec.changes_a_class and settings.shards > 1:
+        raise InputError(
+            f"{env} changes an attribute of a class, which shards in different processes cannot share. "
+            "Keep that value on `self`, or use shards=1."
+        )
     return replace(prepared, spec=replace(spec, task=task))
 
 

@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from longrein_base.arrays import AnyArray, Array
+from longrein_base.arrays import Array
 from longrein_policy.heads import ChoiceHead, Head
 from longrein_training.nn.modules import Params
-
-_LOG_STD_LIMITS = (-10.0, 2.0)
+from longrein_training.nn.sampling import LOG_STD_LIMITS, add_noise, add_scaled_noise
 
 
 @dataclass(frozen=True)
@@ -22,15 +21,13 @@ class Gaussian:
     """A Gaussian whose mean the actor gives. Its standard deviation is a parameter, the same for any observation."""
 
     size: int
+    sample = staticmethod(add_noise)
 
     def init_params(self, std: float) -> Params:
         return {"log_std": np.full(self.size, np.log(std), np.float32)}
 
     def noise(self, rng: np.random.Generator, params: Params, shape: tuple[int, ...]) -> Array:
         return rng.standard_normal((*shape, self.size), np.float32) * np.exp(np.asarray(params["log_std"]))
-
-    def sample(self, mean: AnyArray, noise: AnyArray) -> AnyArray:
-        return mean + noise
 
     def log_prob(self, params: Params, mean: jax.Array, raw_action: jax.Array) -> jax.Array:
         """Give the log density without its constant, which cancels in a ratio."""
@@ -46,15 +43,13 @@ class Categorical:
     """Choices by the actor's logits. A raw action adds Gumbel noise, so its largest is a draw from their softmax."""
 
     head: ChoiceHead
+    sample = staticmethod(add_noise)
 
     def init_params(self, std: float) -> Params:
         return {}
 
     def noise(self, rng: np.random.Generator, params: Params, shape: tuple[int, ...]) -> Array:
         return rng.gumbel(size=(*shape, self.head.width)).astype(np.float32)
-
-    def sample(self, logits: AnyArray, noise: AnyArray) -> AnyArray:
-        return logits + noise
 
     def log_prob(self, params: Params, logits: jax.Array, raw_action: jax.Array) -> jax.Array:
         blocks = [raw_action[..., block] for block in self.head.blocks]
@@ -79,14 +74,11 @@ def distribution_for(head: Head) -> Distribution:
 class SquashedGaussian:
     """The tanh of a Gaussian. The actor gives its mean, and then its log standard deviation."""
 
-    def sample(self, dist_params: AnyArray, noise: AnyArray) -> AnyArray:
-        size = noise.shape[-1]
-        mean, log_std = dist_params[..., :size], dist_params[..., size:].clip(*_LOG_STD_LIMITS)
-        return mean + math.e**log_std * noise
+    sample = staticmethod(add_scaled_noise)
 
     def action_and_log_prob(self, dist_params: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
         mean, log_std = jnp.split(dist_params, 2, -1)
-        log_std = log_std.clip(*_LOG_STD_LIMITS)
+        log_std = log_std.clip(*LOG_STD_LIMITS)
         raw_action = mean + jnp.exp(log_std) * noise
         gaussian_log_prob = -0.5 * (jnp.square(noise) + math.log(2 * math.pi)) - log_std
         # This is log(1 - tanh²), without cancellation.

@@ -50,6 +50,19 @@ class Actor(Model, Generic[Kind]):
 
     distribution: Kind
 
+    def follow(self, params: Params, obs: Observations, memory: Memory) -> jax.Array:
+        """Give the outputs [time, env, size] for a whole rollout."""
+        if not self.view.has_images:
+            return self(params, obs, memory)
+
+        def step(hidden_state: jax.Array, time: jax.Array) -> tuple[jax.Array, jax.Array]:
+            features, episode_start = self.view.encode(obs.at(time)), memory.episode_start[time]
+            outputs, states = self.network.apply({"params": params}, features, hidden_state, episode_start)
+            return states[-1], outputs[0]
+
+        one_at_a_time = np.arange(len(obs.rows))[:, None]  # All steps' pixels at once would be large.
+        return jax.lax.scan(step, memory.hidden_state, one_at_a_time)[1]
+
 
 @dataclass(frozen=True, eq=False)
 class Critic(Model):

@@ -1,7 +1,7 @@
 """The frames of images, each kept once and in its own type. In rollouts and buffers, an id stands for a frame."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from longrein_training.settings.schema import Settings
 
 _IDS = 2**24  # A row's float32 holds whole numbers up to here, and then the ids start again.
 _BLOCK_BYTES = 2**24  # Frames are saved and restored in blocks, so that neither needs a second copy.
+_NO_IDS = np.zeros(0)
+Pixels = dict[int, Array]  # [frame, pixel] for each image, by its column in the newest step.
 
 
 class Frames(NamedTuple):
@@ -32,16 +34,28 @@ NO_FRAMES = Frames({}, None, None)
 class FrameStore:
     """Keeps the latest frames, for as long as a history or a replay buffer needs them. It may have no image to keep."""
 
-    def __init__(self, layout: Layout, settings: Settings) -> None:
-        self._layout, algorithm = layout, settings.algorithm
-        # A step that ends an episode adds two frames.
-        self._kept = algorithm.buffer_size + 2 * settings.num_envs * (layout.history + algorithm.n_step_lag + 1)
-        self.capacity = self._kept + 2 * settings.iteration_steps
+    def __init__(self, layout: Layout, kept: int, capacity: int) -> None:
+        self._layout, self._kept, self.capacity = layout, kept, capacity
         # The system commits their pages as they are written.
-        self._pixels = {at: np.zeros((self.capacity, image.size), image.image) for at, image in layout.images.items()}
-        sizes = layout.sizes[: layout.step_width]
-        self._starts = np.cumsum(sizes) - sizes  # Of each column, in an observation as the environment gives it.
+        self._pixels = {at: np.zeros((capacity, image.size), image.image) for at, image in layout.images.items()}
         self.added = 0
+
+    @classmethod
+    def of_trial(cls, layout: Layout, settings: Settings) -> Self:
+        algorithm = settings.algorithm
+        # A step that ends an episode adds two frames.
+        kept = algorithm.buffer_size + 2 * settings.num_envs * (layout.history + algorithm.n_step_lag + 1)
+        return cls(layout, kept, kept + 2 * settings.iteration_steps)
+
+    @classmethod
+    def of_rollout(cls, layout: Layout, lent: Pixels, steps: int) -> Self:
+        """Make a shard's store for one rollout of so many steps, which begins with the frames from `lend`."""
+        count = max(map(len, lent.values()), default=0)
+        store = cls(layout, count + 2 * steps, count + 2 * steps)
+        for column, pixels in lent.items():
+            store._pixels[column][:count] = pixels
+        store.added = count
+        return store
 
     @property
     def is_used(self) -> bool:
@@ -57,13 +71,46 @@ class FrameStore:
         """Store the images of observations [env, features], and give the observations with ids in their place."""
         if not self._pixels:
             return obs
-        counts, steps = self.added + np.arange(len(obs)), obs.take(self._starts, 1)
+        counts, steps = self.added + np.arange(len(obs)), obs.take(self._layout.step_starts, 1)
         for column, ring in self._pixels.items():
-            start = self._starts[column]
+            start = self._layout.step_starts[column]
             ring[counts % self.capacity] = obs[:, start : start + ring.shape[1]]
             steps[:, column] = counts % _IDS
         self.added += len(obs)
         return steps
+
+    def since(self, count: int) -> Pixels:
+        """Give the frames of a rollout's store, without the first so many."""
+        return {column: ring[count : self.added] for column, ring in self._pixels.items()}
+
+    def lend(self, rows: Array) -> tuple[Array, Array, Pixels]:
+        """Give a shard the frames of its rows: the rows with ids that count from 0, the ids here, and the frames."""
+        if not self._pixels:
+            return rows, _NO_IDS, {}
+        rows, is_image = rows.copy(), self._layout.is_image
+        ids, rows[:, is_image] = np.unique(rows[:, is_image], return_inverse=True)
+        return rows, ids, {column: self.frames.look_up(column, ids) for column in self._pixels}
+
+    def take_back(self, lent_ids: Sequence[Array], new: Sequence[Pixels], done: Array, rows: Iterable[Array]) -> None:
+        """Store the new frames of each shard's rollout, and change the shards' ids in `rows` [..., env, width] to ours.
+
+        They are stored in the order of time, as if one process had added them.
+        """
+        is_added = np.stack([np.ones_like(done), done], 1)  # [time, (next observation, new episode's first), env]
+        counts = self.added + is_added.cumsum().reshape(is_added.shape) - 1
+        our_ids = []
+        by_shard = np.split(counts, len(new), -1), np.split(is_added, len(new), -1)
+        for lent, frames, shard_counts, is_shards in zip(lent_ids, new, *by_shard, strict=True):
+            added = shard_counts[is_shards]
+            for column, ring in self._pixels.items():
+                ring[added % self.capacity] = frames[column]
+            our_ids.append(np.concatenate([lent, added % _IDS]))
+        self.added += int(is_added.sum())
+
+        offsets = np.cumsum([0, *map(len, our_ids[:-1])]).repeat(done.shape[1] // len(new))[:, None]
+        for array in rows:
+            is_image = self._layout.is_image[: array.shape[-1]]
+            array[..., is_image] = np.concatenate(our_ids)[array[..., is_image].astype(np.int64) + offsets]
 
     def has_lost(self, rows: Array) -> Array:
         """Tell which rows hold a frame that is gone. An episode has one frame more than steps, so a buffer's may."""
@@ -82,9 +129,9 @@ class FrameStore:
         last = np.int32(_IDS - 1)  # Each id is then its own index.
         return Frames(gathered, last, last)
 
-    def save(self, added: int) -> dict[str, Array]:
-        """Give the frames that were still needed when that many had been added, named by column and first count."""
-        blocks = {}
+    def save(self) -> dict[str, Array]:
+        """Give the frames that are still needed, named by column and first count."""
+        blocks, added = {}, self.added
         for column, ring in self._pixels.items():
             count, most = max(added - self._kept, 0), max(1, _BLOCK_BYTES // ring[0].nbytes)
             while count < added:
@@ -93,7 +140,8 @@ class FrameStore:
                 count += len(block)
         return blocks
 
-    def restore(self, saved: Mapping[str, Array]) -> None:
+    def restore(self, saved: Mapping[str, Array], added: int) -> None:
+        self.added = added
         for name, block in saved.items():
             column, first = map(int, name.split("/"))
             self._pixels[column][(first + np.arange(len(block))) % self.capacity] = block

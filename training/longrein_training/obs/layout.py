@@ -47,6 +47,8 @@ class Layout:
         self.is_one_hot = np.repeat([bool(group.categories) for group in stored], widths)[self.origins]
         self.sizes = np.repeat([group.size if group.image else 1 for group in stored], widths)[self.origins]
 
+        # Where each column of the newest step starts, in an observation as the environment gives it.
+        self.step_starts = (np.cumsum(self.sizes) - self.sizes)[: self.step_width]
         # The bytes of all frames that one row names.
         self.frame_bytes = sum(self.images[origin].nbytes for origin in self.origins[self.is_image].tolist())
 
@@ -62,6 +64,10 @@ class Layout:
         xp = newest.__array_namespace__()
         filled = newest[:, self.origins[self.step_width :]]
         return xp.concat([newest, xp.where(episode_start[:, None], filled, past)], axis=1)
+
+    def following(self, rows: Array, newest: Array, episode_start: Array) -> Array:
+        """Give the rows to act on after these, where a new episode may have begun."""
+        return newest if self.history == 1 else self.row(newest, self.next_past(rows), episode_start)
 
     def next_past(self, rows: AnyArray) -> AnyArray:
         """Give the earlier steps [..., past_width] of the rows that follow these."""

@@ -59,9 +59,7 @@ class ObsNormalizer:
         return stats
 
     def for_policy(self, view: View) -> Normalizer:
-        """Give the same arithmetic for one view, as the policy file holds it."""
-        mean, std = np.repeat(self.stats[:, view.columns], view.sizes, 1)
-        return Normalizer(mean, std, view.clip)
+        return view.normalizer(self.stats)
 
     def is_constant(self, view: View) -> Array:
         """Tell for each feature of a view whether it has never varied, so that nothing was learnt from it."""

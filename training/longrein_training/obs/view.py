@@ -7,7 +7,7 @@ import numpy as np
 
 from longrein_base.arrays import AnyArray, Array
 from longrein_policy.images import image_layout
-from longrein_policy.inputs import Input
+from longrein_policy.inputs import Input, Normalizer
 from longrein_training.obs.frames import NO_FRAMES, Frames
 from longrein_training.obs.layout import Layout, Selection
 
@@ -53,6 +53,11 @@ class View:
         if not self.has_images:
             return rows.take(self.columns, -1)
         return np.concatenate([values for _, values in self._parts(rows, frames, None)], -1, dtype=np.float32)
+
+    def normalizer(self, stats: Array) -> Normalizer:
+        """Give the standardising of `encode` as a policy file holds it."""
+        mean, std = np.repeat(stats[:, self.columns], self.sizes, 1)
+        return Normalizer(mean, std, self.clip)
 
     def images(self) -> Iterator[tuple[Input, list[int]]]:
         """Give each image, with the features at which its frames start."""

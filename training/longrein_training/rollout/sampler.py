@@ -1,92 +1,192 @@
-"""A trial's environments, each in the middle of an episode."""
+"""A trial's environments as the learner sees them: its shards, joined in order."""
 
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from operator import methodcaller
+from typing import Any
 
 import numpy as np
 
 from longrein_base.arrays import Array
-from longrein_training.envs.interface import Act, DeviceEnvs, Envs, HostEnvs, RawRollout, Step
-from longrein_training.health.rule import STEPPING
-from longrein_training.metrics import Totals
+from longrein_base.errors import LongreinError
+from longrein_training.envs.interface import PreparedEnv, RawRollout, SavedShard
+from longrein_training.metrics import Totals, add_totals
 from longrein_training.obs.frames import FrameStore
-from longrein_training.obs.layout import Layout
+from longrein_training.rollout.acting import Acting, Collected, Position
 from longrein_training.rollout.episodes import EpisodeLog
-from longrein_training.settings.schema import Settings
+from longrein_training.rollout.shard import ShardSpec, quick_save, whole_save
+from longrein_training.rollout.workers import Calls, Workers
 from longrein_training.state import Subtree, flatten, unflatten
-from longrein_training.user_code import user_code
+from longrein_training.trial_spec import TrialSpec
 
 
 class Sampler:
-    def __init__(self, envs: Envs, layout: Layout, settings: Settings) -> None:
-        self.envs, self._layout, self.frame_store = envs, layout, FrameStore(layout, settings)
-        self.episodes = EpisodeLog(settings.num_envs)
-        self._past = np.zeros((settings.num_envs, layout.past_width), np.float32)
+    """Keeps where each episode stands. That changes only in `finish`, so a rollout under way is in no checkpoint."""
+
+    def __init__(self, trial: TrialSpec, source: PreparedEnv, workers: Workers, acting: Acting, memory: int) -> None:
+        """`memory` is the size of the actor's hidden state."""
+        settings, self.workers, self._layout = trial.settings, workers, trial.obs.layout
+        self._slots = _split(settings.num_envs, settings.shards)
+        self.frame_store, self.episodes = FrameStore.of_trial(self._layout, settings), EpisodeLog(settings.num_envs)
+        self.hidden_state = np.zeros((settings.num_envs, memory), np.float32)
+        self.metrics: Totals = {}  # What the environments reported in the last rollout.
+        specs = [_shard_spec(trial, source, acting, slots) for slots in self._slots]
+        self.can_rewind = specs[0].save_start is not None
+        self._is_under_way = self._has_left_start = False
+        self._arrived: list[tuple[Collected, Totals]] | LongreinError | None = None
+        self._lent_ids: list[Array] = []
+        workers.open(specs)
         self.restart()
+
+    @property
+    def has_started(self) -> bool:
+        """Tell whether there is a rollout to `finish`."""
+        return self._is_under_way or self._arrived is not None
 
     def restart(self) -> None:
         """Begin a new episode in every environment, and forget the returns so far."""
-        with user_code("The environment"):
-            obs = self.envs.reset()
-        self._newest = self.frame_store.add(obs).copy()
+        first_obs = self._run(dict.fromkeys(range(len(self._slots)), methodcaller("reset", self.episodes.steps)))
+        self.rows = self._first_rows(np.concatenate(list(first_obs.values())))
         self.episodes.restart()
+        self._arrived, self._has_left_start = None, False
 
-    def observe(self) -> tuple[Array, Array]:
-        """Give the rows to act on, and whether each starts an episode. Call it once before each `step`."""
-        episode_start = self.episodes.is_starting
-        if not self._past.size:
-            return self._newest.copy(), episode_start
-        rows = self._layout.row(self._newest, self._past, episode_start)
-        self._past = self._layout.next_past(rows)
-        return rows, episode_start
+    def start(self, weights: Any, noise: Array) -> None:
+        """Have the shards take a step for each row of `noise` [time, env, size]."""
+        if self._has_left_start and self.can_rewind:  # Not before now, so that a post-mortem sees the failed step.
+            self._restore_shards(self._save_shards(range(len(self._slots))))
+        if moving := self.workers.plan_moves():
+            saved = self._save_shards(moving)
+            self.workers.move()
+            self._run(dict.fromkeys(moving, methodcaller("reset", self.episodes.steps)))
+            self._restore_shards(saved)
 
-    def step(self, actions: Array) -> Step:
-        """Step environments on the host."""
-        with user_code(STEPPING):
-            step = cast(HostEnvs, self.envs).step(actions)
-        if self.frame_store.is_used:
-            next_obs = self.frame_store.add(step.next_obs)
-            obs = next_obs.copy()
-            obs[step.done] = self.frame_store.add(step.obs[step.done])
-            step = step._replace(next_obs=next_obs, obs=obs)
-        self.episodes.record(step.reward, step.done, step.success, step.diverged)
-        self._newest[:] = step.obs
-        return step
+        calls, episode_start, self._lent_ids = {}, self.episodes.is_starting, []
+        for index, slots in enumerate(self._slots):
+            envs = slice(slots.start, slots.stop)
+            rows, ids, frames = self.frame_store.lend(self.rows[envs])
+            start = Position(rows, episode_start[envs], self.hidden_state[envs], frames)
+            calls[index] = methodcaller("collect", self.episodes.steps, weights, start, noise[:, envs])
+            self._lent_ids.append(ids)
+        self._is_under_way = self._has_left_start = True
+        self.workers.submit(calls)
 
-    def unroll(
-        self, act: Act, act_params: object, hidden_state: Array, noise: Array
-    ) -> tuple[RawRollout[Array], Array]:
-        """Take a whole rollout in environments on the device. Also give the hidden state after it."""
-        with user_code("The environment"):
-            unrolled = cast(DeviceEnvs, self.envs).unroll(act, act_params, (hidden_state, self._past), noise)
-        rollout, (hidden_state, self._past), self._newest[:], success, diverged = unrolled
+    def wait(self) -> None:
+        """Let the rollout under way end. If it fails, `finish` raises its error."""
+        if not self._is_under_way:
+            return
+        self._is_under_way = False
+        try:
+            self._arrived = list(self.workers.results().values())
+        except LongreinError as error:
+            self._arrived = error
+
+    def finish(self) -> RawRollout[Array]:
+        """Take in the rollout that was started."""
+        self.wait()
+        arrived, self._arrived = self._arrived, None
+        if isinstance(arrived, LongreinError):
+            raise arrived
+        assert arrived
+        parts, metrics = zip(*arrived, strict=True)
+        rollout, rows, hidden_state, success, diverged, _ = _joined(parts, self._slots)
         for step in zip(rollout.reward, rollout.done, success, diverged, strict=True):
             self.episodes.record(*step)
-        return rollout, hidden_state
+        if self.frame_store.is_used:
+            frames = [part.frames for part in parts]
+            self.frame_store.take_back(self._lent_ids, frames, rollout.done, [rollout.obs, rollout.next_obs, rows])
+        self.rows, self.hidden_state, self.metrics = rows, hidden_state, add_totals(*metrics)
+        self._has_left_start = False
+        return rollout
 
-    def take_metrics(self) -> Totals:
-        with user_code("Reading the environment's metrics"):
-            return self.envs.take_metrics()
-
-    def save(self, quick: bool = False) -> dict[str, Array]:
-        """Give all but the frames, which are too large to copy before each iteration. See `HostEnvs.save`."""
-        envs = cast(HostEnvs, self.envs).save(quick=True) if quick else self.envs.save()
-        past = self._past if self._past.size else None
-        added = self.frame_store.added if self.frame_store.is_used else None
-        own = {"episodes/obs": self._newest, "past_frames": past, "frames_added": added, "envs": envs}
-        return self.episodes.save() | flatten(own)
+    def save(self) -> dict[str, Array]:
+        shards = self._save_shards(range(len(self._slots)))
+        newest, past = np.split(self.rows, [self._layout.step_width], axis=1)
+        own = {
+            "episodes/obs": newest,
+            "past_frames": past if past.size else None,
+            "learner/actor_hidden_state": self.hidden_state if self.hidden_state.size else None,
+            "frames_added": self.frame_store.added if self.frame_store.is_used else None,
+            "frames": self.frame_store.save(),
+            "shards": len(shards),
+        }
+        envs = {_name_of_shard(index): saved[0].arrays for index, saved in shards.items()}
+        return self.episodes.save() | flatten(own | envs)
 
     def restore(self, saved: Mapping[str, Array]) -> int:
-        """Go on in mid-episode, and count the environments that had to start a new episode instead."""
+        """Go on in mid-episode, from any number of shards. Count the environments that began a new episode instead."""
+        self.wait()
         self.episodes.restore(saved)
-        self._newest = unflatten(self._newest, saved, "episodes/obs")
-        if self._past.size:
-            self._past = unflatten(self._past, saved, "past_frames")
+        newest, past = np.split(self.rows, [self._layout.step_width], axis=1)
+        past = unflatten(past, saved, "past_frames") if past.size else past
+        self.rows = self._layout.row(unflatten(newest, saved, "episodes/obs"), past, self.episodes.is_starting)
+        if self.hidden_state.size:
+            self.hidden_state = unflatten(self.hidden_state, saved, "learner/actor_hidden_state")
         if self.frame_store.is_used:
-            self.frame_store.added = unflatten(0, saved, "frames_added")
-        with user_code("The environment"):
-            restarted = self.envs.restore(Subtree(saved, "envs"), self.episodes.steps)
-        for slot, first_obs in restarted.items():
-            self._newest[slot] = self.frame_store.add(first_obs[None])[0]
-            self.episodes.abandon(slot)
-        return len(restarted)
+            self.frame_store.restore(Subtree(saved, "frames"), unflatten(0, saved, "frames_added"))
+
+        earlier = [
+            SavedShard(slots, dict(Subtree(saved, _name_of_shard(index))))
+            for index, slots in enumerate(_split(len(self.rows), int(saved["shards"])))
+        ]
+        return self._restore_shards(
+            {index: [one for one in earlier if one.overlaps(slots)] for index, slots in enumerate(self._slots)}
+        )
+
+    def _run(self, calls: Calls) -> dict[int, Any]:
+        self.wait()
+        self.workers.submit(calls)
+        return self.workers.results()
+
+    def _save_shards(self, indices: Iterable[int]) -> dict[int, list[SavedShard]]:
+        states = self._run(dict.fromkeys(indices, methodcaller("save", self.episodes.steps)))
+        return {index: [SavedShard(self._slots[index], arrays)] for index, arrays in states.items()}
+
+    def _restore_shards(self, saved: Mapping[int, Sequence[SavedShard]]) -> int:
+        restarted = self._run({index: methodcaller("restore", self.episodes.steps, saved[index]) for index in saved})
+        self._arrived, self._has_left_start = None, False
+        self.rows = self.rows.copy()
+        for index, first_obs in restarted.items():
+            for env, obs in first_obs.items():
+                self.rows[self._slots[index][env]] = self._first_rows(obs[None])[0]
+                self.episodes.abandon(self._slots[index][env])
+        return sum(map(len, restarted.values()))
+
+    def _first_rows(self, obs: Array) -> Array:
+        return self.frame_store.add(obs).take(self._layout.origins, 1)
+
+
+def _split(envs: int, shards: int) -> list[range]:
+    return [range(first, first + envs // shards) for first in range(0, envs, envs // shards)]
+
+
+def _name_of_shard(index: int) -> str:
+    return f"envs-{index}" if index else "envs"
+
+
+def _shard_spec(trial: TrialSpec, source: PreparedEnv, acting: Acting, slots: range) -> ShardSpec:
+    settings, seed = trial.settings, trial.settings.seeds[0]
+    open_envs = partial(source.open_shard, seed, slots) if settings.shards > 1 else lambda _: source.open(seed)
+    if settings.overlap:  # A checkpoint then always holds the state from before a rollout.
+        save_start: Any = whole_save
+    else:
+        save_start = None if trial.env.on_device else quick_save
+    return ShardSpec(open_envs, slots, acting, seed, trial.env.uses_global_generators, save_start)
+
+
+def _joined(parts: Sequence[Collected], slots: Sequence[range]) -> Collected:
+    """Join the shards' rollouts, but for their frames. One shard's stays as it is, on the device if it is there."""
+    if len(parts) == 1:
+        return parts[0]
+    rollouts, rows, hidden_states, successes, diverged, _ = zip(*parts, strict=True)
+    diverged_by_slot = [
+        {own[env]: episode for own, episodes in zip(slots, step, strict=True) for env, episode in episodes.items()}
+        for step in zip(*diverged, strict=True)
+    ]
+    return Collected(
+        RawRollout._make(np.concatenate(arrays, 1) for arrays in zip(*rollouts, strict=True)),
+        np.concatenate(rows),
+        np.concatenate(hidden_states),
+        np.concatenate(successes, 1),
+        diverged_by_slot,
+        {},
+    )

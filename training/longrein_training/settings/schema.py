@@ -1,5 +1,6 @@
 """The settings that all algorithms share, with their types, defaults and help."""
 
+from itertools import pairwise
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
@@ -24,6 +25,7 @@ from longrein_training.settings.fields import (
 from longrein_training.settings.watching import Column, EvaluateSettings, Trackers
 
 MAX_AUTO_CPUS = 16  # With more threads, a step of 64 simulations is too short to share out.
+_PRODUCTS_PER_THREAD = 2**23  # In a forward pass. With fewer, handing the work over takes as long as doing it.
 DEFAULT_CONV = [[16, 8, 4], [32, 3, 2]]
 SectionType = TypeVar("SectionType", bound=Section)
 
@@ -133,7 +135,14 @@ class ResourceSettings(Section):
     gpus: Annotated[NonNegative, Field(le=2**16), AfterValidator(_whole_above_one)] | Literal["auto"] = setting(
         "auto", "GPUs for each trial: 0, a fraction, or a whole number. auto takes up to one if the cluster has any."
     )
-    learner_threads: Size = setting(2, "Threads for updates on a CPU. Rounding depends on this, not on the cores.")
+    workers: Size | Literal["auto"] = setting(
+        "auto", "Processes that collect, on any nodes. auto takes one for each shard, as far as there are cores."
+    )
+    learner_threads: Size | Literal["auto"] = setting(
+        "auto",
+        "Threads for updates on a CPU. Rounding depends on this, not on the cores. auto takes 2, and up to one for "
+        "each shard if the networks and the batch are large.",
+    )
 
     @property
     def devices(self) -> int:
@@ -181,7 +190,7 @@ class Settings(Section):
     )
     algo: str  # configure/keys.py gives it the registry's names.
     engine: Annotated[Literal["jax", "rllib"], Word] = setting(
-        "jax", "jax trains on one node; rllib spreads a trial over many.", fixed=True
+        "jax", "jax is Longrein's own, and rllib runs RLlib's algorithms.", fixed=True
     )
     preset: Annotated[str, Word] = setting(
         "auto",
@@ -196,6 +205,8 @@ class Settings(Section):
         "adam", "adam, or soap, whose gradient steps cost more and achieve more.", fixed=True
     )
     lr: NonNegative = setting(3e-4, "The optimiser's learning rate.")
+    shards: Size = setting(1, "Equal groups of the environments, each of which can run on a core or a node of its own.")
+    overlap: bool = setting(False, "Collect the next rollout during the update, with the policy from before it.")
     lr_schedule: Annotated[Literal["linear", "constant", "adaptive"], Word] = setting(
         "linear", "linear falls to 0 at `steps`; constant stays; adaptive holds PPO's KL near `ppo.target_kl`."
     )
@@ -231,6 +242,14 @@ class Settings(Section):
     def evaluation_changes(self) -> dict[str, Any]:
         """Give `evaluate.env_kwargs`, where a nested argument keeps the entries that only `env_kwargs` gives."""
         return {name: _laid_over(self.env_kwargs.get(name), value) for name, value in self.evaluate.env_kwargs.items()}
+
+    @property
+    def learner_threads(self) -> int:
+        """Give the size of XLA's thread pool. It follows from the experiment alone, since it changes the rounding."""
+        if self.resources.learner_threads != "auto":
+            return self.resources.learner_threads
+        weights = sum(inputs * outputs for inputs, outputs in pairwise(self.network.critic_widths))
+        return max(2, min(self.shards, MAX_AUTO_CPUS, self.algorithm.batch_size * weights // _PRODUCTS_PER_THREAD))
 
     @property
     def iteration_steps(self) -> int:

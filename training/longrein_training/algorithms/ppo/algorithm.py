@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from longrein_training.algorithms.ppo.losses import gae, policy_loss, standardize, value_loss
+from longrein_training.algorithms.ppo.losses import gae, importance_weight, policy_loss, standardize, value_loss
 from longrein_training.algorithms.ppo.settings import PPOSettings
 from longrein_training.algorithms.protocol import Algorithm
 from longrein_training.nn.distributions import distribution_for
@@ -15,7 +15,7 @@ from longrein_training.nn.models import Memory, new_actor, new_value_function
 from longrein_training.nn.modules import Params
 from longrein_training.nn.optimizer import Adam, TrainState
 from longrein_training.obs.view import Observations
-from longrein_training.rollout.collector import Collector
+from longrein_training.rollout.collector import Collector, Rollout
 from longrein_training.rollout.minibatches import Batch, Metrics, Minibatches
 from longrein_training.rollout.reward_scaler import RewardScaler
 from longrein_training.trial_spec import TrialSpec
@@ -35,7 +35,8 @@ class Samples(NamedTuple):
     actor_memory: Memory
     critic_memory: Memory
     raw_action: Array
-    log_prob: Array
+    log_prob: Array  # Under the actor at the start of the update.
+    importance: Array  # How much likelier that makes the action than the actor that took it.
     advantage: Array
     returns: Array
     weight: Array
@@ -74,12 +75,14 @@ class PPO(Algorithm[State, Batch]):
             state.critic.params, rollout.obs, rollout.next_obs, critic_memory
         )
         advantage = gae(rollout, value, next_value, self.gamma, self.settings.gae_lambda)
+        log_prob, importance = self.starting_point(state.actor.params, rollout)
         samples = Samples(
             obs=rollout.obs,
             actor_memory=rollout.actor_memory,
             critic_memory=critic_memory,
             raw_action=rollout.raw_action,
-            log_prob=self.distribution.log_prob(state.actor.params, rollout.dist_params, rollout.raw_action),
+            log_prob=log_prob,
+            importance=importance,
             advantage=advantage,
             returns=value + advantage,
             weight=rollout.weight,
@@ -96,10 +99,24 @@ class PPO(Algorithm[State, Batch]):
         metrics = actor_metrics | critic_metrics | {"explained_variance": explained_variance}
         return State(actor, critic, critic_hidden_state, advantage_variance), metrics
 
+    def starting_point(self, params: Params, rollout: Rollout) -> tuple[Array, Array]:
+        """Give the log probabilities to clip against, and each action's importance weight.
+
+        A rollout from an earlier actor is clipped against the current one (decoupled PPO, Hilton et al., 2021).
+        """
+        when_taken = self.distribution.log_prob(
+            rollout.earlier_params or params, rollout.dist_params, rollout.raw_action
+        )
+        if rollout.earlier_params is None:
+            return when_taken, jnp.ones_like(when_taken)
+        dist_params = self.actor.follow(params, rollout.obs, rollout.actor_memory)
+        log_prob = self.distribution.log_prob(params, dist_params, rollout.raw_action)
+        return log_prob, importance_weight(log_prob - when_taken)
+
     def actor_loss(self, params: Params, samples: Samples, advantage_variance: Array) -> tuple[Array, Metrics]:
         dist_params = self.actor(params, samples.obs, samples.actor_memory)
         log_prob = self.distribution.log_prob(params, dist_params, samples.raw_action)
-        advantage = samples.weight * standardize(samples.advantage, advantage_variance)
+        advantage = samples.weight * samples.importance * standardize(samples.advantage, advantage_variance)
         loss, kl = policy_loss(log_prob - samples.log_prob, advantage, self.settings.clip)
         entropy = self.distribution.entropy(params, dist_params)
         metrics = {"actor_loss": loss, "entropy": entropy, "kl": kl}

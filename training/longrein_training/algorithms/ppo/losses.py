@@ -8,6 +8,7 @@ from longrein_training.rollout.collector import Rollout
 
 _MAX_LOG_RATIO = 20  # Keeps a stray sample from overflowing.
 _LEAST_STD = 0.3  # The lowest divisor for a minibatch's advantages, as a share of their usual deviation.
+_MAX_IMPORTANCE = 2  # Keeps a few samples from deciding a gradient.
 
 
 def gae(rollout: Rollout, value: Array, next_value: Array, gamma: float, gae_lambda: float) -> Array:
@@ -32,6 +33,10 @@ def standardize(advantage: Array, usual_variance: Array) -> Array:
     """Standardise a minibatch's advantages. One that misses a rare prize is not scaled up to outweigh those with it."""
     std = jnp.maximum(advantage.std(), _LEAST_STD * jnp.sqrt(usual_variance))
     return (advantage - advantage.mean()) / (std + 1e-8)
+
+
+def importance_weight(log_ratio: Array) -> Array:
+    return jnp.minimum(jnp.exp(log_ratio), _MAX_IMPORTANCE)
 
 
 def policy_loss(log_ratio: Array, advantage: Array, clip: float) -> tuple[Array, Array]:

@@ -34,7 +34,7 @@ _RUNNER_PATIENCE_SECONDS = 300
 
 
 class RllibEngine:
-    def __init__(self, trial: TrialSpec, source: PreparedEnv, request: EnvRequest) -> None:
+    def __init__(self, trial: TrialSpec, source: PreparedEnv, request: EnvRequest, workers: object) -> None:
         self.trial, self.settings, self._seed = trial, trial.settings, trial.settings.seeds[0]
         self.algorithm = ALGORITHMS[self.settings.algo](trial)
         self.config = make_config(trial, self.algorithm, request.maker)
@@ -45,7 +45,7 @@ class RllibEngine:
         )
         spaces = {DEFAULT_MODULE_ID: (self.config.observation_space, self.config.action_space)}
         self.learners = self.config.build_learner_group(spaces=spaces)
-        threads = min(self.settings.resources.learner_threads, request.cpus)
+        threads = min(self.settings.learner_threads, request.cpus)
         on_learners(self.learners, learner.use_threads, count=threads)
         self.algorithm.start(self.learners)
         self.obs_normalizer = ObsNormalizer(trial.obs, self.settings, init_policy=None)

@@ -54,7 +54,7 @@ class Group:
                 rows.append((next_obs, reward, terminated, done, math.nan, next_obs))
                 continue
             if env.diverged:
-                diverged[env.slot] = env.diverged
+                diverged[len(rows)] = env.diverged
             rows.append((next_obs, reward, terminated, done, episode_success(info), env.next_episode()))
         return Step._make([*map(np.array, zip(*rows, strict=True)), diverged])
 

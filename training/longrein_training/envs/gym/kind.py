@@ -1,13 +1,16 @@
 """Checks a Gymnasium environment, and chooses how many processes step it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import gymnasium
 
 from longrein_base.errors import InputError
+from longrein_policy.inputs import Input
 from longrein_training import process
 from longrein_training.envs.gym.check import check_env
 from longrein_training.envs.gym.normalizers import refuse_normalizers
@@ -22,6 +25,7 @@ from longrein_training.envs.own_state import OwnState
 from longrein_training.envs.own_state.global_draws import may_draw
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
+from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.user_code import user_code
 
 # A round trip to a subprocess takes about 0.2 ms, so a step of all environments must take several times that.
@@ -55,26 +59,44 @@ def batched(made: Env, request: EnvRequest) -> PreparedEnv:
         is_builtin = name in builtin.TASKS and not request.maker
         unsupported = builtin.unsupported_arguments(made, env_kwargs) if is_builtin else []
         if is_builtin and not unsupported:
-            return mujoco_kind.batched(builtin.builtin_task(name, made, env_kwargs), request)
+            return mujoco_kind.batched(builtin.builtin_task(name, made, env_kwargs), request, _builtin_task)
         spec = replace(spec, robot=robot_of(lambda: made))
     own.revert(classes=False)  # It may share objects with later environments, such as a dict in `env_kwargs`.
 
     useful = int(2 * count * step_seconds / _WORTH_SHARING_SECONDS)
     processes = max(1, min(request.cpus, count, useful))
     # A class attribute that changes would depend on which environments share a process.
-    must_stay_here = changes_class or request.maker or not request.subprocesses
+    must_stay_here = changes_class or request.maker or not request.subprocesses or settings.shards > 1
     if processes > 1 and (must_stay_here or not is_importable(name)):
         processes = 1
-    route = f"Gymnasium's interface in {processes} process{'es' * (processes > 1)}"
+    route = "Gymnasium's interface"
+    if settings.shards == 1:
+        route += f" in {processes} process{'es' * (processes > 1)}"
     if unsupported:
         route += f", because batched MuJoCo cannot honour env_kwargs.{unsupported[0]}"
     make = partial(load, name, env_kwargs, maker=request.maker)
     has_time_limit = any(isinstance(wrapper, gymnasium.wrappers.TimeLimit) for wrapper in wrappers_of(made))
-    spec = replace(
-        spec, route=route, warnings=tuple(warnings), has_time_limit=has_time_limit, uses_global_generators=draws
-    )
+    spec = replace(spec, route=route, warnings=tuple(warnings), has_time_limit=has_time_limit)
+    spec = replace(spec, uses_global_generators=draws, changes_a_class=changes_class)
     found = Findings(draws, own.setup)
-    return PreparedEnv(spec, lambda seed: GymEnvs(make, spec.inputs, count, seed, processes, skip_errors, found))
+    return PreparedEnv(
+        spec,
+        lambda seed: GymEnvs(make, spec.inputs, count, seed, processes, skip_errors, found),
+        partial(_open_shard, request, spec.inputs, found),
+    )
+
+
+def _open_shard(
+    request: EnvRequest, inputs: Sequence[Input], found: Findings, seed: int, slots: range, threads: int
+) -> GymEnvs:
+    settings = request.settings
+    make = partial(load, settings.env, deepcopy(settings.env_kwargs), maker=request.maker)
+    return GymEnvs(make, inputs, len(slots), seed, 1, settings.health.skip_errors, found, slots.start)
+
+
+def _builtin_task(name: str, env_kwargs: Mapping[str, Any], maker: None) -> MujocoTask:
+    with _closing(made := load(name, env_kwargs)):
+        return builtin.builtin_task(name, made, env_kwargs)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from longrein_policy.inputs import Input
 from longrein_training.envs.gym.group import Group
 from longrein_training.envs.gym.replayable import Findings
 from longrein_training.envs.gym.worker import Worker
-from longrein_training.envs.interface import Step
+from longrein_training.envs.interface import SavedShard, Step
 from longrein_training.envs.loading import Env
 from longrein_training.metrics import Totals, total_of
 
@@ -29,8 +29,10 @@ class GymEnvs:
         processes: int,
         skip_errors: bool = False,
         found: Findings | None = None,
+        first_slot: int = 0,
     ) -> None:
-        self._slots = [slots.tolist() for slots in np.array_split(np.arange(count), min(processes, count))]
+        self._all_slots = range(first_slot, first_slot + count)
+        self._slots = [slots.tolist() for slots in np.array_split(self._all_slots, min(processes, count))]
         first, *others = (
             partial(Group, make, inputs, skip_errors, slots, seed, found or Findings()) for slots in self._slots
         )
@@ -43,9 +45,14 @@ class GymEnvs:
     def step(self, actions: Array) -> Step:
         if not self._workers:
             return self._local.step(actions)
-        steps = self._each("step", lambda slots: (actions[slots],))
+        first = self._all_slots.start
+        steps = self._each("step", lambda slots: (actions[slots[0] - first : slots[-1] + 1 - first],))
         *arrays, by_group = zip(*steps, strict=True)
-        diverged = {slot: episode for group in by_group for slot, episode in group.items()}
+        diverged = {
+            slots[index] - first: episode
+            for slots, episodes in zip(self._slots, by_group, strict=True)
+            for index, episode in episodes.items()
+        }
         return Step._make([*map(np.concatenate, arrays), diverged])
 
     def take_metrics(self) -> Totals:
@@ -58,17 +65,24 @@ class GymEnvs:
 
     def save(self, quick: bool = False) -> dict[str, Array]:
         envs = [env for group in self._each("save", lambda _: (quick,)) for env in group]
-        return {f"{slot}/{name}": array for slot, env in enumerate(envs) for name, array in env.items()}
+        return {
+            f"{slot}/{name}": array
+            for slot, env in zip(self._all_slots, envs, strict=True)
+            for name, array in env.items()
+        }
 
     def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
-        if "0/counts" not in saved:  # Another kind of environment saved them.
+        if f"{self._all_slots.start}/counts" not in saved:  # Another kind of environment saved them.
             return dict(enumerate(self.reset()))
         by_slot: dict[int, dict[str, Array]] = {}
         for key, array in saved.items():
             slot, name = key.split("/")
             by_slot.setdefault(int(slot), {})[name] = array
         restarts = [env for group in self._each("restore", lambda _: (by_slot,)) for env in group]
-        return {slot: obs for slot, obs in enumerate(restarts) if obs is not None}
+        return {index: obs for index, obs in enumerate(restarts) if obs is not None}
+
+    def regroup(self, saved: Sequence[SavedShard]) -> dict[str, Array]:
+        return {name: array for shard in saved for name, array in shard.arrays.items()}  # Each is named by its slot.
 
     def close(self) -> None:
         for worker in self._workers:

@@ -1,23 +1,30 @@
 """Checks an MjxEnv, and opens its simulations. JAX is imported only once there is one."""
 
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from longrein_base.errors import InputError
+from longrein_policy.inputs import Input
+from longrein_training import process
 from longrein_training.envs import playground
 from longrein_training.envs.interface import EnvRequest, PreparedEnv
-from longrein_training.envs.loading import Env, load_function
+from longrein_training.envs.loading import Env, load, load_function
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
 from longrein_training.settings.schema import Settings
+from longrein_training.streams import seed_global_generators
 from longrein_training.user_code import user_code
 
 if TYPE_CHECKING:
     from longrein_training.envs.mjx.task import MjxTask
+    from longrein_training.envs.mjx.vector import MjxEnvs
 
 _ROUTES = {
     "jax": "MJX, on the learner's device",
-    "native": "MuJoCo's own engine on {}",
+    "native": "MuJoCo's own engine",
     "warp": "MuJoCo Warp, on the learner's device",
 }
 
@@ -33,6 +40,29 @@ def single(made: object, name: str, physics: str = "auto") -> Env:
 
 
 def batched(made: object, request: EnvRequest) -> PreparedEnv:
+    settings, (task, open_envs) = request.settings, _task(made, request)
+    route = _ROUTES[task.physics_name]
+    if task.physics_name == "native" and settings.shards == 1:
+        route += f" on {request.cpus} thread{'s' * (request.cpus > 1)}"
+    one = _single(task, settings.env)
+    spec = spec_of(one, f"{route} (physics={task.physics_name})", settings)
+    spec = replace(spec, robot=robot_of(lambda: one), on_device=True, warnings=spec.warnings + task.warnings)
+    return PreparedEnv(
+        spec, partial(open_envs, spec.inputs, settings.num_envs), partial(_open_shard, request, spec.inputs)
+    )
+
+
+def _open_shard(request: EnvRequest, inputs: tuple[Input, ...], seed: int, slots: range, threads: int) -> "MjxEnvs":
+    settings = request.settings
+    process.prepare_jax(settings.learner_threads)
+    seed_global_generators(seed)
+    made = load(settings.env, deepcopy(settings.env_kwargs), maker=request.maker)
+    _, open_envs = _task(made, replace(request, cpus=threads))
+    return open_envs(inputs, len(slots), seed, first_slot=slots.start)
+
+
+def _task(made: object, request: EnvRequest) -> tuple["MjxTask", Callable[..., "MjxEnvs"]]:
+    """Choose the simulator, and give the task with a function that takes the remaining arguments of `MjxEnvs`."""
     from longrein_training.devices import Devices
     from longrein_training.envs.mjx.task import PhysicsRequest, task_of
     from longrein_training.envs.mjx.vector import MjxEnvs
@@ -42,15 +72,16 @@ def batched(made: object, request: EnvRequest) -> PreparedEnv:
         randomizer = load_function(settings.domain_randomization, "domain_randomization")
     elif settings.domain_randomization:
         randomizer = playground.registered_randomizer(settings.env)
-    devices, limits = Devices(settings), partial(_warp_limits, settings)
-    task = task_of(
-        made, settings.env, PhysicsRequest(settings.asked_physics, request.cpus, devices.count, randomizer, limits)
-    )
-    route = _ROUTES[task.physics_name].format(f"{request.cpus} thread{'s' * (request.cpus > 1)}")
-    one = _single(task, settings.env)
-    spec = spec_of(one, f"{route} (physics={task.physics_name})", settings)
-    spec = replace(spec, robot=robot_of(lambda: one), on_device=True, warnings=spec.warnings + task.warnings)
-    return PreparedEnv(spec, lambda seed: MjxEnvs(task, spec.inputs, settings.num_envs, seed, randomizer, devices))
+    devices, limits, physics = Devices(settings), partial(_warp_limits, settings), settings.asked_physics
+    if settings.shards > 1 or settings.overlap:
+        if physics not in ("auto", "native"):
+            raise InputError(
+                f"physics={physics} runs on the learner's device, so it cannot have 'shards' or 'overlap'. "
+                "Use physics=native, or shards=1 and overlap=false."
+            )
+        physics = "native"
+    task = task_of(made, settings.env, PhysicsRequest(physics, request.cpus, devices.count, randomizer, limits))
+    return task, partial(MjxEnvs, task, randomizer=randomizer, devices=devices)
 
 
 def _single(task: "MjxTask", name: str) -> Env:

@@ -1,6 +1,6 @@
 """Runs MJX simulations on the trial's devices. A whole rollout, with its acting, is one compiled call."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from longrein_base.arrays import Array
 from longrein_policy.inputs import Input
 from longrein_training.devices import Devices
-from longrein_training.envs.interface import Act, ActorState, RawRollout, Unrolled
+from longrein_training.envs.interface import Act, ActorState, RawRollout, SavedShard, Unrolled, chosen_envs
 from longrein_training.envs.mjx.single import repeated
 from longrein_training.envs.mjx.states import fits, from_named, is_key, is_unstable, named, without_weak_types
 from longrein_training.envs.mjx.task import MjxTask
@@ -42,7 +42,9 @@ class MjxEnvs:
         seed: int,
         randomizer: Randomizer | None,
         devices: Devices,
+        first_slot: int = 0,
     ) -> None:
+        self._slots = range(first_slot, first_slot + count)
         self._task, self._inputs, self._count, self._seed, self._devices = task, inputs, count, seed, devices
         reset, self._step = map(task.with_physics, batched(task.env, randomizer, self._keys(Stream.MODELS)))
         self._reset_some = lambda keys, ids=None: without_weak_types(reset(keys, ids))
@@ -109,12 +111,19 @@ class MjxEnvs:
         self._draw_spares(self._draws)
         return {}
 
+    def regroup(self, saved: Sequence[SavedShard]) -> dict[str, Array]:
+        names = [name for name in saved[0].arrays if name not in ("draws", "renews")]
+        arrays = {name: chosen_envs(saved, self._slots, [shard.arrays[name] for shard in saved]) for name in names}
+        return arrays | {"draws": np.array(max(int(shard.arrays["draws"]) for shard in saved))}
+
     def close(self) -> None:
         jax.block_until_ready((self._states, self._spares))  # Unfinished work would start the simulator again.
         self._task.close()
 
     def _keys(self, purpose: Stream, *counters: int) -> Array:
-        return stream(self._seed, purpose, *counters).integers(2**32, size=(self._count, 2), dtype=np.uint32)
+        """Draw a key for each simulation, which depends on its slot and not on its shard."""
+        keys = stream(self._seed, purpose, *counters).integers(2**32, size=(self._slots.stop, 2), dtype=np.uint32)
+        return keys[self._slots.start :]
 
     def _draw_spares(self, draws: int) -> None:
         self._draws, self._spares = draws, self._reset(self._keys(Stream.RESETS, draws))

@@ -1,8 +1,11 @@
 """Checks a MujocoTask, and opens its simulations."""
 
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
+from longrein_policy.inputs import Input
 from longrein_training import process
 from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.envs.loading import Env, load
@@ -17,6 +20,7 @@ from longrein_training.envs.own_state.unsaved import fingerprints, warnings_of_u
 from longrein_training.envs.robot import robot_of
 from longrein_training.envs.spaces import spec_of
 from longrein_training.envs.tasks.task import MujocoTask
+from longrein_training.streams import seed_global_generators
 from longrein_training.user_code import user_code
 
 
@@ -28,7 +32,8 @@ def single(task: MujocoTask, name: str) -> Env:
     return TaskEnv(task)
 
 
-def batched(task: MujocoTask, request: EnvRequest) -> PreparedEnv:
+def batched(task: MujocoTask, request: EnvRequest, make: Callable[..., MujocoTask] = load) -> PreparedEnv:
+    """Check the task. `make` takes the arguments of `load`, and gives another like it."""
     settings, generators = request.settings, process.global_generators_state()
     own = OwnState(task)
     with user_code(f"Running {type(task).__name__}"), own.reverted_afterwards(), process.global_generators_kept():
@@ -37,11 +42,13 @@ def batched(task: MujocoTask, request: EnvRequest) -> PreparedEnv:
         checked.dry_run()
         warnings = (*checked.warnings, *warnings_of_unsaved(own, unsaved))
         draws = process.global_generators_state() != generators or may_draw(own.objects)
+        changes_class = own.changes_a_class()
     count, skip_errors = settings.num_envs, settings.health.skip_errors
     threads = min(request.cpus, count)
     with own.reverted_afterwards(), process.global_generators_kept():
         env = TaskEnv(task)
-        spec = spec_of(env, f"batched MuJoCo on {threads} thread{'s' * (threads > 1)}", settings)
+        on_threads = f" on {threads} thread{'s' * (threads > 1)}" if settings.shards == 1 else ""
+        spec = spec_of(env, f"batched MuJoCo{on_threads}", settings)
         robot = robot_of(lambda: env)
     with_noise = half_widths(task, spec.inputs)  # Noise takes an image's pixels off the whole numbers.
     inputs = tuple(replace(one, image="float32") if one.image and one in with_noise else one for one in spec.inputs)
@@ -49,5 +56,21 @@ def batched(task: MujocoTask, request: EnvRequest) -> PreparedEnv:
     spec = replace(spec, robot=robot, inputs=inputs, noisy=noisy, warnings=warnings, uses_global_generators=draws)
     if settings.network.symmetric:
         spec = replace(spec, mirror=check_mirror(task, threads))
-    twin = twin_of(partial(load, settings.env, settings.env_kwargs, maker=request.maker))
-    return PreparedEnv(spec, lambda seed: MujocoEnvs(task, spec.inputs, count, seed, threads, skip_errors, twin))
+    spec = replace(spec, changes_a_class=changes_class)
+    twin = twin_of(partial(make, settings.env, settings.env_kwargs, maker=request.maker))
+    return PreparedEnv(
+        spec,
+        lambda seed: MujocoEnvs(task, spec.inputs, count, seed, threads, skip_errors, twin),
+        partial(_open_shard, make, request, spec.inputs),
+    )
+
+
+def _open_shard(
+    make: Callable[..., MujocoTask], request: EnvRequest, inputs: Sequence[Input], seed: int, slots: range, threads: int
+) -> MujocoEnvs:
+    settings = request.settings
+    new_task = partial(make, settings.env, deepcopy(settings.env_kwargs), maker=request.maker)
+    seed_global_generators(seed)  # A constructor that draws, say a terrain, gives every shard the same.
+    threads, skip_errors = min(threads, len(slots)), settings.health.skip_errors
+    twin = twin_of(new_task)
+    return MujocoEnvs(new_task(), inputs, len(slots), seed, threads, skip_errors, twin, slots.start, settings.shards)

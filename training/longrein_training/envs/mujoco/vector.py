@@ -1,20 +1,21 @@
 """Steps many simulations of a MujocoTask for training, under the health rule."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_policy.inputs import Input
 from longrein_training import process
-from longrein_training.envs.interface import Step
+from longrein_training.envs.interface import SavedShard, Step, chosen_envs
 from longrein_training.envs.mujoco.noise import half_widths
 from longrein_training.envs.mujoco.runner import TaskRunner
 from longrein_training.envs.own_state import OwnState
 from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.health.rule import DivergedEpisode, is_finite, may_skip, not_finite, raised
 from longrein_training.metrics import MetricLog, Totals, success_in, totals_of
-from longrein_training.streams import Stream, stream
+from longrein_training.streams import Stream, of_shard, stream
 
 
 class MujocoEnvs:
@@ -27,8 +28,11 @@ class MujocoEnvs:
         threads: int,
         skip_errors: bool,
         twin: Callable[[], OwnState] | None = None,
+        first_slot: int = 0,
+        shards: int = 1,
     ) -> None:
         process.stop_mujoco_timers()
+        self._slots, self._shards = range(first_slot, first_slot + count), shards
         self.task, self._inputs, self._seed, self._skip_errors = task, inputs, seed, skip_errors
         self._runner = TaskRunner(task, count, threads, training=True)
         self.sim = self._runner.sim
@@ -36,7 +40,7 @@ class MujocoEnvs:
         with self._own.reverted_afterwards():
             self._runner.dry_run()
             self._own.note_setup(self.sim.arrays())
-        self.sim.make_rng = lambda: stream(seed, Stream.TASK_STEPS, self.sim.steps)
+        self.sim.make_rng = lambda: self._stream(Stream.TASK_STEPS, self.sim.steps)
         noise = half_widths(task, inputs)
         is_noisy = np.repeat([group in noise for group in inputs], [group.size for group in inputs])
         self._noisy_columns = np.flatnonzero(is_noisy)
@@ -62,7 +66,7 @@ class MujocoEnvs:
         self._actions.append(actions)
         self._lengths += 1
         next_obs, reward, terminated, metrics, causes = self._advance(actions)
-        self.sim.steps += self.sim.nsim
+        self.sim.steps += self.sim.nsim * self._shards
         done, diverged = terminated | (self._lengths >= self.task.max_steps), {}
         if causes:
             diverged = {index: self._episode(index, cause) for index, cause in sorted(causes.items())}
@@ -102,10 +106,26 @@ class MujocoEnvs:
         self._obs = self._first_obs(np.arange(self.sim.nsim))
         return {}
 
+    def regroup(self, saved: Sequence[SavedShard]) -> dict[str, Array]:
+        if "state" not in saved[0].arrays:
+            return {}
+        choose = partial(chosen_envs, saved, self._slots)
+        # A task may have randomised or read a field in only some of the shards so far.
+        shared = {name: array for shard in saved for name, array in shard.arrays.items() if "default/" in name}
+        names = {name for shard in saved for name in shard.arrays} - {"own", "resets", *shared}
+        arrays = {name: choose([_per_simulation(name, shard, saved) for shard in saved]) for name in sorted(names)}
+        own_states = [shard.arrays.get("own", np.zeros(0, np.uint8)) for shard in saved]
+        resets = max(int(shard.arrays.get("resets", 0)) for shard in saved)
+        own = self._own.regroup(own_states, len(saved[0].slots), choose)
+        return arrays | shared | {"own": own, "resets": np.array(resets)}
+
     def close(self) -> None:
         """End the simulations' threads, by dropping every reference to the batch and its arrays."""
         if self.sim.nthread > 1:
             self.sim.__dict__.clear()
+
+    def _stream(self, purpose: Stream, counter: int) -> np.random.Generator:
+        return stream(self._seed, purpose, counter, *of_shard(self._slots))
 
     def _advance(self, actions: Array) -> tuple[Array, Array, Array, Mapping[str, Array], dict[int, str]]:
         """Step, and return observations, rewards, `terminated`, metrics, and why any simulation diverged."""
@@ -132,7 +152,7 @@ class MujocoEnvs:
         return DivergedEpisode(cause, length, actions, state=state, ended_all=self._has_raised)
 
     def _start_episodes(self, ids: Array) -> Array:
-        self._runner.start_episodes(ids, stream(self._seed, Stream.RESETS, self._resets))
+        self._runner.start_episodes(ids, self._stream(Stream.RESETS, self._resets))
         self._resets += 1
         self._lengths[ids] = 0
         if self._actions:
@@ -155,7 +175,7 @@ class MujocoEnvs:
         """Append to each batch of observations a noisy copy of the groups that the task's `noise` names."""
         if not self._noise.size:
             return batches
-        uniform = stream(self._seed, Stream.OBS_NOISE, self.sim.steps).random((self.sim.nsim, self._noise.size), "f4")
+        uniform = self._stream(Stream.OBS_NOISE, self.sim.steps).random((self.sim.nsim, self._noise.size), "f4")
         noise = (2 * uniform - 1) * self._noise
         return tuple(np.hstack([obs, obs.take(self._noisy_columns, 1) + noise]) for obs in batches)
 
@@ -163,3 +183,13 @@ class MujocoEnvs:
         observation, count = self.task.observe(self.sim), len(self._lengths)
         parts = [np.reshape(group.pick(observation), (count, group.size)) for group in self._inputs]
         return np.concatenate(parts, 1, dtype=np.float32)
+
+
+def _per_simulation(name: str, shard: SavedShard, saved: Sequence[SavedShard]) -> Array:
+    """Give a saved shard's array, or else the model's default, or zeros, in the shape that another shard has it."""
+    if name in shard.arrays:
+        return shard.arrays[name]
+    other = next(one.arrays for one in saved if name in one.arrays)
+    return np.broadcast_to(
+        other.get(name.replace("model/", "default/", 1) if "model/" in name else "", 0), other[name].shape
+    )

@@ -139,9 +139,9 @@ class Codec:
         if id(value) in self._written:
             return ["again", self._written[id(value)][0]]
         if isinstance(value, np.generic) and not value.dtype.hasobject:
-            return ["scalar", dtype_to_descr(value.dtype), _text(np.asarray(value))]
+            return ["scalar", dtype_to_descr(value.dtype), as_text(np.asarray(value))]
         if kind in (bytes, complex):
-            return ["bytes", _text(value)] if kind is bytes else ["complex", value.real, value.imag]
+            return ["bytes", as_text(value)] if kind is bytes else ["complex", value.real, value.imag]
         if kind in (range, slice):
             return [kind.__name__, self.write_all([value.start, value.stop, value.step])]
         if kind in (tuple, frozenset):
@@ -207,7 +207,7 @@ class Codec:
             if id(owner) in self._names and owner.flags.c_contiguous and value.size:
                 return ["view", *form, self._names[id(owner)], value.ctypes.data - owner.ctypes.data, value.strides]
             order = "F" if np.isfortran(value) else "C"  # It decides in which order NumPy sums.
-            return ["array", *form, order, _text(value.tobytes(order))]
+            return ["array", *form, order, as_text(value.tobytes(order))]
         if kind in (list, set, deque):
             return [kind.__name__, getattr(value, "maxlen", None), self.write_all(value)]
         if kind in _MAPPINGS.values():
@@ -280,7 +280,7 @@ class Codec:
         return found
 
 
-def _text(data: Any) -> str:
+def as_text(data: Any) -> str:
     return b64encode(data if isinstance(data, bytes) else data.tobytes()).decode()
 
 

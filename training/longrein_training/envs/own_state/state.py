@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from longrein_base.errors import InputError
 from longrein_training.envs.own_state.changes import apply_change, changed_entries, describe_change
 from longrein_training.envs.own_state.parts import Part, Parts, child_path
 from longrein_training.envs.own_state.plain_data import MISSING, Json
+from longrein_training.envs.own_state.regroup import Choose, regrouped
 
 Outside = Mapping[str, Array] | None  # The simulator's arrays by name, of which the object may hold views.
 Setup = Mapping[str, Json]  # By path, the values that a new object sets in its first reset and step.
@@ -83,6 +84,24 @@ class OwnState:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise InputError(f"The environment's state in the checkpoint cannot be read: {error!r}") from None
         return is_whole
+
+    def regroup(self, earlier: Sequence[Array], earlier_count: int, choose: Choose) -> Array:
+        """Make one saved state from those of the earlier shards that held this task's simulations."""
+        states = [json.loads(saved.tobytes() or b"{}") for saved in earlier]
+        for path in states[0].keys() & self.parts.by_path.keys():
+            changes, live = [state.get(path, {}) for state in states], self.parts.by_path[path].live
+            if "is" in changes[0]:
+                values = [change.get("is") for change in changes]
+                changes[0]["is"] = regrouped(values, self.setup.get(path), earlier_count, choose)
+            by_key = [{str(key): value for key, _, value in change.get("set", ())} for change in changes]
+            for entry in changes[0].get("set", ()):
+                values, fresh = (
+                    [one.get(str(entry[0])) for one in by_key],
+                    self.setup.get(child_path(path, live, entry[0])),
+                )
+                entry[2] = regrouped(values, fresh, earlier_count, choose)
+        states[0].pop(_SETUP, None)  # What a task sets up can depend on the number of its simulations.
+        return np.frombuffer(json.dumps(states[0]).encode(), np.uint8)
 
     def note_setup(self, outside: Outside = None) -> None:
         """Remember what the object has set since construction. Call it after a first seeded reset and step."""

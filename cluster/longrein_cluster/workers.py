@@ -1,0 +1,139 @@
+"""Runs a trial's shards in Ray actors, on whichever nodes have room.
+
+A worker that is lost raises ProcessLostError, so the trial goes on from its last checkpoint like any that crashed.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from longrein_base.errors import LongreinError, ProcessLostError
+from longrein_cluster.worker import ShardWorker
+from longrein_training.health import watchdog
+from longrein_training.rollout.shard import ShardSpec
+from longrein_training.rollout.workers import Calls, Workers
+
+_LOOK_SECONDS = 1.0  # How often a waiting trial asks whether its workers still answer.
+_START_SECONDS = 3.0  # Workers that start within this of the last one get their shards without a move.
+_CLOSE_SECONDS = 5.0
+
+
+@dataclass(eq=False)
+class _Worker:
+    actor: Any
+    answer: Any  # The reference to its latest `answer`.
+    shards: list[int] = field(default_factory=list)
+    unopened: set[int] = field(default_factory=set)
+    last_answered: float = 0.0
+
+
+class RayWorkers(Workers):
+    def __init__(self, on_own_cores: int, elsewhere: int, cpus: int) -> None:
+        """Start workers that share the trial's `cpus` cores, and others that each wait for a core of their own.
+
+        Those that wait tell an autoscaler what is needed, and the trial goes on without them meanwhile.
+        """
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._hang_seconds, self._count = watchdog.limit(), on_own_cores + elsewhere
+        self._working = [self._start(0, here, max(1, cpus // on_own_cores)) for _ in range(on_own_cores)]
+        # Naming the strategy keeps them out of the trial's placement group.
+        self._waiting = [self._start(1, "DEFAULT", 1) for _ in range(elsewhere)]
+        self._specs: Sequence[ShardSpec] = ()
+        self._running: dict[Any, _Worker] = {}  # By the reference to its result.
+        self._moves: list[tuple[int, _Worker, _Worker]] = []
+
+    def open(self, specs: Sequence[ShardSpec]) -> None:
+        self._specs = specs
+        self._get([worker.answer for worker in self._working])
+        while self._admit(_START_SECONDS):
+            pass
+        for index in range(len(specs)):
+            worker = self._working[index * len(self._working) // len(specs)]
+            worker.shards.append(index)
+            worker.unopened.add(index)
+
+    def describe(self) -> str:
+        later = f", and on up to {self._count} once there is room" if self._waiting else ""
+        return f"on {len(self._working)} worker{'s' * (len(self._working) > 1)}{later}"
+
+    def submit(self, calls: Calls) -> None:
+        self._running = {}
+        for worker in self._working:
+            if own := {index: calls[index] for index in sorted(worker.shards) if index in calls}:
+                new, worker.unopened = {index: self._specs[index] for index in worker.unopened}, set()
+                self._running[worker.actor.run.remote(own, new)] = worker
+
+    def results(self) -> dict[int, Any]:
+        unfinished, since = list(self._running), time.monotonic()
+        while unfinished := ray.wait(unfinished, num_returns=len(unfinished), timeout=_LOOK_SECONDS)[1]:
+            self._get([ref for ref in self._running if ref not in unfinished])  # A loss need not wait for the others.
+            for ref in unfinished:
+                self._check_answers(self._running[ref], since)
+        answers, self._running = self._get(list(self._running)), {}
+        if error := next((answer for answer in answers if isinstance(answer, LongreinError)), None):
+            raise error
+        return dict(sorted(result for answer in answers for result in answer.items()))
+
+    def plan_moves(self) -> list[int]:
+        self._moves = []
+        if self._admit(0):
+            shares = {worker: list(worker.shards) for worker in self._working}
+            while True:
+                idlest, *_, busiest = sorted(shares, key=lambda worker: len(shares[worker]))
+                if len(shares[busiest]) <= len(shares[idlest]) + 1:
+                    break
+                shares[idlest].append(index := shares[busiest].pop())
+                self._moves.append((index, busiest, idlest))
+        return sorted(index for index, _, _ in self._moves)
+
+    def move(self) -> None:
+        self._get([source.actor.close.remote([index]) for index, source, _ in self._moves])
+        for index, source, target in self._moves:
+            source.shards.remove(index)
+            target.shards.append(index)
+            target.unopened.add(index)
+
+    def close(self) -> None:
+        closing = [worker.actor.close.remote(worker.shards) for worker in self._working]
+        ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
+        for worker in self._working + self._waiting:
+            ray.kill(worker.actor)
+        self._working, self._waiting = [], []
+
+    def _start(self, cpus: int, strategy: Any, threads: int) -> _Worker:
+        # At normal priority: Ray's default would make a worker wait for any other program on its machine.
+        options = {"num_cpus": cpus, "scheduling_strategy": strategy}
+        actor = ShardWorker.options(**options).remote(threads, self._hang_seconds)  # type: ignore[attr-defined]
+        return _Worker(actor, actor.answer.remote())
+
+    def _admit(self, seconds: float) -> bool:
+        """Take on the workers that have started, and tell whether there is any. Wait so long for the first."""
+        if not self._waiting:
+            return False
+        answers = [worker.answer for worker in self._waiting]
+        if not ray.wait(answers, timeout=seconds)[0]:
+            return False
+        started = set(ray.wait(answers, num_returns=len(answers), timeout=0)[0])
+        self._working += [worker for worker in self._waiting if worker.answer in started]
+        self._waiting = [worker for worker in self._waiting if worker.answer not in started]
+        return True
+
+    def _check_answers(self, worker: _Worker, waiting_since: float) -> None:
+        """Give up a frozen worker, which Ray takes for alive. If only its environment hangs, it ends by itself."""
+        now = time.monotonic()
+        if ray.wait([worker.answer], timeout=0)[0]:
+            worker.answer, worker.last_answered = worker.actor.answer.remote(), now
+        elif self._hang_seconds and now - max(worker.last_answered, waiting_since) > 2 * self._hang_seconds:
+            raise ProcessLostError(f"A worker has not answered for {2 * self._hang_seconds:.0f} s.")
+
+    def _get(self, refs: list[Any]) -> list[Any]:
+        try:
+            return ray.get(refs)
+        except ray.exceptions.RayTaskError:
+            raise
+        except ray.exceptions.RayError as error:
+            raise ProcessLostError(f"A worker was lost: {str(error).strip().splitlines()[-1]}") from None

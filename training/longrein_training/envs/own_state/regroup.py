@@ -1,0 +1,53 @@
+"""Cuts and joins the saved own states of tasks, when a resume shares the simulations out among other shards."""
+
+from base64 import b64decode
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype
+
+from longrein_training.envs.own_state.plain_data import Json, as_text
+
+# Takes one sequence from each earlier shard, with an item for each simulation, and gives those of the new shard.
+Choose = Callable[[Sequence[Any]], Any]
+
+
+def regrouped(earlier: Sequence[Json], fresh: Json, earlier_count: int, choose: Choose) -> Json:
+    """Give a written value for a new shard: the first earlier shard's, with the simulations' own items chosen anew.
+
+    An array or a list has an item for each simulation if it was as long as an earlier shard, and is of another length
+    in `fresh`, which is the value that the new shard's task sets up.
+    """
+    first = earlier[0]
+    if not all(isinstance(one, list) and len(one) == len(first) for one in earlier):
+        return first
+    if all(_length(one) == earlier_count for one in earlier) and _length(fresh) != earlier_count:
+        match first:
+            case ["new", number, "array", descr, _, order, _]:
+                array = choose([_array(*one[3:]) for one in earlier])
+                return ["new", number, "array", descr, array.shape, order, as_text(array.tobytes(order))]
+            case ["new", number, "view", descr, shape, *place]:
+                count = len(choose([np.arange(earlier_count)] * len(earlier)))
+                return ["new", number, "view", descr, [count, *shape[1:]], *place]
+            case ["new", number, "list", limit, _]:
+                return ["new", number, "list", limit, choose([_objects(one[4]) for one in earlier]).tolist()]
+    guides = fresh if isinstance(fresh, list) and len(fresh) == len(first) else [None] * len(first)
+    return [regrouped(items, guide, earlier_count, choose) for *items, guide in zip(*earlier, guides, strict=True)]
+
+
+def _length(written: Json) -> int | None:
+    match written:
+        case ["new", _, "array" | "view", _, [length, *_], *_]:
+            return int(length)
+        case ["new", _, "list", _, items]:
+            return len(items)
+    return None
+
+
+def _array(descr: Json, shape: list[int], order: Any, text: str) -> Any:
+    return np.frombuffer(b64decode(text), descr_to_dtype(descr)).reshape(shape, order=order)
+
+
+def _objects(items: list[Json]) -> Any:
+    return np.fromiter(items, object, len(items))
