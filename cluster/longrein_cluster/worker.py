@@ -1,6 +1,7 @@
 """The Ray actor that holds some of a trial's shards. It imports JAX only for a task that is written in JAX."""
 
 import faulthandler
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,7 +17,9 @@ from longrein_training.rollout.workers import Calls
 
 @ray.remote(concurrency_groups={"answering": 1})
 class ShardWorker:
-    def __init__(self, threads: int, hang_seconds: float | None) -> None:
+    def __init__(self, threads: int, hang_seconds: float | None, marker: str) -> None:
+        if marker:
+            print(marker, file=sys.stderr, flush=True)
         process.hide_gpus()
         process.import_from_working_folder()
         process.import_and_freeze("longrein_training.envs.mujoco.kind")  # While the learner imports JAX.

@@ -32,13 +32,13 @@ class _Worker:
 
 
 class RayWorkers(Workers):
-    def __init__(self, on_own_cores: int, elsewhere: int, cpus: int) -> None:
+    def __init__(self, on_own_cores: int, elsewhere: int, cpus: int, marker: str = "") -> None:
         """Start workers that share the trial's `cpus` cores, and others that each wait for a core of their own.
 
         Those that wait tell an autoscaler what is needed, and the trial goes on without them meanwhile.
         """
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._hang_seconds, self._count = watchdog.limit(), on_own_cores + elsewhere
+        self._hang_seconds, self._count, self._marker = watchdog.limit(), on_own_cores + elsewhere, marker
         self._working = [self._start(0, here, max(1, cpus // on_own_cores)) for _ in range(on_own_cores)]
         # Naming the strategy keeps them out of the trial's placement group.
         self._waiting = [self._start(1, "DEFAULT", 1) for _ in range(elsewhere)]
@@ -105,9 +105,8 @@ class RayWorkers(Workers):
         self._working, self._waiting = [], []
 
     def _start(self, cpus: int, strategy: Any, threads: int) -> _Worker:
-        # At normal priority: Ray's default would make a worker wait for any other program on its machine.
         options = {"num_cpus": cpus, "scheduling_strategy": strategy}
-        actor = ShardWorker.options(**options).remote(threads, self._hang_seconds)  # type: ignore[attr-defined]
+        actor = ShardWorker.options(**options).remote(threads, self._hang_seconds, self._marker)  # type: ignore[attr-defined]
         return _Worker(actor, actor.answer.remote())
 
     def _admit(self, seconds: float) -> bool:

@@ -42,7 +42,7 @@ _LONG_TIMEOUTS = {
 }
 _REPORT_SECONDS = 20
 _PR_SET_CHILD_SUBREAPER = 36
-_OBJECT_STORE_BYTES = 256 * 2**20  # Only settings and results pass through it.
+_OBJECT_STORE_SHARE = 0.05  # Of the memory. The workers' rollouts pass through it, and Ray spills what does not fit.
 
 
 @contextmanager
@@ -122,7 +122,7 @@ def _run_head(folder: str, answer: int, cpus: int) -> None:
             num_cpus=None if cpus == os.cpu_count() else cpus,
             include_dashboard=False,
             log_to_driver=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
+            object_store_memory=min(int(_OBJECT_STORE_SHARE * psutil.virtual_memory().total), 2 * 10**9),
         )
         line = f"ready {address}"
     except Exception as error:

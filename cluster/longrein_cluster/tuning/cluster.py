@@ -14,6 +14,7 @@ from longrein_cluster.runtime.connect import check_lasting, connect, starts_own_
 from longrein_cluster.runtime.nodes import check_shared, describe, free_cpus, live_nodes
 from longrein_cluster.tuning.bundles import allocate_rllib
 from longrein_cluster.tuning.placement import ONE_CORE, Allocation, allocate, bring_up_node, waiting_advice
+from longrein_cluster.tuning.worker_room import WorkerRoom, advice_on_shards
 from longrein_experiments.console import say
 from longrein_experiments.launching.launch import Placement
 from longrein_experiments.launching.plan import Plan
@@ -26,7 +27,7 @@ from longrein_training.envs.loading import is_local
 from longrein_training.settings.schema import Settings
 
 _MOST_PENDING = 16
-_MOST_SPARE_CORES = 8  # For evaluations.
+_MOST_SPARE_CORES = 8  # For the evaluations of one trial.
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class RayCluster:
     @contextmanager
     def place(self, plan: Plan, log: Path) -> Iterator[Placement]:
         is_own_env = any(is_local(spec.settings.env) for spec in plan.specs)
-        with connect(self.address, ship_folder=is_own_env, preload="longrein_cluster.tuning.tuner"):
+        with connect(self.address, ship_folder=is_own_env, preload="longrein_cluster.tuning.tuner") as is_embedded:
             from longrein_cluster.tuning.tuner import run_trials  # Ray may only be imported by now.
 
             count = len(plan.waiting) + plan.to_suggest
@@ -65,9 +66,22 @@ class RayCluster:
                 say(f"{count} trial{'s' * (count > 1)} to run, each on {describe(allocation.cpus, allocation.gpus)}.")
             # Trials that wait tell an autoscaler what is needed, but Optuna suggests better the later it is asked.
             pending = 1 if plan.to_suggest else max(allocation.at_once, _MOST_PENDING if has_autoscaler() else 1)
-            evaluators = _evaluators(allocation, count or len(plan.unevaluated))
-            run = partial(run_trials, allocation=allocation, pending=pending, evaluators=evaluators, log=log)
+            spare_cores = _spare_cores(allocation, count or len(plan.unevaluated))
+            if count and (advice := advice_on_shards(plan.specs[0], allocation.cpus + spare_cores, allocation.gpus)):
+                say(advice)
+            shared = {
+                "evaluators": 1 + min(spare_cores, _MOST_SPARE_CORES),
+                "room": _worker_room(spare_cores, count, is_embedded),
+            }
+            run = partial(run_trials, allocation=allocation, pending=pending, shared=shared, log=log)
             yield Placement(run, allocation.settings, waiting_advice(allocation, plan.run.location))
+
+
+def _worker_room(spare_cores: int, trials: int, is_embedded: bool) -> WorkerRoom:
+    """Let workers wait for nodes that may join. Among several trials, those nodes are left to the trials."""
+    if has_autoscaler():
+        return WorkerRoom(math.inf, math.inf)
+    return WorkerRoom(spare_cores, math.inf if trials == 1 and not is_embedded else spare_cores)
 
 
 def _allocation(run: Run, count: int) -> Allocation:
@@ -85,8 +99,7 @@ def _allocation(run: Run, count: int) -> Allocation:
     return allocate(settings.resources, count, live_nodes(), strict=is_new, free=free)
 
 
-def _evaluators(allocation: Allocation, trials: int) -> int:
-    """Count the evaluations that each trial may run at once: one, and its share of the cores that no trial takes."""
+def _spare_cores(allocation: Allocation, trials: int) -> int:
+    """Count each running trial's share of the cores that no trial takes."""
     running = max(1, min(trials, allocation.at_once))
-    spare_cores = max(0, sum(node.cpus for node in live_nodes()) - running * allocation.cpus)
-    return 1 + int(min(spare_cores, _MOST_SPARE_CORES) // running)
+    return int(max(0, sum(node.cpus for node in live_nodes()) - running * allocation.cpus) // running)

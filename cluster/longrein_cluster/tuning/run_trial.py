@@ -1,9 +1,8 @@
 """The Tune actor in which `longrein train` runs a trial's loop."""
 
 import sys
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import tune
@@ -17,6 +16,9 @@ from longrein_training import process
 from longrein_training.health import watchdog
 from longrein_training.settings.fields import seconds
 
+if TYPE_CHECKING:
+    from longrein_training.trainer import Training
+
 _MOST_DOUBLINGS = 3
 
 
@@ -28,7 +30,8 @@ class RunTrial(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         executor = actor_pool(config["evaluators"])  # It serves all the trials that this process runs.
-        self._host = Host(partial(open_training, self), executor, Path(self.logdir), _is_loss)
+        self._room = config["room"]
+        self._host = Host(self._open_training, executor, Path(self.logdir), _is_loss)
         self._start(config["assignment"])
 
     def step(self) -> dict[str, Any]:
@@ -50,10 +53,14 @@ class RunTrial(tune.Trainable):
         watchdog.start(None)
 
     def _start(self, assignment: Assignment) -> None:
-        print(start_marker(assignment.name), file=sys.stderr, flush=True)
+        self._marker = start_marker(assignment.name)
+        print(self._marker, file=sys.stderr, flush=True)
         # A simulator that is merely slow must get through on some try.
         watchdog.start(seconds(assignment.settings.health.hang_timeout) * 2 ** min(assignment.retries, _MOST_DOUBLINGS))
         self._loop = TrialLoop(assignment, self._host)
+
+    def _open_training(self, *arguments: Any) -> "Training":
+        return open_training(self, *arguments, room=self._room, marker=self._marker)
 
 
 def _is_loss(error: Exception) -> bool:

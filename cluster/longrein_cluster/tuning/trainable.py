@@ -9,6 +9,8 @@ import ray
 from ray import tune
 
 from longrein_base.storage import Location
+from longrein_cluster.tuning.worker_room import WorkerRoom, room_under_own_tuner
+from longrein_cluster.workers import RayWorkers
 from longrein_experiments.console import say
 from longrein_experiments.launching.trial_loop import REPORT_SECONDS, CheckpointTimer
 from longrein_experiments.runs.opening import TRAINABLE, open_settings, read_given
@@ -76,14 +78,29 @@ class Trainable(tune.Trainable):
         process.release_compiled_code()
 
     def _open(self, settings: Settings, sources: Mapping[str, Policy]) -> None:
-        self.trainer = open_training(self, settings, sources, say)
+        self.trainer = open_training(self, settings, sources, say, room=room_under_own_tuner(settings))
         self._timer = CheckpointTimer(self.trainer)
 
 
 def open_training(
-    actor: tune.Trainable, settings: Settings, sources: Mapping[str, Policy], tell: Callable[[str], None]
+    actor: tune.Trainable,
+    settings: Settings,
+    sources: Mapping[str, Policy],
+    tell: Callable[[str], None],
+    *,
+    room: WorkerRoom,
+    marker: str = "",
 ) -> "Training":
-    """Prepare a Tune actor's process, and open a training on the cores and GPUs that Tune has given it."""
+    """Prepare a Tune actor's process, and open a training on the cores and GPUs that Tune has given it.
+
+    Each of its workers prints the `marker` first.
+    """
+    resources = actor.trial_resources
+    cpus, gpus = (max(1, int(resources.head_cpus)), resources.required_resources.get("GPU", 0)) if resources else (1, 0)
+    on_own_cores, elsewhere = room.counts(settings, cpus)
+    # They start now, to do their imports while this process does its own.
+    workers = RayWorkers(on_own_cores, elsewhere, cpus, marker) if on_own_cores + elsewhere > 1 else None
+
     process.share_gpu()
     if not ray.get_gpu_ids():
         process.hide_gpus()
@@ -91,8 +108,6 @@ def open_training(
         process.import_and_freeze(ALGORITHMS[settings.algo].implementation.partition(":")[0])
     from longrein_training.trainer import Training
 
-    resources = actor.trial_resources
-    cpus, gpus = (resources.head_cpus, resources.required_resources.get("GPU", 0)) if resources else (1, 0)
-    training = Training(EnvRequest(settings, max(1, int(cpus))), sources, tell)
+    training = Training(EnvRequest(settings, cpus), sources, tell, workers)
     training.describe(gpus)
     return training

@@ -84,8 +84,11 @@ class _Stopper(_Hook, tune.Stopper):
         return self.supervisor.must_end
 
 
-def run_trials(supervisor: Supervisor, *, allocation: Allocation, pending: int, evaluators: int, log: Path) -> None:
-    """Return when every trial has ended, or has saved after a stop. Tune asks for `pending` trials ahead."""
+def run_trials(supervisor: Supervisor, *, allocation: Allocation, pending: int, shared: dict[str, Any], log: Path) -> None:
+    """Return when every trial has ended, or has saved after a stop. 
+
+    Tune asks for `pending` trials ahead. `shared` is in the config of every trial.
+    """
 
     def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
         trains = "assignment" not in config or config["assignment"].folder is not None
@@ -98,7 +101,7 @@ def run_trials(supervisor: Supervisor, *, allocation: Allocation, pending: int, 
     ):
         tune.Tuner(
             tune.with_resources(RunTrial, resources),
-            param_space={"evaluators": evaluators},
+            param_space=shared,
             tune_config=tune.TuneConfig(
                 search_alg=_Search(supervisor),
                 num_samples=-1,
