@@ -2,9 +2,11 @@
 
 python benchmarks/kills.py ppo --faults 100
 python benchmarks/kills.py sac --faults 100
+python benchmarks/kills.py ppo --faults 100 --sharded
 
 The faults and their moments are seeded. A run takes 25, and then the next one begins. A full disk needs root, to mount
-a small one; without it, that fault is left out.
+a small one; without it, that fault is left out. A sharded run has four shards, every other one has `overlap`, and each
+new command has another number of workers. The unbroken run has one.
 """
 
 import argparse
@@ -23,7 +25,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from processes import LONGREIN, is_trial
+from processes import LONGREIN, is_trial, is_worker
 
 from longrein_base.storage import Location
 from longrein_experiments.runs.reading import open_run, read_trials
@@ -35,6 +37,7 @@ SETTINGS = {
 }
 FAULTS_IN_A_RUN = 25
 KILLS = ["kill the driver", "kill the trial", "kill all of Ray"]
+WORKER_HARMS = {"kill a worker": signal.SIGKILL, "freeze a worker": signal.SIGSTOP}
 TEARS = {
     "tear a checkpoint": "checkpoints/*/checkpoint_*/state-000.safetensors",
     "tear run.json": "run.json",
@@ -58,10 +61,12 @@ def make():
 
 
 class Victim:
-    def __init__(self, folder: Path, algo: str, seed: int) -> None:
+    def __init__(self, folder: Path, algo: str, seed: int, sharded: bool) -> None:
         self.folder, self.run, self.driver = folder, folder / "disk" / "run", None
         self.settings = ["env=hanging:make", *SETTINGS[algo].split(), "lr_schedule=constant", f"seeds={seed}"]
         self.settings += [f"checkpoint.every={ITERATIONS[algo]}", "health.hang_timeout=5s", "resources.cpus=1"]
+        self.settings += ["shards=4", f"overlap={seed % 2 == 0}"] * sharded
+        self.sharded, self.workers = sharded, 2
         (folder / "hanging.py").write_text(ENV)
 
     def start(self, *words: object) -> psutil.Popen:
@@ -89,9 +94,16 @@ class Victim:
             return any(len(list(folder.iterdir())) < 3 for folder in self.run.glob("checkpoints/*/checkpoint_*"))
         return True
 
+    def go_on(self) -> psutil.Popen:
+        """Start the run or resume it. Its budget is set once the faults are over, so it cannot finish before them."""
+        if self.sharded and any(self.run.glob("checkpoints/*/checkpoint_*/checkpoint.json")):
+            self.workers = {2: 3, 3: 4, 4: 2}[self.workers]
+            return self.start("resume", self.run, f"resources.workers={self.workers}")
+        workers = ["resources.workers=2"] * self.sharded
+        return self.start("train", *self.settings, *workers, "steps=1e9", "--out", self.run)
+
     def suffer(self, fault: str, moment: str, rng: random.Random) -> None:
-        # The budget is set once the faults are over, so that the run cannot finish before them.
-        self.driver = self.driver or self.start("train", *self.settings, "steps=1e9", "--out", self.run)
+        self.driver = self.driver or self.go_on()
         if moment == "at start-up":
             time.sleep(rng.uniform(0, 8))
         else:
@@ -104,8 +116,11 @@ class Victim:
         if moment == "in a save":
             self.wait(self.is_saving, pause=0)
 
+        if fault in WORKER_HARMS:
+            rng.choice([process for process in family if is_worker(process)]).send_signal(WORKER_HARMS[fault])
         if fault == "hang":
             (self.folder / "hang").touch()
+        if fault == "hang" or fault in WORKER_HARMS:
             return self.wait(lambda: not any(process.is_running() for process in trials))
         if fault == "SIGHUP":
             self.driver.send_signal(signal.SIGHUP)
@@ -139,7 +154,7 @@ class Victim:
             f"steps={folder.checkpoints(read_trials(folder)[0])[0].steps + 10 * iteration}",
             self.folder / "u",
         )
-        straight = ["train", *self.settings, steps, "checkpoint.every=1h", "--out", unbroken]
+        straight = ["train", *self.settings, steps, "checkpoint.every=1h", "resources.workers=1", "--out", unbroken]
         if self.start("resume", self.run, steps).wait() or self.start(*straight).wait():
             self.fail("A run failed.")
         runs = [open_run(Location.parse(path)) for path in (self.run, unbroken)]
@@ -165,14 +180,16 @@ def main() -> None:
     parser.add_argument("algo", choices=SETTINGS)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--sharded", action="store_true")
     args = parser.parse_args()
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs would rightly ignore it too.
     rng, done, exact = random.Random(f"{args.algo} {args.seed}"), Counter[str](), []
     while done.total() < args.faults:
         with tempfile.TemporaryDirectory() as scratch, small_disk(Path(scratch, "disk")) as can_fill:
-            victim = Victim(Path(scratch), args.algo, len(exact))
+            victim = Victim(Path(scratch), args.algo, len(exact), args.sharded)
             for _ in range(min(FAULTS_IN_A_RUN, args.faults - done.total())):
-                fault = rng.choice([*KILLS * 2, "hang", "SIGHUP", *TEARS] + ["fill the disk"] * can_fill)
+                faults = [*KILLS * 2, "hang", "SIGHUP", *TEARS] + ["fill the disk"] * can_fill
+                fault = rng.choice(faults + (["kill a worker"] * 20 + ["freeze a worker"] * 4) * args.sharded)
                 may_be_early = victim.driver is None and fault in ("kill the driver", "kill all of Ray", "SIGHUP")
                 moment = rng.choice(["in training", "in a save"] * 2 + ["at start-up"] * may_be_early)
                 victim.suffer(fault, moment, rng)

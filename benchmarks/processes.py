@@ -23,8 +23,16 @@ class Measured:
 
 def is_trial(process: psutil.Process) -> bool:
     """Ray names the process after our class while it is idle, and after Tune's subclass while it works."""
+    return _is_named(process, "ray::RunTrial", "ray::ResourceTrainable")
+
+
+def is_worker(process: psutil.Process) -> bool:
+    return _is_named(process, "ray::ShardWorker")
+
+
+def _is_named(process: psutil.Process, *starts: str) -> bool:
     with suppress(psutil.Error):
-        return " ".join(process.cmdline()).startswith(("ray::RunTrial", "ray::ResourceTrainable"))
+        return " ".join(process.cmdline()).startswith(starts)
     return False
 
 

@@ -1,10 +1,10 @@
-# Ray's cluster launcher on AWS: a small head, and spot GPU workers on demand. Push the training image first.
+# Ray's cluster launcher on AWS: a small head, and spot CPU and GPU nodes on demand. Push the training image first.
 #   ray up infra/aws-cluster.yaml
 #   ray dashboard infra/aws-cluster.yaml
 #   export RAY_API_SERVER_ADDRESS=http://127.0.0.1:8265
 #   ray job submit --working-dir . -- longrein train examples/sweep.yaml --out s3://my-bucket/runs/sweep
 cluster_name: longrein
-max_workers: 4
+max_workers: 12
 idle_timeout_minutes: 5
 
 provider:
@@ -31,6 +31,16 @@ available_node_types:
       ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 150}}]
       # It must be able to start instances, to read that parameter (ssm:GetParameters) and to write to the bucket.
+      IamInstanceProfile: {Name: longrein}
+  cpu: # For the workers of a trial with shards, and for evaluations.
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 16}
+    node_config:
+      InstanceType: c7a.4xlarge
+      ImageId: *image
+      BlockDeviceMappings: *disk
+      InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: longrein}
   gpu:
     min_workers: 0

@@ -2,6 +2,8 @@
 # Trains on one node or several, and requeues itself before its time limit until the run is done.
 #   sbatch infra/slurm.sh experiment.yaml --out /shared/runs/mine
 #   sbatch --nodes=4 infra/slurm.sh sweep.yaml --out /shared/runs/sweep
+# One trial on several nodes, which need no GPU for its workers:
+#   sbatch --nodes=4 --gpus-per-node=0 infra/slurm.sh experiment.yaml shards=32 --out /shared/runs/wide
 #SBATCH --job-name=longrein
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1

@@ -121,13 +121,13 @@ def is_alive(process):
     return False
 
 
-def assert_as_if_unbroken(run, scratch, steps, *, finished=True):
+def assert_as_if_unbroken(run, scratch, steps, *, finished=True, more=""):
     """Each trial's last checkpoint has the bits of the same training done in one go, here, with a budget of `steps`."""
     folder = open_run(Location.parse(run))
 
     @cache
     def unbroken(seed, lr, until):
-        text = f"env=launches:unpaced {LEARNING} steps={steps} seeds={seed} lr={lr}"
+        text = f"env=launches:unpaced {LEARNING} steps={steps} seeds={seed} lr={lr} {more}"
         return saved(advance(trainer(text), until), Path(tempfile.mkdtemp(dir=scratch), "unbroken"))
 
     for trial in read_trials(folder):

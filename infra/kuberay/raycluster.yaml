@@ -26,7 +26,7 @@ spec:
             resources:
               limits: {cpu: "2", memory: 8Gi}
   workerGroupSpecs:
-    - groupName: cpu
+    - groupName: cpu # For the workers of a trial with shards, and for evaluations.
       minReplicas: 0
       maxReplicas: 8
       rayStartParams: {}

@@ -28,6 +28,21 @@ spec:
               resources:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
+      - groupName: cpu # For the workers of a trial with more shards than its GPU node has cores.
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            restartPolicy: Never
+            containers:
+              - name: ray-worker
+                image: longrein-train
+                envFrom:
+                  - secretRef: {name: longrein-storage}
+                resources:
+                  limits: {cpu: "16", memory: 32Gi}
       - groupName: gpu
         replicas: 0
         minReplicas: 0

@@ -84,8 +84,10 @@ class _Stopper(_Hook, tune.Stopper):
         return self.supervisor.must_end
 
 
-def run_trials(supervisor: Supervisor, *, allocation: Allocation, pending: int, shared: dict[str, Any], log: Path) -> None:
-    """Return when every trial has ended, or has saved after a stop. 
+def run_trials(
+    supervisor: Supervisor, *, allocation: Allocation, pending: int, shared: dict[str, Any], log: Path
+) -> None:
+    """Return when every trial has ended, or has saved after a stop.
 
     Tune asks for `pending` trials ahead. `shared` is in the config of every trial.
     """

@@ -85,7 +85,7 @@ class Collector:
         if self._settings.overlap:
             raw, earlier_params = self._exchange(plan)
         else:
-            self._start(plan)
+            self.start(plan)
             raw, earlier_params = self.sampler.finish(), None
         next_rows = self._layout.next_rows(raw.obs, raw.next_obs)
         is_wild = partial(self.normalizer.is_wild, next_rows)
@@ -116,13 +116,14 @@ class Collector:
         plan = plan._replace(params=jax.tree.map(np.array, plan.params))  # The update reuses their memory.
         earlier = self.next_plan or plan._replace(noise=np.roll(plan.noise[::-1], 1, axis=1))
         if not self.sampler.has_started:
-            self._start(earlier)
+            self.start(earlier)
         raw, self.next_plan = self.sampler.finish(), plan
         if self.steps < self._settings.steps:
-            self._start(plan)
+            self.start(plan)
         return raw, earlier.params
 
-    def _start(self, plan: Plan) -> None:
+    def start(self, plan: Plan) -> None:
+        """Have the shards begin a rollout."""
         if self._on_device:
             self.sampler.start((plan.params, plan.obs_stats), plan.noise)
             return
