@@ -55,7 +55,7 @@ class Actor(Model, Generic[Kind]):
         if not self.view.has_images:
             return self(params, obs, memory)
 
-        def step(hidden_state: jax.Array, time: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def step(hidden_state: jax.Array, time: Any) -> tuple[jax.Array, jax.Array]:
             features, episode_start = self.view.encode(obs.at(time)), memory.episode_start[time]
             outputs, states = self.network.apply({"params": params}, features, hidden_state, episode_start)
             return states[-1], outputs[0]
