@@ -9,14 +9,14 @@ from longrein_training.algorithms.sac.buffer import Transitions
 from longrein_training.algorithms.sac.critics import DistributionalCritic, ScalarCritic
 from longrein_training.algorithms.sac.held_noise import HeldNoise
 from longrein_training.algorithms.sac.losses import actor_loss
-from longrein_training.algorithms.sac.replay import Batch
+from longrein_training.algorithms.sac.replay import ReplayBatch
 from longrein_training.nn.optimizer import Adam
 from longrein_training.obs.view import Observations
 from trainers import advance, assert_same_state, envs_of, saved, trainer
 
 ZEROS = np.zeros((2, 1), np.float32)
 OBS = Observations(ZEROS, np.float32([[0], [1]]))
-BATCH = Batch(OBS, OBS, ZEROS, ZEROS + 1, np.array([[0], [1]], np.float32), ZEROS, ZEROS)
+BATCH = ReplayBatch(OBS, OBS, ZEROS, ZEROS + 1, np.array([[0], [1]], np.float32), ZEROS, ZEROS)
 
 
 @pytest.fixture(scope="module")

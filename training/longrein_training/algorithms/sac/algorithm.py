@@ -14,7 +14,7 @@ from longrein_training.algorithms.protocol import Algorithm
 from longrein_training.algorithms.sac.critics import CRITICS, Twins
 from longrein_training.algorithms.sac.held_noise import HeldNoise
 from longrein_training.algorithms.sac.losses import actor_loss, temperature_loss
-from longrein_training.algorithms.sac.replay import Batch, Batches, Replay
+from longrein_training.algorithms.sac.replay import Replay, ReplayBatch, ReplayBatches
 from longrein_training.algorithms.sac.settings import SACSettings
 from longrein_training.nn.models import new_q_function, new_squashed_actor
 from longrein_training.nn.modules import Params
@@ -34,7 +34,7 @@ class State(NamedTuple):
     temperature: TrainState  # One parameter, "log".
 
 
-class SAC(Algorithm[State, Batches]):
+class SAC(Algorithm[State, ReplayBatches]):
     checkpointed = ("replay", "pending_updates", "held_noise")
     metric_names = ("actor_loss", "critic_loss", "entropy", "temperature")
 
@@ -60,7 +60,7 @@ class SAC(Algorithm[State, Batches]):
         is_held = settings.hold_noise > 1
         self.held_noise = HeldNoise.create(trial.settings.num_envs, self.action_size) if is_held else None
 
-    def collect(self, state: State, envs: Collector, rng: np.random.Generator) -> Iterator[Batches]:
+    def collect(self, state: State, envs: Collector, rng: np.random.Generator) -> Iterator[ReplayBatches]:
         learning_from = max(envs.steps, self.settings.warmup)
         self.replay.add(self.explore(state.actor.params, envs, rng))
         self.pending_updates += self.settings.updates_per_step * max(envs.steps - learning_from, 0)
@@ -80,7 +80,7 @@ class SAC(Algorithm[State, Batches]):
                 noise, self.held_noise = self.held_noise.hold(rng, noise, self.settings.hold_noise)
         return envs.collect(params, noise.astype(np.float32))
 
-    def update(self, state: State, batch: Batches, lr: Array) -> tuple[State, Metrics]:
+    def update(self, state: State, batch: ReplayBatches, lr: Array) -> tuple[State, Metrics]:
         """Take a gradient step on each of the batches. The metrics are those of the last."""
 
         def step(index: Array, previous: tuple[State, Metrics]) -> tuple[State, Metrics]:
@@ -88,7 +88,7 @@ class SAC(Algorithm[State, Batches]):
 
         return jax.lax.fori_loop(0, batch.used, step, (state, dict.fromkeys(self.metric_names, np.float32(np.nan))))
 
-    def gradient_step(self, state: State, metrics: Metrics, batch: Batch, adam: Adam) -> tuple[State, Metrics]:
+    def gradient_step(self, state: State, metrics: Metrics, batch: ReplayBatch, adam: Adam) -> tuple[State, Metrics]:
         """Update the critics and the actor, both from the networks as they were before this step."""
         critics, critic_loss = self.update_critics(state, batch, adam)
         target_params = optax.incremental_update(critics.params, state.target_params, self.settings.tau)
@@ -103,7 +103,7 @@ class SAC(Algorithm[State, Batches]):
         metrics = actor_metrics | {"critic_loss": critic_loss, "temperature": jnp.exp(temperature.params["log"])}
         return State(actor, critics, target_params, temperature), metrics
 
-    def update_critics(self, state: State, batch: Batch, adam: Adam) -> tuple[TrainState, Array]:
+    def update_critics(self, state: State, batch: ReplayBatch, adam: Adam) -> tuple[TrainState, Array]:
         temperature = jnp.exp(state.temperature.params["log"])
         next_action, next_log_prob = self.act(state.actor.params, batch.next_obs, batch.next_noise)
         next_outputs = self.critic_outputs(state.target_params, batch.next_obs, next_action)
@@ -116,7 +116,7 @@ class SAC(Algorithm[State, Batches]):
         loss, grads = jax.value_and_grad(loss_fn)(state.critics.params)
         return state.critics.apply_gradients(grads, adam), loss
 
-    def update_actor(self, state: State, batch: Batch, adam: Adam) -> tuple[TrainState, TrainState, Metrics]:
+    def update_actor(self, state: State, batch: ReplayBatch, adam: Adam) -> tuple[TrainState, TrainState, Metrics]:
         """Update the actor, and tune the temperature toward the target entropy."""
         log_temperature = state.temperature.params["log"]
 

@@ -23,7 +23,7 @@ _FRAME_BYTES_PER_CALL = 2**25
 _BESIDE_BUFFER = ("waiting", "reward_scale", "quarantine")
 
 
-class Batch(NamedTuple):
+class ReplayBatch(NamedTuple):
     """Holds the transitions of one gradient step, with the noise for sampling an action at each observation."""
 
     obs: Observations
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     next_noise: jax.Array
 
 
-class Batches(NamedTuple):
+class ReplayBatches(NamedTuple):
     """Holds the batches of one update. Their number is fixed, so that the update is compiled only once."""
 
     used: Any  # How many of the batches are learnt from. The rest are padding.
@@ -46,13 +46,15 @@ class Batches(NamedTuple):
     frames: Frames
     shift: Any  # [batches, (of obs, of next_obs), batch, 2], or None.
 
-    def at(self, index: jax.Array) -> Batch:
+    def at(self, index: jax.Array) -> ReplayBatch:
         raw = Transitions.from_rows(self.rows[index], self.obs_stats.shape[1])
         shift, next_shift = (None, None) if self.shift is None else self.shift[index]
         next_noise, noise = self.noise[index]
         obs = Observations(raw.obs, self.obs_stats, self.frames, shift)
         next_obs = Observations(raw.next_obs, self.obs_stats, self.frames, next_shift)
-        return Batch(obs, next_obs, raw.action, raw.reward / self.reward_divisor, raw.terminated, noise, next_noise)
+        return ReplayBatch(
+            obs, next_obs, raw.action, raw.reward / self.reward_divisor, raw.terminated, noise, next_noise
+        )
 
 
 class Replay:
@@ -90,7 +92,7 @@ class Replay:
             scale = self.reward_scale.update(steps.reward, steps.terminated, self._gamma)
             self.reward_scale = scale.including(Transitions.from_rows(prizes, self._width).reward[:, 0])
 
-    def sample(self, updates: int, envs: Collector, rng: np.random.Generator) -> Iterator[Batches]:
+    def sample(self, updates: int, envs: Collector, rng: np.random.Generator) -> Iterator[ReplayBatches]:
         """Draw one batch for each of `updates` gradient steps."""
         count, size, store = self._per_update, self._settings.batch, envs.sampler.frame_store
         divisor = np.float32(self.reward_scale.divisor if self.reward_scale else 1)
@@ -106,7 +108,7 @@ class Replay:
                 frames = store.gather(both_obs)
                 if most := self._settings.image_shift:
                     shift = rng.uniform(-most, most, (count, 2, size, 2)).astype(np.float32)
-            yield Batches(min(count, updates - first), rows, noise, divisor, envs.normalizer.stats, frames, shift)
+            yield ReplayBatches(min(count, updates - first), rows, noise, divisor, envs.normalizer.stats, frames, shift)
 
     def save(self) -> dict[str, Array]:
         return self.buffer.save() | save_attributes(self, _BESIDE_BUFFER)
