@@ -3,20 +3,17 @@
 import json
 import signal
 import time
-from contextlib import suppress
 
 import pytest
-import requests
 
 import longrein as api
-from commands import free_port, longrein, wait_for
-from evaluation.kit import decode, pendulum_policy
+from commands import longrein, wait_for
+from evaluation.kit import decode
 from launches import assert_as_if_unbroken, launched, project, running_past, saves, steps_taken, trial_processes
 from longrein_base.storage import Location
 from longrein_experiments.report import write_report
 from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.sources import source_stamp
-from longrein_policy.file import save_policy, version_of
 
 pytestmark = pytest.mark.ray
 
@@ -56,19 +53,3 @@ def test_a_run_is_trained_watched_resumed_and_evaluated_by_its_uri_alone(bucket,
     assert b"data:video/mp4" in write_report(run).read_bytes()
     api.export(run, bucket / "policy.safetensors")
     assert api.load_policy(bucket / "policy.safetensors").origin["steps"] == 6144
-
-
-def served_version(process, port):
-    assert process.poll() is None, process.output()
-    with suppress(requests.RequestException):
-        return requests.get(f"http://127.0.0.1:{port}/v1/policies/default", timeout=10).json()["version"]
-
-
-@pytest.mark.parametrize("server", ["s3"], indirect=True)
-def test_a_server_follows_a_policy_in_a_bucket(bucket):
-    file, port, first, second = bucket / "policy.safetensors", free_port(), pendulum_policy(), pendulum_policy(seed=1)
-    save_policy(first, file)
-    with launched("serve", file, "--watch", "--port", port) as process:
-        assert wait_for(lambda: served_version(process, port)) == version_of(first)
-        save_policy(second, file)
-        wait_for(lambda: served_version(process, port) == version_of(second) != version_of(first))

@@ -17,6 +17,7 @@ import pytest
 import yaml
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
+import stores
 from commands import longrein, start, wait_for
 from longrein import Client, InputError
 from longrein_base.storage import Location
@@ -122,9 +123,19 @@ class TestBehindThePythonProxy:
         publish(folder, policies["plain"])
         (folder / "sitecustomize.py").write_text(HASTY_SERVE)
         path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-        args = ["arm=live.safetensors", "--host", "127.0.0.2", "--port", 0]
-        with command(caller, folder, *args, token=TOKEN, PYTHONPATH=path) as running:
-            yield running
+        with stores.running("s3") as store, pytest.MonkeyPatch.context() as patch:
+            for name, value in store.variables.items():
+                patch.setenv(name, value)
+            save_policy(policies["plain"], in_bucket := store.new_bucket() / "policy.safetensors")
+            args = ["arm=live.safetensors", f"far={in_bucket}", "--watch", "--host", "127.0.0.2", "--port", 0]
+            with command(caller, folder, *args, token=TOKEN, PYTHONPATH=path) as running:
+                running.in_bucket = in_bucket
+                yield running
+
+    def test_it_follows_a_policy_in_a_bucket(self, server, policies):
+        assert server.act("far", observation=ZEROS)["version"] == version_of(policies["plain"])
+        save_policy(second := random_policy(seed=1), server.in_bucket)
+        wait_for(lambda: server.act("far", observation=ZEROS)["version"] == version_of(second), 60)
 
     def test_the_start_goes_on_after_serve_gives_up_and_says_what_it_waits_for(self, server):
         said = server.log.read_text()
