@@ -2,13 +2,17 @@
 
 python benchmarks/go1.py --seeds 1 2 3 --model MENAGERIE/unitree_go1/scene.xml
 
-The runs stay in --out, so the same command only scores those that are done.
+The runs stay in --out, so the same command only scores those that are done. For a comparison, run it again with
+another --out and --checkout, which trains with that checkout's code and preset.
 """
 
 import argparse
 import subprocess
 import sys
 import time
+from pathlib import Path
+
+from time_to_score import environment_of
 
 import longrein
 
@@ -19,12 +23,14 @@ def main() -> None:
     parser.add_argument("--model", help="Another MJCF file of the Go1, to score on as well.")
     parser.add_argument("--episodes", type=int, default=100)
     parser.add_argument("--out", default="runs/go1-scores")
+    parser.add_argument("--checkout", type=Path, default=Path(__file__).parents[1])
     args = parser.parse_args()
     models = {"Longrein's model": None} | ({"the other model": args.model} if args.model else {})
     for seed in args.seeds:
         run, start = f"{args.out}/seed-{seed}", time.perf_counter()
         train = ["train", "env=longrein.robots:Go1Walk", f"seeds={seed}", "--out", run]
-        subprocess.run([sys.executable, "-m", "longrein", *train], check=True, capture_output=True)
+        command = [sys.executable, "-P", "-m", "longrein", *train]
+        subprocess.run(command, env=environment_of(args.checkout), check=True, capture_output=True)
         print(f"Seed {seed}: trained in {time.perf_counter() - start:.0f} s", flush=True)
         result = longrein.evaluate(
             run, f"{run}/eval", vary={"model": list(models.values())}, episodes=args.episodes, videos=0, seed=10_000
