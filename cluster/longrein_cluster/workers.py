@@ -37,16 +37,16 @@ class RayWorkers(Workers):
 
         Those that wait tell an autoscaler what is needed, and the trial goes on without them meanwhile.
         """
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._hang_seconds, self._count, self._marker = watchdog.limit(), on_own_cores + elsewhere, marker
-        self._working = [self._start(0, here, max(1, cpus // on_own_cores)) for _ in range(on_own_cores)]
-        # Naming the strategy keeps them out of the trial's placement group.
-        self._waiting = [self._start(1, "DEFAULT", 1) for _ in range(elsewhere)]
+        self._on_own_cores, self._cpus = on_own_cores, cpus
+        self._start_all()
         self._specs: Sequence[ShardSpec] = ()
         self._running: dict[Any, _Worker] = {}  # By the reference to its result.
         self._moves: list[tuple[int, _Worker, _Worker]] = []
 
     def open(self, specs: Sequence[ShardSpec]) -> None:
+        if not self._working + self._waiting:
+            self._start_all()
         self._specs = specs
         self._get([worker.answer for worker in self._working])
         while self._admit(_START_SECONDS):
@@ -103,6 +103,15 @@ class RayWorkers(Workers):
         for worker in self._working + self._waiting:
             ray.kill(worker.actor)
         self._working, self._waiting = [], []
+
+    def _start_all(self) -> None:
+        here, own = (
+            NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False),
+            self._on_own_cores,
+        )
+        self._working = [self._start(0, here, max(1, self._cpus // own)) for _ in range(own)]
+        # Naming the strategy keeps them out of the trial's placement group.
+        self._waiting = [self._start(1, "DEFAULT", 1) for _ in range(self._count - own)]
 
     def _start(self, cpus: int, strategy: Any, threads: int) -> _Worker:
         options = {"num_cpus": cpus, "scheduling_strategy": strategy}

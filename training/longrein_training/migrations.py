@@ -31,6 +31,7 @@ _LEGACY_OF_FORMAT_1 = dict.fromkeys(
     ("legacy.actor_sees_privileged", "legacy.stores_unread_obs", "legacy.inherited_normalizer_adapts"), True
 )
 _LEGACY_OF_FORMAT_2 = {"legacy.crops_images": True, "legacy.obs_epsilon": 1e-8, "legacy.unscaled_scalar_critic": True}
+_BEFORE_FORMAT_3 = {"optimizer": "adam", "network.symmetric": False, "stages": []}
 
 
 def _with_defaults_of_format_1(flat: Flat) -> Flat:
@@ -123,7 +124,7 @@ def with_legacy_of(stored: Flat, resolved: Flat) -> Flat:
     """Add to newly resolved settings whatever the `stored` ones, which are upgraded, keep of an older format."""
     legacy = {key: value for key, value in stored.items() if key.startswith("legacy.")}
     if legacy:  # Today's preset may choose otherwise.
-        legacy |= {"optimizer": "adam", "network.symmetric": stored.get("network.symmetric", False)}
+        legacy |= {key: stored.get(key, value) for key, value in _BEFORE_FORMAT_3.items()}
     return _with_defaults_of_format_1(resolved | legacy)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +39,15 @@ class Stages:
         return {"stage_start": self.latest_start or 0, "stages": self._later, "task": self._trained_on}
 
     def restore(self, checkpoint: Checkpoint, env: str) -> None:
-        trained_on = task_of(checkpoint, env)
+        self.go_on_from({**checkpoint.manifest, "task": task_of(checkpoint, env)})
+
+    def go_on_from(self, saved: Mapping[str, Any]) -> None:
+        """Compare today's task with the one in what `save` gave."""
+        trained_on = saved["task"]
         self.changes = changes_between(trained_on, self._task, self._identify_anew)
         # A second environment in one process loads no module again, and perhaps no file, so those parts are kept.
         self._trained_on = trained_on if self.changes else loaded_parts(trained_on) | dict(self._task)
-        self._later = [(start, changes) for start, changes in checkpoint.manifest.get("stages", ())]
+        self._later = [(start, changes) for start, changes in saved.get("stages", ())]
 
 
 def task_of(checkpoint: Checkpoint, env: str) -> Task:

@@ -16,6 +16,8 @@ from longrein_training import process
 from longrein_training.checkpoint import Checkpoint, Snapshot, source_file
 from longrein_training.configure.keys import flat_settings
 from longrein_training.configure.memory import check_memory
+from longrein_training.configure.resolve import in_stage
+from longrein_training.configure.schedule import describe_stage
 from longrein_training.configure.trial import make_trial_spec, notes_on
 from longrein_training.engines import ENGINES, open_engine
 from longrein_training.envs.interface import EnvRequest
@@ -49,15 +51,9 @@ class Training:
         (self.seed,) = self.settings.seeds
         if ENGINES[self.settings.engine].uses_jax:  # Making an MJX environment starts JAX.
             process.prepare_jax(self.settings.learner_threads)
-        seed_global_generators(self.seed)
-        prepared = prepare_task(request)
-        self.trial = make_trial_spec(self.settings, prepared.spec, sources)
-        check_memory(self.trial)
-        seed_global_generators(self.seed)  # Again, as the first check runs for as many steps as fit its time.
-        self.engine = open_engine(self.trial, prepared, request, workers or OwnProcess(request.cpus))
+        self._request, self._sources, self._workers = request, sources, workers or OwnProcess(request.cpus)
+        self._open(0)
         self.history = History(self.settings.objective)
-        self._lr = LearningRate(self.settings, ENGINES[self.settings.engine].adaptive_lr)
-        self._stages = Stages(prepared.spec.task, partial(identify_anew, self.settings, request.maker))
         self._warnings = TrialWarnings(self.trial, tell)
         self._seconds_before, self._started = 0.0, math.nan
         self._is_recording = False  # Whether the engine has made an iteration that the history lacks.
@@ -77,7 +73,7 @@ class Training:
 
     def describe(self, gpus: float = 0) -> None:
         """Tell the user what runs where, and warn if the trial holds `gpus` that it cannot use."""
-        for note in [*self.engine.notes(gpus), *notes_on(self.trial)]:
+        for note in [*self.engine.notes(gpus), *notes_on(self.trial), *describe_stage(self.settings, self._planned)]:
             self._tell(note)
 
     def progress(self) -> Row:
@@ -90,6 +86,8 @@ class Training:
         self._check_whole()
         if math.isnan(self._started):
             self._started = time.monotonic()
+        if (planned := self.settings.stage_at(self.steps)) != self._planned:
+            self._move_on(planned)
         if self._stages.changes:
             self._start_stage()
         steps_before, lr = self.steps, self._lr.at(self.steps)
@@ -132,6 +130,9 @@ class Training:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go on from a checkpoint. If the task has changed, the next step starts a stage and drops the buffer."""
+        planned = self.settings.stage_at(checkpoint.steps - self.settings.iteration_steps)
+        if planned != self._planned:
+            self._reopen(planned)
         saved, self._is_recording = checkpoint.arrays(), False
         self.history.restore(saved)
         self._lr.restore(saved)
@@ -142,6 +143,38 @@ class Training:
 
     def close(self) -> None:
         self.engine.close()
+
+    def _open(self, planned: int) -> None:
+        """Open the environments and the engine, with the settings that hold after so many of the `stages`."""
+        settings = in_stage(self.settings, planned)
+        request = replace(self._request, settings=settings)
+        seed_global_generators(self.seed)
+        prepared = prepare_task(request)
+        self.trial = make_trial_spec(settings, prepared.spec, self._sources)
+        check_memory(self.trial)
+        seed_global_generators(self.seed)  # Again, as the first check runs for as many steps as fit its time.
+        self.engine = open_engine(self.trial, prepared, request, self._workers)
+        self._lr = LearningRate(settings, ENGINES[settings.engine].adaptive_lr)
+        self._stages = Stages(prepared.spec.task, partial(identify_anew, settings, request.maker))
+        self._planned = planned
+
+    def _reopen(self, planned: int) -> None:
+        self._is_recording = True  # Until the state is restored, it is not whole.
+        self.engine.close()
+        with process.global_generators_kept():
+            self._open(planned)
+        for note in describe_stage(self.settings, planned):
+            self._tell(note)
+
+    def _move_on(self, planned: int) -> None:
+        """Go on with the settings of another of the `stages`, just as a resume with those would."""
+        saved, stages = self._lr.save() | self.engine.save(), self._stages.save()
+        self._reopen(planned)
+        self._lr.restore(saved)
+        self._stages.go_on_from(stages)
+        for warning in self.engine.restore(saved):
+            self._tell(f"Warning: {warning}")
+        self._is_recording = False
 
     def _record(self, metrics: Mapping[str, SupportsFloat], steps_before: int, lr: float) -> tuple[Row, Totals]:
         """Add an iteration to the history. Give its columns that are not averaged, and those that are."""
@@ -154,7 +187,8 @@ class Training:
         totals = as_totals(values) | env_totals
         latest |= {"seconds": self.seconds, "lr": lr}
         self.history.add(totals)
-        if self.done or is_row_due(steps_before, self.steps):
+        ends_stage = self.settings.stage_at(self.steps) != self._planned
+        if self.done or ends_stage or is_row_due(steps_before, self.steps):
             self.history.end_row(latest)
         return latest, totals
 

@@ -13,7 +13,7 @@ from longrein_policy.heads import BoxHead
 from longrein_policy.policy import Policy
 from longrein_training.configure.changes import check_changeable, differences
 from longrein_training.configure.keys import FIELDS, FIXED, flat_settings
-from longrein_training.configure.resolve import resolve, validate
+from longrein_training.configure.resolve import in_stage, resolve, validate
 from longrein_training.configure.sweep import axes, configurations
 from longrein_training.configure.trial import make_trial_spec
 from longrein_training.envs.importable import check_importable_env
@@ -31,23 +31,36 @@ def check_trials(run: Run, sources: Mapping[str, Policy]) -> list[TrialSpec]:
     """Check each configuration against its environment, and each end and choice of the search space."""
     check_installed(run.settings)
     env_specs: dict[str, EnvSpec] = {}
+
+    def checked(settings: Settings) -> TrialSpec:
+        if (key := _env_key(settings)) not in env_specs:
+            check_importable_env(settings.env)
+            with shown_if_slow("The first check of the environment", seconds(settings.health.hang_timeout)):
+                env_specs[key] = prepare_task(EnvRequest(settings)).spec
+        return make_trial_spec(settings, env_specs[key], sources)
+
     drawn = configurations(run.settings)
     edges = [drawn[0] | {key: value} for key, axis in axes(run.settings).items() for value in axis.values]
     specs, evaluated = [], set()
     for params in drawn + edges:
         settings = run.swept_settings(params)
         check_objective(settings)
-        groups = settings.network.actor_obs, settings.network.critic_obs, settings.network.symmetric
-        key = json.dumps([settings.env, settings.env_kwargs, settings.domain_randomization, settings.physics, groups])
-        if key not in env_specs:
-            check_importable_env(settings.env)
-            with shown_if_slow("The first check of the environment", seconds(settings.health.hang_timeout)):
-                env_specs[key] = prepare_task(EnvRequest(settings)).spec
-        specs.append(make_trial_spec(settings, env_specs[key], sources))
-        if (evaluation := key + json.dumps(settings.evaluate.env_kwargs)) not in evaluated:
+        specs.append(checked(settings))
+        for number in range(len(settings.stages)):
+            try:
+                check_same_spaces(specs[-1:], [checked(in_stage(settings, number))])
+            except InputError as error:
+                raise InputError(f"In stage {number + 1} of 'stages': {error}") from None
+        if (evaluation := _env_key(settings) + json.dumps(settings.evaluate.env_kwargs)) not in evaluated:
             evaluated.add(evaluation)
             _check_evaluation(settings)
     return specs
+
+
+def _env_key(settings: Settings) -> str:
+    """Give the settings that the first check of an environment depends on."""
+    groups = settings.network.actor_obs, settings.network.critic_obs, settings.network.symmetric
+    return json.dumps([settings.env, settings.env_kwargs, settings.domain_randomization, settings.physics, groups])
 
 
 def _check_evaluation(settings: Settings) -> None:

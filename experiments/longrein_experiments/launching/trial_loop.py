@@ -45,14 +45,21 @@ class Host:
 
 
 class CheckpointTimer:
-    """Tells when `checkpoint.every` has passed. Make a new one at each save."""
+    """Tells when `checkpoint.every` has passed, or a stage has ended. Make a new one at each save."""
 
     def __init__(self, training: "Training") -> None:
         self._training, self._started = training, time.monotonic()
         self.saved_steps = training.steps
 
     @property
+    def has_stage_ended(self) -> bool:
+        stage_at = self._training.settings.stage_at
+        return stage_at(self._training.steps) > stage_at(self.saved_steps)
+
+    @property
     def is_due(self) -> bool:
+        if self.has_stage_ended:
+            return True
         every = self._training.settings.checkpoint.every
         if isinstance(every, str):
             return time.monotonic() - self._started >= seconds(every)
@@ -186,7 +193,7 @@ class TrialLoop:
         """Tell whether to save. An upload puts off a save that is due by the clock, but not one due by steps."""
         is_uploading = self._upload is not None and not self._upload.done()
         if is_uploading and isinstance(self._settings.checkpoint.every, str):
-            return False
+            return self._timer is not None and self._timer.has_stage_ended
         return self._timer is not None and self._timer.is_due
 
     def _save(self, training: "Training", ending: State | None) -> None:

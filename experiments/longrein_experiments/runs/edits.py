@@ -8,6 +8,7 @@ from longrein_base.storage import concurrently
 from longrein_experiments.runs.checkpoints import newest_manifest
 from longrein_experiments.runs.evaluations import Result
 from longrein_experiments.runs.records import Run, Trial
+from longrein_training.configure.resolve import in_stage
 from longrein_training.identity import ARGUMENTS, Task, changes_between, identify_anew, identify_arguments
 from longrein_training.identity.code import CODE
 from longrein_training.stages import task_of
@@ -24,8 +25,9 @@ def task_changes(run: Run, trials: Sequence[Trial], checked: Sequence[TrialSpec]
         of_env = [index for index, spec in enumerate(checked) if spec.settings.env == settings.env]
         if not (checkpoint and of_env):
             continue
+        settings = in_stage(settings, settings.stage_at(checkpoint.steps - settings.iteration_steps))
         index = next((index for index in of_env if checked[index].settings.env_kwargs == settings.env_kwargs), None)
-        if index is None:  # A search chose its arguments, so its model has not been made here.
+        if index is None:  # A search or a stage chose its arguments, so its model has not been made here.
             code = {part: digest for part, digest in checked[of_env[0]].env.task.items() if part.startswith(CODE)}
             now: Task = identify_arguments(settings.env_kwargs) | code
         else:

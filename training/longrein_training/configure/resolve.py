@@ -11,6 +11,7 @@ from longrein_training.algorithms import ALGORITHMS
 from longrein_training.configure.checks import check_combination
 from longrein_training.configure.keys import SECTIONS, AllSettings, dotted, nested
 from longrein_training.configure.lineage import inherited_names
+from longrein_training.configure.schedule import leaving_to_user, stage_settings
 from longrein_training.configure.state_features import with_state_counted
 from longrein_training.engines import ENGINES
 from longrein_training.migrations import Flat
@@ -31,14 +32,25 @@ def resolve(
     settings = parse(given)
     if settings.preset == "auto" and _gpu_preset(settings) and has_gpu(settings):
         return resolve(given | {"preset": "gpu"})
-    return validate(_preset(settings, inherited_names(settings, maker) if may_import else []) | given)
+    preset = _preset(settings, inherited_names(settings, maker) if may_import else [])
+    return validate(preset | {"stages": leaving_to_user(preset.get("stages", []), given)} | given)
 
 
 def validate(flat: Flat) -> Settings:
     """Check settings without applying a preset. Stored settings are opened this way."""
     settings = parse(flat)
     check_combination(settings)
+    for number in range(len(settings.stages)):
+        try:
+            in_stage(settings, number)
+        except InputError as error:
+            raise InputError(f"In stage {number + 1} of 'stages': {error}") from None
     return with_state_counted(settings)
+
+
+def in_stage(settings: Settings, number: int) -> Settings:
+    """Give the settings that hold after so many of the `stages` have ended."""
+    return validate(stage_settings(settings, number)) if settings.stages else settings
 
 
 def parse(flat: Flat) -> Settings:

@@ -18,8 +18,8 @@ _WIDEST = 512  # A longer side keeps Adam's own basis, as its eigenvectors would
 class Basis(NamedTuple):
     """What SOAP keeps for one side of a kernel."""
 
-    covariance: jax.Array
-    vectors: jax.Array  # In its columns.
+    covariance: Any
+    vectors: Any  # In its columns.
 
 
 Bases = dict[str, dict[str, Basis]]  # By a kernel's path, and by its side: "rows" or "columns".

@@ -41,9 +41,11 @@ class Ties:
 
 def tie(layers: Sequence[Layer], inputs: Reflection, outputs: Reflection) -> tuple[list[Layer], Ties]:
     """Give the layers with one of each two mirrored weights copied to the other, and the ties that keep them so."""
-    tied, ties = [], {}
+    tied: list[Layer] = []
+    ties: dict[str, Axes] = {}
     for index, (layer, arrays) in enumerate(zip(layers, _axes_of(layers, inputs, outputs), strict=True)):
-        tied.append(replace(layer, **{name: _copied(getattr(layer, name), axes) for name, axes in arrays.items()}))
+        copied: dict[str, Any] = {name: _copied(getattr(layer, name), axes) for name, axes in arrays.items()}
+        tied.append(replace(layer, **copied))
         ties |= {f"layers_{index}/{name.replace('weight', 'kernel')}": axes for name, axes in arrays.items()}
     return tied, Ties(ties | {"log_std": (outputs.unsigned,)})
 

@@ -11,7 +11,8 @@ Calls = Mapping[int, Callable[[Shard], Any]]  # By shard. They can be pickled.
 class Workers(Protocol):
     """Runs calls on shards, one set of calls at a time."""
 
-    def open(self, specs: Sequence[ShardSpec]) -> None: ...
+    def open(self, specs: Sequence[ShardSpec]) -> None:
+        """Open the shards. After `close`, this can be called again with others."""
 
     def describe(self) -> str:
         """Tell the user where the shards are, as in "on 4 workers"."""

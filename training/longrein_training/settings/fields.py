@@ -5,7 +5,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 MAX_SEEDS = 10_000
 POINT_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")  # 100.000 may be a hundred, or a hundred thousand.
@@ -85,6 +85,17 @@ def _distinct(values: list[int]) -> list[int]:
     return values
 
 
+def _stages(stages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Read the step at which each stage ends."""
+    try:
+        ends = TypeAdapter(list[Count]).validate_python([stage.get("until") for stage in stages])
+    except ValidationError:
+        raise ValueError("each stage needs the step at which it ends, as in [{until: 1M, lr: 1e-3}]") from None
+    if ends != sorted(set(ends)):
+        raise ValueError("each stage's `until` must be above that of the one before")
+    return [stage | {"until": end} for stage, end in zip(stages, ends, strict=True)]
+
+
 def _word(value: Any) -> Any:
     if value is None or value is False:  # As YAML reads `None` and `off`.
         return "none"
@@ -129,6 +140,7 @@ Convolutions = Annotated[
     BeforeValidator(_triples),
 ]
 Groups = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)]
+Schedule = Annotated[list[dict[str, Any]], Field(max_length=32), AfterValidator(_stages)]
 Interval = Annotated[int | str, BeforeValidator(_interval)]
 Duration = Annotated[str, BeforeValidator(_duration)]
 Word = BeforeValidator(_word)

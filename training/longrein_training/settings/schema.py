@@ -15,6 +15,7 @@ from longrein_training.settings.fields import (
     Interval,
     NonNegative,
     PolicyPath,
+    Schedule,
     Section,
     Seeds,
     Size,
@@ -199,6 +200,9 @@ class Settings(Section):
         fixed=True,
     )
     steps: Count = setting(1_000_000, "Environment steps for each trial, rounded up to a whole iteration.")
+    stages: Schedule = setting(
+        [], "Other settings for the first steps, as in [{until: 1M, env_kwargs.wind: 0}]. Each ends at its `until`."
+    )
     seeds: Seeds = setting([0], "Every configuration runs once for each seed. 0-4 is a range.")
     num_envs: Size = setting(64, "Environments that are stepped together.", fixed=True)
     optimizer: Annotated[Literal["adam", "soap"], Word] = setting(
@@ -250,6 +254,10 @@ class Settings(Section):
             return self.resources.learner_threads
         weights = sum(inputs * outputs for inputs, outputs in pairwise(self.network.critic_widths))
         return max(2, min(self.shards, MAX_AUTO_CPUS, self.algorithm.batch_size * weights // _PRODUCTS_PER_THREAD))
+
+    def stage_at(self, steps: int) -> int:
+        """Count the `stages` that have ended after so many steps."""
+        return sum(stage["until"] <= steps for stage in self.stages)
 
     @property
     def iteration_steps(self) -> int:

@@ -64,8 +64,12 @@ jax:
       steps: 3_000_000
       num_envs: 256
       ppo: {rollout: 32, minibatch: 1024, epochs: 4}
-    "playground:Go1JoystickFlatTerrain": # It needs easier first stages: see docs/playground.md.
+    "playground:Go1JoystickFlatTerrain":
       steps: 22_000_000
+      # Under the full range of commands, a first clumsy step costs more than it earns, so it would learn to stand.
+      stages:
+        - {until: 3_000_000, lr_schedule: constant, ppo.entropy: 0.025, env_kwargs.command_config.a: [0.6, 0.3, 0.6]}
+        - {until: 7_000_000, lr_schedule: constant, env_kwargs.command_config.a: [1, 0.5, 0.9]}
       lr: 7.0e-4
       gamma: 0.97
       network: {hidden: [128, 128], activation: elu, critic_obs: [privileged_state]}

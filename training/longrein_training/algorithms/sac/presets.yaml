@@ -37,8 +37,12 @@ jax:
       <<: *scalar
       gamma: 0.98
       network: &no_forces {first_features: state} # The rest are contact forces, which are noisy.
-    "playground:Go1Getup": # It needs an easier first stage: see docs/playground.md.
+    "playground:Go1Getup":
       steps: 3_000_000
+      # Dropped from the start, it learns to lie on its belly. Short episodes give it more falls to learn from.
+      stages:
+        - {until: 300_000, env_kwargs.drop_from_height_prob: 0, env_kwargs.episode_length: 100}
+        - {until: 3_000_000, env_kwargs.episode_length: 150}
       num_envs: 64
       gamma: 0.97
       network: {critic_obs: [privileged_state]}

@@ -98,6 +98,7 @@ _READS = {
 _REFUSED = (
     "init_from",
     "optimizer",
+    "stages",
     "domain_randomization",
     "network.critic_hidden",
     "network.layer_norm",
