@@ -45,13 +45,19 @@ class TaskRunner:
         self.sim = TrackedSimulations(task, model, count, threads, training)
         self.model_watch = ModelWatch(task, count)
         self.unstable: dict[int, str] = {}  # The cause, for each simulation that the last `advance` lost.
+        self.truncated = np.zeros(count, bool)  # What the task's `truncated` gave in the last `advance`.
         self._task, self._count = task, count
+        self._has_substep = getattr(task.substep, "__func__", None) is not MujocoTask.substep
         self._checked_metrics: set[str] = set()
 
     def start_episodes(self, ids: Array, rng: np.random.Generator) -> None:
         self.sim.begin_reset(ids)
         self._task.reset(self.sim, ids, rng)
         self.sim.finish_reset(ids)
+
+    def end_episodes(self, ids: Array) -> None:
+        if len(ids):
+            self._task.end_episodes(self.sim, ids)
 
     def advance(self, action: Array) -> tuple[Array, Array, Mapping[str, Array]]:
         """Take one step, and return the rewards, `terminated`, and the metrics with the weighted reward terms."""
@@ -60,8 +66,13 @@ class TaskRunner:
         if task.control(sim, action) is not None:  # type: ignore[func-returns-value]
             raise InputError("control() gave a value, which nothing reads. It must write to sim.ctrl, and give None.")
         self.model_watch.check_if_due()
-        self.unstable = self._step_physics()
-        sim.finish_step()
+        self.unstable = {}
+        if self._has_substep:
+            for _ in range(task.frame_skip):
+                task.substep(sim)
+                self._step_physics(1)
+        else:
+            self._step_physics(task.frame_skip)
         task.after_step(sim)
         reward, terms = task.reward(sim, action), {}
         if isinstance(reward, Mapping):
@@ -69,9 +80,10 @@ class TaskRunner:
             reward = sum(terms.values(), np.zeros(count))
         reward = np.array(reward, np.float64)
         terminated = np.array(task.terminated(sim), bool)
-        if not reward.shape == terminated.shape == (count,):
-            hook, wrong = ("terminated", terminated) if reward.shape == (count,) else ("reward", reward)
-            raise InputError(f"{hook}() gave shape {wrong.shape}, not one value a simulation: ({count},).")
+        self.truncated = np.array(task.truncated(sim), bool)
+        for hook, values in (("reward", reward), ("terminated", terminated), ("truncated", self.truncated)):
+            if values.shape != (count,):
+                raise InputError(f"{hook}() gave shape {values.shape}, not one value a simulation: ({count},).")
         metrics = task.metrics(sim)
         if type(metrics) is not dict or not self._checked_metrics.issuperset(metrics):
             self._check_metrics(metrics)
@@ -83,25 +95,27 @@ class TaskRunner:
         actions = self._task.action_space
         self.advance(np.stack([np.clip(0, actions.low, actions.high)] * self._count))
         space = self._space_of(self._task.observe(self.sim))
+        self.end_episodes(np.arange(self._count))
         self.model_watch.check()
         if self.sim.models is not None:
             self.warnings.append("no checkpoint holds what sim.set_models chose, so a resume loses it. Use sim.expand.")
         self.sim.clear_persistent()
         return space
 
-    def _step_physics(self) -> dict[int, str]:
-        """Step the physics, and return the cause for each simulation that failed or became unstable."""
-        sim, unstable = self.sim, {}
+    def _step_physics(self, steps: int) -> None:
+        """Step the physics, and note the first cause for each simulation that fails or becomes unstable."""
+        sim, unstable = self.sim, self.unstable
         try:
-            sim.step(nstep=self._task.frame_skip)
+            sim.step(nstep=steps)
         except SimulationError as error:  # The other simulations have taken their step.
-            unstable = {index: f"MuJoCo failed: {sim.error(index)}" for index in error.ids.tolist()}
+            for index in error.ids.tolist():
+                unstable.setdefault(index, f"MuJoCo failed: {sim.error(index)}")
         if np.count_nonzero(sim.warning):  # [simulation, kind, (where, count)]. MuJoCo has reset those itself.
             for kind, field in INSTABILITIES.items():
                 for index in np.flatnonzero(sim.warning[:, kind, 1]).tolist():
                     place = f"{field} at index {sim.warning[index, kind, 0]}"
                     unstable.setdefault(index, f"{UNSTABLE}. MuJoCo: Nan, Inf or huge value in {place}.")
-        return unstable
+        sim.finish_step()
 
     def _weighted(self, terms: Mapping[str, Array]) -> dict[str, Array]:
         weights = self._task.reward_weights

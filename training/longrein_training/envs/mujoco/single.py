@@ -24,6 +24,7 @@ class TaskEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, task: MujocoTask) -> None:
         self.task, self._steps, self.held_command = task, 0, HeldCommand()
+        self._has_ended = False
         self._own = OwnState(task)
         with user_code(f"Running {type(task).__name__}"), self._own.reverted_afterwards():
             self._runner = TaskRunner(task, 1, 1)
@@ -65,7 +66,9 @@ class TaskEnv(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Start an episode. `options` may give the `state` from which an episode diverged."""
         super().reset(seed=seed)
-        self._steps = 0
+        if self._has_ended:
+            self._runner.end_episodes(np.zeros(1, int))
+        self._steps, self._has_ended = 0, False
         if seed is not None and not self._sim.training:  # The episode then depends on its seed alone.
             self._sim.clear_persistent()
             self._own.revert(classes=False)
@@ -87,7 +90,9 @@ class TaskEnv(gymnasium.Env[Any, Any]):
         info = {name: float(np.asarray(values).item()) for name, values in metrics.items()}
         observation = self._observe()
         instability.cause = self._runner.unstable.get(0)  # Last, so that a warning from the copies does not count.
-        return observation, float(reward[0]), bool(terminated[0]), self._steps >= self.task.max_steps, info
+        truncated = bool(self._runner.truncated[0]) or self._steps >= self.task.max_steps
+        self._has_ended = (terminated[0] or truncated) and not self._runner.unstable
+        return observation, float(reward[0]), bool(terminated[0]), truncated, info
 
     def _followers(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         """Make the copies only when they are asked for, since keeping them up to date slows each step."""

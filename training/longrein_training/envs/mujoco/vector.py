@@ -67,7 +67,8 @@ class MujocoEnvs:
         self._lengths += 1
         next_obs, reward, terminated, metrics, causes = self._advance(actions)
         self.sim.steps += self.sim.nsim * self._shards
-        done, diverged = terminated | (self._lengths >= self.task.max_steps), {}
+        done, diverged = terminated | self._runner.truncated | (self._lengths >= self.task.max_steps), {}
+        ended = np.array([index for index in np.flatnonzero(done).tolist() if index not in causes], int)
         if causes:
             diverged = {index: self._episode(index, cause) for index, cause in sorted(causes.items())}
             ids = list(diverged)
@@ -79,6 +80,7 @@ class MujocoEnvs:
         if done.any():
             if (reported := success_in(metrics)) is not None:
                 success = np.full(len(done), reported, np.float64)
+            self._runner.end_episodes(ended)
             self._obs = np.where(done[:, None], self._start_episodes(np.flatnonzero(done)), next_obs)
         next_obs, obs = self._with_noise(next_obs, self._obs)
         return Step(next_obs, reward, terminated, done, success, obs, diverged)

@@ -31,9 +31,15 @@ class MujocoTask(ABC):
     @property
     def action_space(self) -> Box:
         """Give the bounds of an action: by default the actuators' control ranges, and -1..1 where they have none."""
+        if "action_space" in vars(self):
+            return vars(self)["action_space"]
         limited = self.model.actuator_ctrllimited.astype(bool)[:, None]
         low, high = np.where(limited, self.model.actuator_ctrlrange, [-1, 1]).astype(np.float32).T
         return Box(low, high)
+
+    @action_space.setter
+    def action_space(self, space: Box) -> None:
+        vars(self)["action_space"] = space
 
     @abstractmethod
     def reset(self, sim: Simulations, ids: Array, rng: np.random.Generator) -> None:
@@ -45,6 +51,9 @@ class MujocoTask(ABC):
     def control(self, sim: Simulations, action: Array) -> None:
         """Apply the actions [simulations, ...] before the physics runs."""
         sim.ctrl[:] = action
+
+    def substep(self, sim: Simulations) -> None:  # noqa: B027
+        """Apply a torque law or a motor's model before each physics step. Defining this slows the simulation."""
 
     def after_step(self, sim: Simulations) -> None:  # noqa: B027
         """Update commands, pushes and timers. This runs once after the physics, before the reward and observation."""
@@ -60,6 +69,13 @@ class MujocoTask(ABC):
     def terminated(self, sim: Simulations) -> Array:
         """Tell which simulations have come to a true end, such as a fall. The time limit is not one."""
         return np.zeros(sim.nsim, bool)
+
+    def truncated(self, sim: Simulations) -> Array:
+        """Tell which episodes end although the task could go on, as at a map's edge. They bootstrap as a time limit."""
+        return np.zeros(sim.nsim, bool)
+
+    def end_episodes(self, sim: Simulations, ids: Array) -> None:  # noqa: B027
+        """Look at the last state of episodes that have ended, as a curriculum does. Diverged ones are left out."""
 
     def metrics(self, sim: Simulations) -> Mapping[str, Array]:
         """Return arrays [simulations] by name, after each step's reward. Their means are logged as `env/NAME`.
