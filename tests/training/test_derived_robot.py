@@ -89,8 +89,7 @@ def forces(actuators, action, model, data):
             force = one.stiffness * (target - joint.qpos[0]) - one.damping * joint.qvel[0]
         else:
             force = one.damping * (target - joint.qvel[0]) if one.control == "velocity" else target
-        limit = one.force_limit or np.inf
-        by_dof[model.joint(one.joint).dofadr] = np.clip(force, -limit, limit)
+        by_dof[model.joint(one.joint).dofadr] = np.clip(force, *one.force_range)
     return by_dof
 
 
@@ -174,3 +173,61 @@ def test_a_trained_policy_carries_its_robot():
 def test_an_mjx_task_is_described_without_a_step():
     (ball,) = source_of("toy_physics:Slide", {}, 2, 1).spec.robot.actuators
     assert (ball.joint, ball.control, ball.scale, ball.offset) == ("x", "force", 10, 0)
+
+
+def with_actuators(actuators, control=None, more=""):
+    """Make a task with one action, which sets the first actuator's ctrl."""
+    xml = XML[: XML.index("<actuator>")] + f"{more}<actuator>{actuators}</actuator></mujoco>"
+
+    class Task(Leg):
+        action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+        def __init__(self):
+            self.model = mujoco.MjModel.from_xml_string(xml.replace('name="wheel"', 'name="wheel" type="ball"'))
+
+        def control(self, sim, action):
+            sim.ctrl[:, :1] = control(sim, action) if control else action
+
+    return Task
+
+
+def test_a_position_and_a_velocity_actuator_on_one_joint_are_one_servo():
+    task = with_actuators('<position joint="hip" kp="20"/><velocity joint="hip" kv="4"/>')
+    (hip,) = robot(task).actuators
+    assert (hip.stiffness, hip.damping, hip.force_limit) == (20, 4, 9)
+    assert_gives_mujocos_forces([hip], make_env("own:Task", {}, maker=task))
+
+
+def test_a_force_range_is_the_models_even_if_it_is_lopsided_or_varied():
+    lopsided = with_actuators('<position joint="knee" kp="20" forcerange="-3 2"/>')
+    assert_gives_mujocos_forces(robot(lopsided).actuators, make_env("own:Task", {}, maker=lopsided))
+
+    class Varied(lopsided):
+        def reset(self, sim, ids, rng):
+            sim.expand("actuator_forcerange")[ids] = rng.uniform(0.1, 0.3) * self.model.actuator_forcerange
+
+    assert robot(Varied).actuators[0].force_range == robot(lopsided).actuators[0].force_range == (-3, 2)
+
+
+TENDON = '<tendon><fixed name="belt"><joint joint="hip" coef="1"/></fixed></tendon>'
+
+
+@pytest.mark.parametrize(
+    ("task", "reason"),
+    [
+        (with_actuators('<motor tendon="belt"/>', more=TENDON), "through a tendon"),
+        (with_actuators('<motor joint="wheel"/>'), "a ball joint"),
+        (with_actuators('<motor joint="hip"/>', lambda sim, action: action - sim.qpos[:, :1]), "computes torques"),
+        (with_actuators('<position joint="hip" forcerange="-1 1"/><velocity joint="hip"/>'), "several actuators"),
+    ],
+)
+def test_a_robot_without_a_description_has_a_reason(task, reason):
+    spec = prepare_env(EnvRequest(validate({"env": "own:Task", "num_envs": 2}), maker=task)).spec
+    assert spec.robot is None
+    assert reason in spec.no_robot
+
+
+def test_training_and_its_policy_give_the_reason(capsys):
+    with longrein.Trainer({"env": with_actuators('<motor joint="wheel"/>'), "num_envs": 2}) as made:
+        assert "a ball joint" in made.policy().origin["no_robot"]
+    assert "a ball joint" in capsys.readouterr().err

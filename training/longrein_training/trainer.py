@@ -112,6 +112,8 @@ class Training:
             progress["stage_start"] = self._stages.latest_start
         if self.settings.asked_physics != "auto":
             origin["physics"] = self.settings.asked_physics
+        if self.trial.env.no_robot:
+            origin["no_robot"] = self.trial.env.no_robot
         return replace(self.engine.policy(), origin=origin | progress)
 
     def snapshot(self) -> Snapshot:

@@ -50,7 +50,9 @@ def make_trial_spec(settings: Settings, env: EnvSpec, sources: Mapping[str, Poli
 
 def notes_on(trial: TrialSpec) -> list[str]:
     """Give what the user should know of the environment and its observations before training."""
-    return [*(f"Warning: {warning}" for warning in trial.env.warnings), *trial.obs.notes]
+    env = trial.env
+    of_task = [*env.summary.splitlines(), *filter(None, [env.no_robot])]
+    return [*of_task, *(f"Warning: {warning}" for warning in env.warnings), *trial.obs.notes]
 
 
 def _with_mirror(trial: TrialSpec) -> TrialSpec:

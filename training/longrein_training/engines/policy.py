@@ -1,6 +1,7 @@
 """Builds a trial's policy from its actor's layers, whichever engine has trained them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from longrein_base.arrays import Array
 from longrein_policy.history import stack_episode
@@ -8,6 +9,7 @@ from longrein_policy.inputs import encode
 from longrein_policy.layers import Layer
 from longrein_policy.policy import Policy, Probes
 from longrein_policy.probes import probe_observations
+from longrein_policy.robot import lay_out
 from longrein_training.obs.ignored_inputs import ignoring, is_ignored
 from longrein_training.obs.normalizer import ObsNormalizer
 from longrein_training.trial_spec import TrialSpec
@@ -23,6 +25,9 @@ def make_policy(
     observations = probe_observations(view.groups, normalizer)
     features = normalizer(stack_episode(encode(view.groups, observations), history))
     outputs = forward(features * ~(is_constant & is_ignored(layers, view.width)))
+    robot = trial.env.robot
+    if robot and trial.env.measurements:
+        robot = replace(robot, observation=lay_out(view.groups, trial.env.measurements))
     return Policy(
         view.groups,
         normalizer,
@@ -31,7 +36,7 @@ def make_policy(
         env=trial.settings.env,
         env_kwargs=trial.settings.env_kwargs,
         control_period=trial.env.control_period,
-        robot=trial.env.robot,
+        robot=robot,
         probes=Probes(observations, trial.head(outputs[:, : trial.head.width])),
         history=history,
     )

@@ -9,7 +9,7 @@ import numpy as np
 from longrein_base.arrays import AnyArray, Array
 from longrein_policy.heads import Head
 from longrein_policy.inputs import Input
-from longrein_policy.robot import Robot
+from longrein_policy.robot import Part, Robot
 from longrein_training.health.rule import DivergedEpisode
 from longrein_training.metrics import Totals
 from longrein_training.obs.mirror import Mirror
@@ -29,6 +29,9 @@ class EnvSpec:
     control_period: float | None
     route: str  # For the user: how the environment is run.
     robot: Robot | None = None  # See robot.py.
+    measurements: tuple[Part, ...] = ()  # What the observation's groups measure, where the task declares that.
+    no_robot: str | None = None  # Why a MuJoCo model's robot has no description.
+    summary: str = ""  # What a task says of itself, in its `__str__`.
     on_device: bool = False
     warnings: tuple[str, ...] = ()  # For the user, from the first check.
     has_time_limit: bool = True  # That Longrein knows of.

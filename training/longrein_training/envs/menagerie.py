@@ -1,11 +1,33 @@
-"""Fetches the robots of Playground's tasks through Menagerie's own package, which locks, verifies and caches them."""
+"""Fetches robots through Menagerie's own package, which locks, verifies and caches them."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from longrein_base.errors import InputError, missing_extra
+
+
+def menagerie_scene(robot: str) -> Path:
+    """Fetch a robot, and give its main MJCF file."""
+    with _fetching(robot) as found:
+        return found.xml()
+
+
+@contextmanager
+def _fetching(robot: str) -> Iterator[Any]:
+    try:
+        import mujoco_menagerie
+    except ImportError:
+        raise missing_extra(f"The robot {robot}", "playground") from None
+    try:
+        yield mujoco_menagerie.get(robot)
+    except (mujoco_menagerie.MenagerieError, OSError) as error:
+        raise InputError(
+            f"Cannot get the robot {robot} from MuJoCo Menagerie: {error}\n"
+            f"On a node with no internet, set MENAGERIE_ROOT to a folder that holds Menagerie's {robot}/."
+        ) from None
 
 
 class _Robots:
@@ -17,17 +39,8 @@ class _Robots:
     def __truediv__(self, robot: str) -> Any:
         from etils import epath
 
-        try:
-            import mujoco_menagerie
-        except ImportError:
-            raise missing_extra(f"The robot {robot}", "playground") from None
-        try:
-            return epath.Path(mujoco_menagerie.get(robot).path())
-        except (mujoco_menagerie.MenagerieError, OSError) as error:
-            raise InputError(
-                f"Cannot get the robot {robot} from MuJoCo Menagerie: {error}\n"
-                f"On a node with no internet, set MENAGERIE_ROOT to a folder that holds Menagerie's {robot}/."
-            ) from None
+        with _fetching(robot) as found:
+            return epath.Path(found.path())
 
 
 @contextmanager

@@ -1,63 +1,133 @@
-"""Derives the policy file's robot from a MuJoCo model, and from the `ctrl` that trial actions lead to.
+"""Finds the policy file's robot: what a task's `Joints` declare, or what the model and trial actions' `ctrl` show.
 
-Nothing is assumed of the task. Unless each action sets one joint's target by a fixed scale and offset, there is none.
+Unless each action sets one joint's target by a fixed scale and offset, there is none, and a sentence says why.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import mujoco
 import numpy as np
 from gymnasium.spaces import Box
 
 from longrein_base.arrays import Array
-from longrein_policy.robot import Actuator, Robot
+from longrein_policy.robot import Actuator, Part, Robot
 from longrein_training import process
+from longrein_training.envs.actuators import Undescribed, actuators_on, described, finite
+from longrein_training.envs.interface import EnvSpec
 from longrein_training.envs.loading import Env
 from longrein_training.health.rule import instability
 
 _HOLD = 5  # Steps for each trial action, so that one which the task delays by up to four arrives.
 _EPISODE_STARTS = (0, 4 * _HOLD, 6 * _HOLD)  # Several, as a task may draw a new offset for each episode.
 _UNBOUNDED = 4.0  # How far an action without bounds is tried.
-_GAINS = ("stiffness", "damping", "force_limit", "joint_damping")
-_FOLLOWS_CTRL = (mujoco.mjtDyn.mjDYN_NONE, mujoco.mjtDyn.mjDYN_FILTER, mujoco.mjtDyn.mjDYN_FILTEREXACT)
+_GAINS = ("stiffness", "damping", "joint_damping")
+
+
+@runtime_checkable
+class Declaring(Protocol):
+    """Declares the robot of the task that has it as an attribute."""
+
+    measurements: tuple[Part, ...]
+
+    def declared_robot(self) -> Robot: ...
+
+
+class Description(NamedTuple):
+    robot: Robot | None = None
+    measurements: tuple[Part, ...] = ()
+    no_robot: str | None = None  # Why there is none, if the environment has a MuJoCo model.
+
+
+def with_robot(spec: EnvSpec, env: Env) -> EnvSpec:
+    """Add the description of the environment's robot to its spec."""
+    return replace(spec, **describe_robot(env)._asdict())
 
 
 def robot_of(make: Callable[[], Env]) -> Robot | None:
-    """Derive the robot from an environment that `make` gives, which is stepped. Global generators are kept."""
+    """Give the robot of the environment that `make` gives, if it has a description."""
+    return describe_robot(make()).robot
+
+
+def describe_robot(env: Any) -> Description:
+    """Describe the robot of an environment, which is stepped. Global generators are kept."""
+    simulation = env.unwrapped
     with process.global_generators_kept():
         try:
-            return _derive(make())
-        except Exception:  # The task's faults are for its first check and the health rule to report.
-            return None
+            model = getattr(simulation, "nominal_model", getattr(simulation, "model", None))
+            if not isinstance(model, mujoco.MjModel):
+                return Description()
+            return _declared(env, model) or Description(_derive(env, model))
+        except Undescribed as reason:
+            return Description(no_robot=f"The robot has no description, because {reason}.")
+        except Exception as error:  # The task's faults are for its first check and the health rule to report.
+            return Description(
+                no_robot=f"The robot has no description, because a trial action raised {type(error).__name__}."
+            )
         finally:
             instability.cause = None
 
 
-def _derive(env: Any) -> Robot | None:
+def _declared(env: Any, model: mujoco.MjModel) -> Description | None:
+    """Take what a part of the task declares, unless the task sets other targets than that part would."""
+    attributes = getattr(getattr(env.unwrapped, "task", None), "__dict__", {}).values()
+    part = next((one for one in attributes if isinstance(one, Declaring)), None)
+    if not part or (len((robot := part.declared_robot()).actuators),) != env.action_space.shape:
+        return None
+    motors = [actuators_on(model, model.joint(one.joint).id)[0] for one in robot.actuators]
+    scales, offsets = np.array([(one.scale, one.offset) for one in robot.actuators]).T
+    env.reset(seed=0)
+    for action in _trial_actions(env.action_space)[::_HOLD]:
+        env.step(action)
+        if not np.allclose(env.unwrapped.data.ctrl[motors], offsets + scales * action, atol=1e-6):
+            return None
+    return Description(robot, part.measurements)
+
+
+def _derive(env: Any, model: mujoco.MjModel) -> Robot:
     simulation, space = env.unwrapped, env.action_space
-    model = getattr(simulation, "nominal_model", getattr(simulation, "model", None))
-    if not (isinstance(model, mujoco.MjModel) and isinstance(space, Box) and space.dtype and space.dtype.kind == "f"):
-        return None
+    if not (isinstance(space, Box) and space.dtype and space.dtype.kind == "f"):
+        raise Undescribed("its actions are not continuous")
+    if not model.nu:
+        raise Undescribed("its model has no actuators")
     by_ctrl = _actuators(model)
-    if not by_ctrl:
-        return None
     actions = _trial_actions(space)
     ctrl = np.array([_ctrl_after(env, action.reshape(space.shape), step) for step, action in enumerate(actions)])
     # A task randomises its gains around the model's. A model that changes in place has no values to trust.
     spread = 1 if model is simulation.model else 2
     by_ctrl = [_with_true_gains(*pair, spread) for pair in zip(by_ctrl, _actuators(simulation.model), strict=True)]
 
-    driven: list[list[Actuator]] = [[] for _ in actions.T]
-    for actuator, values in zip(by_ctrl, ctrl.T, strict=True):
-        for element, column in enumerate(actions.T):
-            if line := _fit(column, values):
-                driven[element].append(_through(actuator, *line))
-    if any(len(found) != 1 for found in driven):
-        return None
-    return Robot(_with_default_pose(model, [found[0] for found in driven]))
+    driven: dict[int, Actuator] = {}  # By the index of its `ctrl`, in the order of the action.
+    for element, column in enumerate(actions.T):
+        lines = {index: line for index, values in enumerate(ctrl.T) if (line := _fit(column, values))}
+        if len(lines) != 1:
+            raise Undescribed(
+                f"action {element} sets the ctrl of {len(lines) or 'no'} actuators by a fixed scale and offset, as "
+                "when the task computes torques, or filters or mixes actions"
+            )
+        ((index, line),) = lines.items()
+        driven[index] = _through(by_ctrl[index], *line)
+    actuators = []
+    for index, actuator in driven.items():
+        for other in actuators_on(model, model.actuator_trnid[index, 0]):
+            if other != index:
+                is_clipped = bool(model.actuator_forcelimited[[index, other]].any())
+                is_damper = by_ctrl[other].control == "velocity" and not ctrl[:, other].any()
+                actuator = _with_second(actuator, by_ctrl[other], other in driven, is_damper and not is_clipped)
+        actuators.append(actuator)
+    return Robot(_with_default_pose(model, actuators))
+
+
+def _with_second(actuator: Actuator, second: Actuator, is_driven: bool, only_damps: bool) -> Actuator:
+    """Account for a second actuator on the joint. One that an action drives is described by itself."""
+    if is_driven and actuator.force_limit is None:
+        return actuator
+    if only_damps and actuator.control == "position":
+        is_known = actuator.damping is not None and second.damping is not None
+        return replace(actuator, damping=(actuator.damping or 0) + (second.damping or 0) if is_known else None)
+    raise Undescribed(f"the joint {actuator.joint!r} has several actuators, which do not add up to one servo")
 
 
 def _trial_actions(space: Box) -> Array:
@@ -116,69 +186,21 @@ def _through(actuator: Actuator, scale: float, offset: float, low: float, high: 
         actuator,
         scale=actuator.scale * scale,
         offset=actuator.scale * offset,
-        target_min=_finite(lowest),
-        target_max=_finite(highest),
+        target_min=finite(lowest),
+        target_max=finite(highest),
     )
 
 
-def _actuators(model: Any) -> list[Actuator]:
-    """Describe the actuators in terms of `ctrl`, or none unless all are motors or servos on hinges and slides."""
-    found = [_actuator(model, index) for index in range(model.nu)] if model.nu == model.nactuator else []
-    return [actuator for actuator in found if actuator] if all(found) else []
-
-
-def _actuator(model: Any, index: int) -> Actuator | None:
-    joint, gear = model.actuator_trnid[index, 0], model.actuator_gear[index, 0]
-    is_plain = (
-        model.actuator_trntype[index] == mujoco.mjtTrn.mjTRN_JOINT
-        and int(model.jnt_type[joint]) in (mujoco.mjtJoint.mjJNT_HINGE, mujoco.mjtJoint.mjJNT_SLIDE)
-        and int(model.actuator_dyntype[index]) in _FOLLOWS_CTRL
-        and model.actuator_gaintype[index] == mujoco.mjtGain.mjGAIN_FIXED
-        and int(model.actuator_biastype[index]) in (mujoco.mjtBias.mjBIAS_NONE, mujoco.mjtBias.mjBIAS_AFFINE)
-        and model.actuator_plugin[index] < 0
-    )
-    has_bias = model.actuator_biastype[index] == mujoco.mjtBias.mjBIAS_AFFINE
-    constant, per_length, per_speed = model.actuator_biasprm[index, :3] * has_bias
-    if not is_plain or constant:
-        return None
-    # At the joint: force = gain * ctrl - stiffness * position - damping * velocity.
-    gain = gear * model.actuator_gainprm[index, 0]
-    stiffness, damping = 0.0 - gear**2 * per_length, 0.0 - gear**2 * per_speed
-    if stiffness:
-        actuator = Actuator(None, "position", gain / stiffness, 0, stiffness=stiffness, damping=damping)
-    elif damping:
-        actuator = Actuator(None, "velocity", gain / damping, 0, damping=damping)
-    else:
-        actuator = Actuator(None, "force", gain, 0)
-    limits = model.actuator_ctrlrange[index] if model.actuator_ctrllimited[index] else (-math.inf, math.inf)
-    if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL:
-        limits = (-math.inf, math.inf)
-    low, high = sorted(actuator.scale * limit for limit in limits)
-    return replace(
-        actuator,
-        joint=model.joint(joint).name or None,
-        target_min=_finite(low),
-        target_max=_finite(high),
-        force_limit=_force_limit(model, index, joint),
-        joint_damping=model.dof_damping[model.jnt_dofadr[joint]] + gear**2 * model.actuator_damping[index],
-    )
-
-
-def _force_limit(model: Any, index: int, joint: int) -> float | None:
-    """Give an actuator's force limit at its joint, or None if it has none or the two directions differ."""
-    ranges = [np.array([-math.inf, math.inf])]
-    if model.actuator_forcelimited[index]:
-        ranges.append(np.sort(model.actuator_gear[index, 0] * model.actuator_forcerange[index]))
-    if model.jnt_actfrclimited[joint]:
-        ranges.append(model.jnt_actfrcrange[joint])
-    low, high = max(limits[0] for limits in ranges), min(limits[1] for limits in ranges)
-    return _finite(high) if low == -high else None
+def _actuators(model: mujoco.MjModel) -> list[Actuator]:
+    if model.nu != model.nactuator:
+        raise Undescribed("one of its actuators takes several controls")
+    return [described(model, index) for index in range(model.nu)]
 
 
 def _with_true_gains(nominal: Actuator, simulated: Actuator, spread: float) -> Actuator:
-    """Drop the model's gains and limits from which the simulation's differ by more than the factor `spread`."""
+    """Drop the model's gains from which the simulation's differ by more than the factor `spread`."""
     if nominal.control != simulated.control or not 1 / spread <= simulated.scale / nominal.scale <= spread:
-        raise ValueError("The task replaces the model's actuators.")
+        raise Undescribed("the task replaces the model's actuators")
     pairs = {name: (getattr(nominal, name), getattr(simulated, name)) for name in _GAINS}
     untrue = [name for name, (ours, used) in pairs.items() if not _is_near(ours or 0, used or 0, spread)]
     return replace(nominal, **dict.fromkeys(untrue))  # type: ignore[arg-type]
@@ -196,7 +218,3 @@ def _with_default_pose(model: Any, actuators: list[Actuator]) -> tuple[Actuator,
             if np.allclose(pose, [actuator.offset for actuator in actuators], atol=1e-6):
                 return tuple(replace(one, default_position=at) for one, at in zip(actuators, pose, strict=True))
     return tuple(actuators)
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None

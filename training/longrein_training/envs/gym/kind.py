@@ -23,7 +23,7 @@ from longrein_training.envs.mujoco import builtin
 from longrein_training.envs.mujoco import kind as mujoco_kind
 from longrein_training.envs.own_state import OwnState
 from longrein_training.envs.own_state.global_draws import may_draw
-from longrein_training.envs.robot import robot_of
+from longrein_training.envs.robot import with_robot
 from longrein_training.envs.spaces import spec_of
 from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.user_code import user_code
@@ -60,7 +60,8 @@ def batched(made: Env, request: EnvRequest) -> PreparedEnv:
         unsupported = builtin.unsupported_arguments(made, env_kwargs) if is_builtin else []
         if is_builtin and not unsupported:
             return mujoco_kind.batched(builtin.builtin_task(name, made, env_kwargs), request, _builtin_task)
-        spec = replace(spec, robot=robot_of(lambda: made))
+        own.revert(classes=False)  # Its resets may have randomised the model.
+        spec = with_robot(spec, made)
     own.revert(classes=False)  # It may share objects with later environments, such as a dict in `env_kwargs`.
 
     useful = int(2 * count * step_seconds / _WORTH_SHARING_SECONDS)

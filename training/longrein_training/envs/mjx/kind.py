@@ -12,7 +12,7 @@ from longrein_training import process
 from longrein_training.envs import playground
 from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.envs.loading import Env, load, load_function
-from longrein_training.envs.robot import robot_of
+from longrein_training.envs.robot import with_robot
 from longrein_training.envs.spaces import spec_of
 from longrein_training.settings.schema import Settings
 from longrein_training.streams import seed_global_generators
@@ -46,7 +46,7 @@ def batched(made: object, request: EnvRequest) -> PreparedEnv:
         route += f" on {request.cpus} thread{'s' * (request.cpus > 1)}"
     one = _single(task, settings.env)
     spec = spec_of(one, f"{route} (physics={task.physics_name})", settings)
-    spec = replace(spec, robot=robot_of(lambda: one), on_device=True, warnings=spec.warnings + task.warnings)
+    spec = replace(with_robot(spec, one), on_device=True, warnings=spec.warnings + task.warnings)
     return PreparedEnv(
         spec, partial(open_envs, spec.inputs, settings.num_envs), partial(_open_shard, request, spec.inputs)
     )

@@ -17,7 +17,7 @@ from longrein_training.envs.mujoco.vector import MujocoEnvs
 from longrein_training.envs.own_state import OwnState, twin_of
 from longrein_training.envs.own_state.global_draws import may_draw
 from longrein_training.envs.own_state.unsaved import fingerprints, warnings_of_unsaved
-from longrein_training.envs.robot import robot_of
+from longrein_training.envs.robot import with_robot
 from longrein_training.envs.spaces import spec_of
 from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.streams import seed_global_generators
@@ -49,11 +49,11 @@ def batched(task: MujocoTask, request: EnvRequest, make: Callable[..., MujocoTas
         env = TaskEnv(task)
         on_threads = f" on {threads} thread{'s' * (threads > 1)}" if settings.shards == 1 else ""
         spec = spec_of(env, f"batched MuJoCo{on_threads}", settings)
-        robot = robot_of(lambda: env)
+        spec = replace(with_robot(spec, env), summary="" if type(task).__str__ is object.__str__ else str(task))
     with_noise = half_widths(task, spec.inputs)  # Noise takes an image's pixels off the whole numbers.
     inputs = tuple(replace(one, image="float32") if one.image and one in with_noise else one for one in spec.inputs)
     noisy = tuple(half_widths(task, inputs)) if settings.engine == "jax" else ()  # A TaskEnv adds it in place.
-    spec = replace(spec, robot=robot, inputs=inputs, noisy=noisy, warnings=warnings, uses_global_generators=draws)
+    spec = replace(spec, inputs=inputs, noisy=noisy, warnings=warnings, uses_global_generators=draws)
     if settings.network.symmetric:
         spec = replace(spec, mirror=check_mirror(task, threads))
     spec = replace(spec, changes_a_class=changes_class)
