@@ -14,7 +14,7 @@ def test_help_lists_every_command_and_loads_nothing_heavy():
     )
     *page, modules = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     listed = [line.split()[0] for line in page[page.index("Commands:") + 1 :]]
-    assert " ".join(listed) == "train resume status report export inspect evaluate view serve doctor demo"
+    assert " ".join(listed) == "check train resume status report export inspect evaluate view serve doctor demo"
     assert not {"numpy", "ray", "jax", "pydantic", "rich"} & set(modules.split())
 
 

@@ -11,6 +11,7 @@ from longrein_experiments.signals import interrupt, on_stop_signal
 
 # Each command and its module, in the order of the help page.
 _COMMANDS = {
+    "check": "check",
     "train": "train",
     "resume": "train",
     "status": "status",

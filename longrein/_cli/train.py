@@ -42,8 +42,8 @@ def train(arguments: tuple[str, ...], out: str | None, address: str | None) -> N
     from longrein import _train
     from longrein_training.configure.text import read_assignments
 
-    file = arguments[0] if arguments and _names_a_file(arguments[0]) else None
-    overrides = read_assignments(arguments if file is None else arguments[1:])
+    file, assignments = split_experiment(arguments)
+    overrides = read_assignments(assignments)
     _finish(_train.train({} if file is None else file, out, overrides=overrides, address=address))
 
 
@@ -61,6 +61,11 @@ def resume(run: str, changes: tuple[str, ...], address: str | None) -> None:
     from longrein_training.configure.text import read_assignments
 
     _finish(_train.resume(run, read_assignments(changes), address=address))
+
+
+def split_experiment(arguments: tuple[str, ...]) -> tuple[str | None, tuple[str, ...]]:
+    """Take the experiment file, if there is one, from the KEY=VALUE words that follow it."""
+    return (arguments[0], arguments[1:]) if arguments and _names_a_file(arguments[0]) else (None, arguments)
 
 
 def _names_a_file(word: str) -> bool:

@@ -7,6 +7,8 @@ import mujoco
 import numpy as np
 from gymnasium.spaces import Box
 
+from longrein.robots.dynamics import MAX_DELAY, Dynamics, check_number, check_numbers
+from longrein.robots.joints import Joints, motor_joints
 from longrein.robots.legged import Feet, gravity_direction, to_local
 from longrein_base.arrays import Array
 from longrein_training.envs.tasks.simulations import Simulations
@@ -18,7 +20,6 @@ STANDING_HEIGHT = 0.3
 PERIOD = 0.02  # Seconds between actions.
 KP, KD, ACTION_SCALE = 30.0, 0.7, 0.6
 MAX_COMMAND = np.array([1.0, 0.5, 1.0])  # Forward and sideways in m/s, and yaw in rad/s.
-MAX_DELAY = 0.05
 STRIDE_HZ, FOOT_LIFT, FOOT_RADIUS = 2.5, 0.08, 0.023
 TROT = np.array([1.0, -1, -1, 1])  # Diagonal legs swing together.
 OTHER_SIDE = [1, 0, 3, 2]  # For each leg.
@@ -69,23 +70,21 @@ class Go1Walk(MujocoTask):
         model: str | None = None,
         reward_weights: Mapping[str, float] | None = None,
     ) -> None:
-        if command is not None and np.shape(command) != (3,):
-            raise ValueError(f"command must be [forward, sideways, yaw], not {command!r}.")
-        if not 0 <= (delay or 0) <= MAX_DELAY:
-            raise ValueError(f"delay must be from 0 to {MAX_DELAY} seconds, not {delay}.")
-        self.command, self.push, self.given = command, push, (friction, payload, delay)
+        check_numbers(command, "command", 3, "forward, sideways, yaw")
+        check_number(push, "push", 0, 100)
+        self.command, self.push = command, push
         self.reward_weights = {**self.reward_weights, **(reward_weights or {})}
 
         spec = mujoco.MjSpec.from_file(str(model or Path(__file__).with_name("go1.xml")))
         for joint in spec.joints:
             joint.damping[:] = 0  # Some models hold the controller's damping there.
-        for motor in spec.actuators:
-            motor.set_to_position(kp=KP, kv=KD)
-            motor.nsample = int(MAX_DELAY / spec.option.timestep) + 2  # The length of its delay line.
+        pose = dict(zip(motor_joints(spec.compile()), STANDING, strict=True))
+        self.joints = Joints(spec, kp=KP, kd=KD, pose=pose, scale=ACTION_SCALE, max_delay=MAX_DELAY)
         self.feet = Feet(spec, LEGS)
         self.model = spec.compile()
         self.frame_skip = round(PERIOD / self.model.opt.timestep)
         self.trunk, self.foot_geoms = self.model.body("trunk").id, [self.model.geom(leg).id for leg in LEGS]
+        self.dynamics = Dynamics(self.foot_geoms, self.trunk, (-1, 2.5), (friction, payload, delay))
 
     def reset(self, sim: Simulations, ids: Array, rng: np.random.Generator) -> None:
         count = len(ids)
@@ -93,19 +92,7 @@ class Go1Walk(MujocoTask):
         sim.qpos[ids, 7:] = STANDING + rng.uniform(-0.1, 0.1, (count, 12))
         sim.ctrl[ids] = STANDING  # The motors' target until the first action has passed the delay.
         sim.memory["command"][ids] = self.draw_commands(sim, ids, rng)
-
-        dynamics = rng.uniform([0.4, -1, 0, 0.85, 0.7], [1.2, 2.5, 0.02, 1.15, 1.5], (count, 5))
-        for column, value in enumerate(self.given):
-            if value is not None:
-                dynamics[:, column] = value
-        sim.memory["dynamics"][ids] = dynamics
-        friction, payload, delay, stiffness, damping = dynamics.T[..., None]
-        sim.expand("geom_friction")[ids[:, None], self.foot_geoms, 0] = friction
-        sim.expand("body_mass")[ids, self.trunk] = self.model.body_mass[self.trunk] + payload[:, 0]
-        sim.expand("actuator_delay")[ids] = delay
-        sim.expand("actuator_gainprm")[ids, :, 0] = KP * stiffness
-        sim.expand("actuator_biasprm")[ids, :, 1] = -KP * stiffness
-        sim.expand("actuator_biasprm")[ids, :, 2] = -KD * damping
+        sim.memory["dynamics"][ids] = self.dynamics.randomize(sim, ids, rng, self.joints)
 
     def draw_commands(self, sim: Simulations, ids: Array, rng: np.random.Generator) -> Array:
         if self.command is not None:

@@ -1,18 +1,17 @@
 """Rotations and foot sensors for the tasks of legged robots, for many simulations at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import mujoco
 import numpy as np
+from numpy.typing import ArrayLike
 
 from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_training.envs.tasks.simulations import Simulations
 
-_SENSORS = {  # For each foot, with 1, 3 and 3 values.
-    "contact": mujoco.mjtSensor.mjSENS_CONTACT,
-    "position": mujoco.mjtSensor.mjSENS_FRAMEPOS,
-    "velocity": mujoco.mjtSensor.mjSENS_FRAMELINVEL,
-}
+# A contact sensor's fields, its way to reduce the contacts, and its number of slots.
+_COUNT, _NET_FORCE = (1, 0, 1), (2, 3, 1)
 _NEXT, _PREVIOUS = np.array([[1, 2, 0], [2, 0, 1]])  # Of each axis.
 # Gravity's direction is (2wy - 2xz, -2wx - 2yz, 2xx + 2yy - 1). As a matrix product, that takes few NumPy calls.
 _FACTORS = np.array([0, 1, 0, 2, 1, 2]), np.array([2, 3, 1, 3, 1, 2])  # Of wy, xz, wx, yz, xx and yy.
@@ -39,19 +38,36 @@ def gravity_direction(quaternion: Array) -> Array:
 
 
 class Feet:
-    """Reads the contacts, positions and velocities of the named geoms.
+    """Reads the contacts, positions and velocities of feet: the named geoms, and then the named bodies.
 
-    It adds sensors to `spec`, so make it before compiling.
+    `bodies` may map each name to the point of that body to follow, such as the middle of its sole. With `forces`, it
+    reads those too. It adds sensors to `spec`, so make it before compiling.
     """
 
-    def __init__(self, spec: mujoco.MjSpec, geoms: Sequence[str]) -> None:
-        start = spec.compile().nsensordata
-        for geom in geoms:
-            for name, kind in _SENSORS.items():
-                sensor = spec.add_sensor(type=kind, objtype=mujoco.mjtObj.mjOBJ_GEOM, objname=geom)
-                if name == "contact":
-                    sensor.intprm[:3] = 1, 0, 1  # The number of contacts; not reduced; one slot.
-        self._columns = slice(start, start + 7 * len(geoms))
+    def __init__(
+        self,
+        spec: mujoco.MjSpec,
+        geoms: Sequence[str] = (),
+        bodies: Sequence[str] | Mapping[str, ArrayLike] = (),
+        forces: bool = False,
+    ) -> None:
+        start, kinds = spec.compile().nsensordata, mujoco.mjtObj
+        points = bodies if isinstance(bodies, Mapping) else dict.fromkeys(bodies, (0, 0, 0))
+        touching = [*((kinds.mjOBJ_GEOM, name) for name in geoms), *((kinds.mjOBJ_XBODY, name) for name in points)]
+        if missing := [name for name in geoms if not spec.geom(name)] + [
+            name for name in points if not spec.body(name)
+        ]:
+            raise InputError(f"The model has no foot named {missing[0]!r}.")
+        sites = [spec.body(name).add_site(name=f"foot {name}", pos=point, group=5) for name, point in points.items()]
+        moving = [*touching[: len(geoms)], *((kinds.mjOBJ_SITE, site.name) for site in sites)]
+        for part, (kind, name) in zip(touching, moving, strict=True):
+            _add_contact_sensor(spec, *part, _COUNT)
+            spec.add_sensor(type=mujoco.mjtSensor.mjSENS_FRAMEPOS, objtype=kind, objname=name)
+            spec.add_sensor(type=mujoco.mjtSensor.mjSENS_FRAMELINVEL, objtype=kind, objname=name)
+        for part in touching if forces else ():
+            _add_contact_sensor(spec, *part, _NET_FORCE)
+        end = start + 7 * len(touching)
+        self._columns, self._forces = slice(start, end), slice(end, end + 3 * len(touching)) if forces else None
 
     def contact(self, sim: Simulations) -> Array:
         """Tell which feet touch something, as [simulations, feet] of bool."""
@@ -65,6 +81,12 @@ class Feet:
         """Give the feet's velocities [simulations, feet, 3], in the world's frame."""
         return self._read(sim)[..., 4:]
 
+    def force(self, sim: Simulations) -> Array:
+        """Give the net contact force on each foot [simulations, feet, 3], in the world's frame."""
+        if self._forces is None:
+            raise InputError("To read the feet's forces, make them with Feet(..., forces=True).")
+        return -sim.sensordata[:, self._forces].reshape(sim.nsim, -1, 3)
+
     def update_air_time(self, sim: Simulations, air_time: Array, seconds: float) -> Array:
         """Advance `air_time` [simulations, feet], an array of `sim.memory`, by a step of `seconds`.
 
@@ -77,3 +99,7 @@ class Feet:
 
     def _read(self, sim: Simulations) -> Array:
         return sim.sensordata[:, self._columns].reshape(sim.nsim, -1, 7)
+
+
+def _add_contact_sensor(spec: mujoco.MjSpec, kind: mujoco.mjtObj, name: str, form: tuple[int, int, int]) -> None:
+    spec.add_sensor(type=mujoco.mjtSensor.mjSENS_CONTACT, objtype=kind, objname=name).intprm[:3] = form

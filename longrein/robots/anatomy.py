@@ -1,0 +1,251 @@
+"""Reads a maker's model, and finds the trunk, feet, legs and mirror of the robot in it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import mujoco
+import numpy as np
+
+from longrein.robots.joints import Patterns, matching, motor_joints
+from longrein_base.arrays import Array
+from longrein_base.errors import InputError
+from longrein_training.envs.menagerie import menagerie_scene
+
+_GEOM = mujoco.mjtGeom
+_NEAR = 0.04  # As a share of the robot's height: what is so near the ground touches it, and so near a place is there.
+
+
+def read_robot(file: str, trunk: str | None = None) -> tuple[mujoco.MjSpec, dict[str, float]]:
+    """Load an MJCF or URDF file, and leave only the robot, free to move. Also give its first keyframe's pose.
+
+    The trunk is by default the body below the world that carries the most joints.
+    """
+    path = menagerie_scene(file.partition(":")[2]) if file.startswith("menagerie:") else Path(file).expanduser()
+    if not path.is_file():
+        raise InputError(f"The 'model' {file} is no file. Give an MJCF or URDF file, or menagerie:NAME.")
+    try:
+        spec = mujoco.MjSpec.from_file(str(path))
+        spec.compiler.fusestatic = spec.compiler.discardvisual = spec.compiler.alignfree = False
+        for kind in ("bodies", "joints", "geoms"):
+            for index, element in enumerate(getattr(spec, kind)):
+                element.name = element.name or f"{kind} {index}"
+        model = spec.compile()
+    except ValueError as error:
+        raise InputError(f"MuJoCo cannot read the 'model' {file}: {str(error).strip()}") from None
+    roots = [body.name for body in spec.worldbody.bodies]
+    carriers = {name: model.body(model.body_rootid[model.joint(name).bodyid[0]]).name for name in motor_joints(model)}
+    trunk = matching(trunk, roots, "trunk")[0] if trunk else max(roots, key=[*carriers.values()].count, default="")
+    motors = [name for name, root in carriers.items() if root == trunk]
+    if not motors:
+        raise InputError(f"The trunk {trunk!r} carries no joint that a motor drives. Give another 'trunk' or 'model'.")
+    pose = {name: model.key_qpos[0, model.joint(name).qposadr[0]] for name in motors} if model.nkey else {}
+
+    for pair in spec.pairs:  # Some models' feet touch their floor through such a pair alone.
+        geoms = [spec.geom(pair.geomname1), spec.geom(pair.geomname2)]
+        if any(model.body(model.body_rootid[model.geom_bodyid[geom.id]]).name != trunk for geom in geoms):
+            for geom in geoms:
+                geom.contype |= 1 << 30
+            spec.delete(pair)
+    for element in [*spec.keys, *spec.sensors, *spec.worldbody.geoms, *(spec.body(n) for n in roots if n != trunk)]:
+        spec.delete(element)
+    body = spec.body(trunk)
+    if not body.joints:
+        body.add_freejoint(name="free joint")
+    if [joint.type for joint in body.joints] != [mujoco.mjtJoint.mjJNT_FREE]:
+        raise InputError(f"The trunk {trunk!r} must have a free joint or none. Give another 'trunk' or 'model'.")
+    _give_shapes(spec)
+    return spec, pose
+
+
+def _give_shapes(spec: mujoco.MjSpec) -> None:
+    """Show a model whose meshes are removed: its hidden geoms, and for a bare body the box that has its inertia."""
+    model = spec.compile()
+    if (model.geom_group < 3).any():
+        return
+    for geom in spec.geoms:
+        geom.group, geom.rgba = 0, [0.75, 0.76, 0.8, 1]
+    for body in spec.bodies[1:]:
+        axes = np.zeros(9)
+        mujoco.mju_quat2Mat(axes, model.body_iquat[body.id])
+        mass, inertia = model.body_mass[body.id], np.square(axes.reshape(3, 3)) @ model.body_inertia[body.id]
+        if not body.geoms and mass > 0:
+            size = np.sqrt(np.maximum(1.5 * (inertia.sum() - 2 * inertia) / mass, 1e-6))
+            place = {"pos": model.body_ipos[body.id], "quat": [1, 0, 0, 0], "size": size}
+            looks = {"contype": 0, "conaffinity": 0, "mass": 0, "group": 0, "rgba": [0.3, 0.32, 0.36, 1]}
+            body.add_geom(name=f"the inertia of {body.name}", type=_GEOM.mjGEOM_BOX, **place, **looks)
+
+
+@dataclass(frozen=True)
+class Foot:
+    body: str
+    leg: list[str]  # The motor joints between the trunk and the foot.
+    geoms: list[str]  # Those that touch the ground in the pose.
+    points: Array  # [points, 3]: where they do, in the foot's frame.
+    up: Array  # In the foot's frame.
+    footprint: Array  # [points, 2]: the same points, seen from above the trunk.
+    place: Array  # Their middle, in the trunk's frame.
+    radius: float  # Of a foot that is one sphere, and otherwise 0.
+
+    @property
+    def centre(self) -> Array:
+        """Give the middle of the sole or of the sphere, in the foot's frame."""
+        return self.points.mean(0) + self.radius * self.up
+
+
+class Anatomy:
+    """Measures a robot from `read_robot` in its pose, with the trunk level, facing along x, and z up.
+
+    The feet are by default the ends of limbs that reach the ground. A foot with no colliding geom uses its others.
+    """
+
+    def __init__(self, spec: mujoco.MjSpec, pose: Mapping[str, float], feet: Patterns | None = None) -> None:
+        self._pose = dict(pose)
+        model, data = self._posed(spec, everything_touches=True)
+        for name, angle in pose.items():
+            low, high = model.joint(name).range
+            if model.joint(name).limited and not low - 1e-3 <= angle <= high + 1e-3:
+                raise InputError(f"{name} is at {angle:g}, outside {low:g}..{high:g}. Give a standing 'pose'.")
+        self.trunk, self.mass = model.body(1).name, float(model.body_subtreemass[1])
+        bodies = self._find_feet(model, data, feet)
+        self.guessed_soles: list[str] = []
+        for body in bodies:
+            geoms = [spec.geom(model.geom(index).name) for index in _geoms_of(model, body)]
+            if not geoms:
+                raise InputError(f"The foot {model.body(body).name!r} has no geom. Give it one, or give other 'feet'.")
+            if not any(geom.contype or geom.conaffinity for geom in geoms):
+                for geom in geoms:
+                    geom.contype = 1
+                self.guessed_soles += [geom.name for geom in geoms]
+
+        self._model, self._data = model, data = self._posed(spec, everything_touches=False)
+        touching = model.body_weldid[model.geom_bodyid[data.contact.geom[:, 1]]]
+        self.height = float(-data.contact.dist[np.isin(touching, bodies)].min(initial=0))
+        if self.height <= 0 or data.contact.dist.min() < -(1 + _NEAR) * self.height:
+            raise InputError("In this pose the robot does not stand on its feet. Give a standing 'pose', or 'feet'.")
+        self.feet = [self._foot(body, touching == body) for body in bodies]
+        others = data.contact.geom[~np.isin(touching, bodies) & (data.contact.dist < (_NEAR - 1) * self.height), 1]
+        self.heels = [model.geom(index).name for index in others]  # They reach the ground, and are in no foot.
+        self.legs = [name for name in motor_joints(model) if any(name in foot.leg for foot in self.feet)]
+
+    def joint_twins(self, joints: Sequence[str]) -> tuple[Array, Array] | None:
+        """Find the index and the sign of each joint's mirror image, or None if left and right differ."""
+        anchors = np.array([self._data.joint(name).xanchor for name in joints])
+        axes = np.array([self._data.joint(name).xaxis for name in joints])
+        is_hinge = np.array([[self._model.joint(name).type[0] == mujoco.mjtJoint.mjJNT_HINGE] for name in joints])
+        alignment = (axes * np.where(is_hinge, [-1, 1, -1], [1, -1, 1])) @ axes.T
+        twins = _pairs(_gaps_to_mirror(anchors) / self.height + 1 - np.abs(alignment))
+        return None if twins is None else (twins, np.sign(alignment[np.arange(len(twins)), twins]))
+
+    def foot_twins(self) -> Array | None:
+        """Find the index of each foot's mirror image, or None if left and right differ."""
+        return _pairs(_gaps_to_mirror(np.array([foot.place for foot in self.feet])) / self.height, 5 * _NEAR)
+
+    def pitches(self, joint: str) -> bool:
+        """Tell whether a joint turns about the robot's sideways axis, as those that make a stride do."""
+        return bool(abs(self._data.joint(joint).xaxis[1]) > 0.7)
+
+    def knee(self, foot: Foot, joints: Sequence[str], lift: float) -> tuple[str, float]:
+        """Find which of `joints` shortens the foot's leg by `lift` with the least motion, and that motion."""
+        model, data = self._model, mujoco.MjData(self._model)
+
+        def length(name: str, motion: float) -> float:
+            data.qpos = self._data.qpos
+            data.joint(name).qpos += motion
+            mujoco.mj_kinematics(model, data)
+            body = data.body(foot.body)
+            return math.dist(body.xpos + body.xmat.reshape(3, 3) @ foot.centre, data.joint(foot.leg[0]).xanchor)
+
+        wanted, candidates = length(foot.leg[0], 0) - lift, [name for name in foot.leg if name in joints]
+        for motion in np.outer(np.linspace(0.01, 2, 200), [1, -1]).ravel():
+            for name in candidates:
+                low, high = model.joint(name).range if model.joint(name).limited else (-np.inf, np.inf)
+                if low <= self._pose[name] + motion <= high and length(name, motion) <= wanted:
+                    return name, float(motion)
+        raise InputError(f"No driven joint can lift {foot.body} by {lift:.2g} m. Give other 'joints' or less 'lift'.")
+
+    def sag(self, joint: str, kp: float) -> float:
+        """Estimate how far a held joint lets the robot's centre of mass move under its weight, as a share of height."""
+        body, posed = self._model.joint(joint).bodyid[0], self._data.joint(joint)
+        lever = np.linalg.norm(np.cross(self._data.subtree_com[body] - posed.xanchor, posed.xaxis))
+        moment = self._model.body_subtreemass[body] * lever
+        return float(9.81 * moment**2 / kp / self.mass / self.height)
+
+    def _posed(self, spec: mujoco.MjSpec, everything_touches: bool) -> tuple[mujoco.MjModel, mujoco.MjData]:
+        """Put a copy of the robot in its pose, sunk in a plane up to its trunk, whose contacts tell what is lowest."""
+        spec = spec.copy()
+        for pair in spec.pairs:
+            spec.delete(pair)
+        for geom in spec.geoms:
+            geom.contype, geom.conaffinity = int(bool(everything_touches or geom.contype or geom.conaffinity)), 0
+        spec.worldbody.add_geom(type=_GEOM.mjGEOM_PLANE, size=[0, 0, 1], contype=0, conaffinity=1)
+        model = spec.compile()
+        data = mujoco.MjData(model)
+        data.qpos[:7] = 0, 0, 0, 1, 0, 0, 0
+        for name, angle in self._pose.items():
+            data.joint(name).qpos = angle
+        mujoco.mj_kinematics(model, data)
+        mujoco.mj_comPos(model, data)
+        mujoco.mj_collision(model, data)
+        return model, data
+
+    def _find_feet(self, model: mujoco.MjModel, data: mujoco.MjData, feet: Patterns | None) -> list[int]:
+        """Find the feet, each as the body that has its last joint."""
+        if feet is not None:
+            bodies = {model.body(index).name: index for index in range(2, model.nbody)}
+            bodies = {model.geom(index).name: model.geom_bodyid[index] for index in range(1, model.ngeom)} | bodies
+            found = sorted({int(model.body_weldid[bodies[name]]) for name in matching(feet, list(bodies), "feet")})
+        else:
+            lowest = data.xipos[:, 2].copy()
+            np.minimum.at(lowest, model.body_weldid[model.geom_bodyid[data.contact.geom[:, 1]]], data.contact.dist)
+            ends = np.setdiff1d(model.jnt_bodyid, model.body_weldid[model.body_parentid[model.jnt_bodyid]])
+            found = [int(body) for body in ends if lowest[body] < 0.8 * lowest[ends].min()]
+        if len(found) < 2 or 1 in found:
+            names = ", ".join(model.body(body).name for body in found) or "none"
+            raise InputError(f"Two or more legs must reach down, and these do: {names}. Give 'pose' or 'feet'.")
+        return found
+
+    def _foot(self, body: int, contacts: Array) -> Foot:
+        model, data, contact = self._model, self._data, self._data.contact
+        name, axes = model.body(body).name, data.xmat[body].reshape(3, 3)
+        if contact.dist[contacts].min(initial=0) > -0.8 * self.height:
+            raise InputError(f"The foot {name!r} is far above the others. Give a standing 'pose', or other 'feet'.")
+        lowest = contacts & (contact.dist < contact.dist[contacts].min() + _NEAR * self.height)
+        points = np.column_stack([contact.pos[lowest, :2], contact.dist[lowest]])
+        chain = [body]
+        while chain[-1] > 1:
+            chain.append(model.body_parentid[chain[-1]])
+        leg = [joint for joint in motor_joints(model) if model.joint(joint).bodyid[0] in chain]
+        if not leg:
+            raise InputError(f"No motor moves the foot {name!r}. Give other 'feet'.")
+        geoms = [model.geom(index) for index in np.unique(contact.geom[lowest, 1])]
+        radius = geoms[0].size[0] * (len(geoms) == 1 and geoms[0].type[0] == _GEOM.mjGEOM_SPHERE)
+        local, names = (points - data.xpos[body]) @ axes, [geom.name for geom in geoms]
+        return Foot(name, leg, names, local, axes[2].copy(), points[:, :2], points.mean(0), float(radius))
+
+
+def _geoms_of(model: mujoco.MjModel, body: int) -> Array:
+    return np.flatnonzero(model.body_weldid[model.geom_bodyid] == body)
+
+
+def _gaps_to_mirror(points: Array) -> Array:
+    """Give the distance from each point's mirror image to each point."""
+    return np.linalg.norm(points[:, None] * [1, -1, 1] - points, axis=2)
+
+
+def _pairs(gaps: Array, near: float = _NEAR) -> Array | None:
+    """Give each row its nearest column, if that is near and the choice is mutual."""
+    twins = gaps.argmin(1)
+    return twins if gaps.min(1).max() < near and (twins[twins] == np.arange(len(twins))).all() else None
+
+
+def given_twins(twins: Mapping[str, str], joints: Sequence[str]) -> tuple[Array, Array]:
+    """Read pairs of joints, such as {"left_roll": "-right_roll"}, into what `Anatomy.joint_twins` gives."""
+    order, signs = np.full(len(joints), -1), np.ones(len(joints))
+    for name, other in twins.items() if isinstance(twins, Mapping) else ():
+        pair = [joints.index(matching(one, joints, "twins")[0]) for one in (name, str(other).removeprefix("-"))]
+        order[pair], signs[pair] = pair[::-1], -1 if str(other).startswith("-") else 1
+    if sorted(order) != list(range(len(joints))):
+        raise InputError("'twins' must name each driven joint once, as in {left_roll: -right_roll, waist: -waist}.")
+    return order, signs

@@ -1,0 +1,51 @@
+"""Makes a maker's model cheaper to simulate, in the ways that change a gait little."""
+
+import math
+from collections.abc import Mapping
+
+import mujoco
+import numpy as np
+
+from longrein.robots.anatomy import Anatomy, Foot
+
+_MOST_SAG = 0.02  # See `Anatomy.sag`.
+_CORNERS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
+
+
+def coarsen(spec: mujoco.MjSpec, height: float, period: float) -> None:
+    """Take the cheapest model of friction, and few steps in a `period`: two, or more for a small and quick robot."""
+    option = spec.option
+    option.timestep = period / max(2, round(period / (0.06 * math.sqrt(height / 9.81))))
+    option.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE  # With the others, a light foot on stiff servos chatters.
+    option.solver, option.cone = mujoco.mjtSolver.mjSOL_NEWTON, mujoco.mjtCone.mjCONE_PYRAMIDAL
+    option.iterations, option.tolerance, option.impratio, option.noslip_iterations = 10, 1e-6, 1, 0
+    option.disableflags |= mujoco.mjtDisableBit.mjDSBL_FRICTIONLOSS | mujoco.mjtDisableBit.mjDSBL_ISLAND
+    for geom in spec.geoms:
+        geom.condim = min(geom.condim, 3)
+
+
+def stiff_joints(spec: mujoco.MjSpec, anatomy: Anatomy, kp: Mapping[str, float]) -> list[str]:
+    """List those of the held joints in `kp` that give way so little that they may be welded."""
+    if spec.tendons or spec.equalities:  # These may name any joint.
+        return []
+    candidates = [name for name in kp if name not in anatomy.legs and len(spec.joint(name).parent.joints) == 1]
+    return [name for name in candidates if anatomy.sag(name, kp[name]) < _MOST_SAG]
+
+
+def keep_only_soles(spec: mujoco.MjSpec, anatomy: Anatomy) -> None:
+    """Let nothing collide but the soles with the ground. Four spheres replace a sole of many geoms."""
+    for pair in spec.pairs:
+        spec.delete(pair)
+    for geom in spec.geoms:
+        geom.contype, geom.conaffinity = int(geom.name in anatomy.heels), 0
+    for foot in anatomy.feet:
+        geoms = [spec.geom(name) for name in foot.geoms]
+        for geom in _corner_spheres(spec, foot, 0.02 * anatomy.height) if len(foot.points) > 4 else geoms:
+            geom.contype = 1
+
+
+def _corner_spheres(spec: mujoco.MjSpec, foot: Foot, radius: float) -> list[mujoco.MjsGeom]:
+    offsets = foot.footprint - foot.footprint.mean(0)
+    corners = np.unique((offsets / (np.ptp(offsets, axis=0) + 1e-9) @ _CORNERS.T).argmax(0))
+    sphere = {"type": mujoco.mjtGeom.mjGEOM_SPHERE, "size": [radius, 0, 0], "mass": 0, "group": 3, "conaffinity": 0}
+    return [spec.body(foot.body).add_geom(pos=point + radius * foot.up, **sphere) for point in foot.points[corners]]

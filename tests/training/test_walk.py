@@ -1,0 +1,205 @@
+"""Walk and GetUp, on robots that the tests make, and on Unitree's where they are at hand."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import longrein
+from longrein.robots import GetUp, Walk
+from longrein_base.errors import InputError
+from longrein_training.configure.resolve import validate
+from longrein_training.envs.interface import EnvRequest
+from longrein_training.envs.kinds import prepare_env
+from longrein_training.envs.mujoco.mirror import check_mirror
+from longrein_training.envs.mujoco.runner import TaskRunner
+from toy_robots import BIPED_POSE, biped, quadruped
+
+ROOT = Path(__file__).parents[2]
+UNITREE = ROOT.parent / "shared/robots"
+
+
+@pytest.fixture
+def dog(tmp_path):
+    (tmp_path / "dog.xml").write_text(quadruped())
+    return {"model": str(tmp_path / "dog.xml"), "kp": 40, "kd": 1}
+
+
+@pytest.fixture
+def human(tmp_path):
+    (tmp_path / "human.urdf").write_text(biped())
+    return {"model": str(tmp_path / "human.urdf"), "pose": BIPED_POSE, "kp": 300, "kd": 8}
+
+
+def started(task, count=1, training=False):
+    runner = TaskRunner(task, count, 1, training)
+    runner.dry_run()
+    runner.start_episodes(np.arange(count), np.random.default_rng(0))
+    return runner
+
+
+def hold_still(runner, task, steps):
+    return [runner.advance(np.zeros((runner.sim.nsim, *task.action_space.shape))) for _ in range(steps)][-1]
+
+
+def test_a_quadruped_is_found_in_its_scene(dog):
+    task = Walk(**dog)
+    assert (task.anatomy.trunk, task.model.nq, task.gait.tolist()) == ("chassis", 19, [0, 0.5, 0.5, 0])
+    assert task.height == pytest.approx(0.4 * np.cos(0.7) + 0.02)
+    assert [task.joints.names[index] for index in task.knees] == ["a_knee", "b_knee", "c_knee", "d_knee"]
+    assert task.twins[0][:3].tolist() == [3, 4, 5]
+    assert (task.twins[1] == 1).all()  # Its right roll joints turn the other way.
+    assert {servo.force_limit for servo in task.joints.declared_robot().actuators} == {30}
+
+
+def test_a_biped_in_a_urdf_drives_its_legs_and_welds_only_a_stiff_waist(human):
+    stiff, soft = Walk(**human), Walk(**human | {"kp": {".*": 300, "waist": 20}})
+    assert (len(stiff.joints.names), stiff.welded, soft.welded) == (8, ["waist"], [])
+    assert (stiff.model.nv, soft.model.nv, Walk(**human, simplify=False).model.nv) == (14, 15, 15)
+    assert [(servo.joint, servo.stiffness) for servo in stiff.joints.declared_robot().held] == [("waist", 300)]
+    assert stiff.joints.declared_robot().actuators[0].force_limit == 80
+
+
+@pytest.mark.parametrize("robot", ["dog", "human"])
+def test_the_simplified_robot_stands_as_the_makers_does(robot, request):
+    heights = []
+    for simplify in (True, False):
+        task = Walk(**request.getfixturevalue(robot), simplify=simplify, command=[0, 0, 0], payload=0, friction=1)
+        runner = started(task)
+        assert not hold_still(runner, task, 60)[1].any()
+        assert task.feet.force(runner.sim)[..., 2].sum() == pytest.approx(task.weight, rel=0.05)
+        np.testing.assert_allclose(task.heights(runner.sim)[1], 0, atol=0.006)
+        heights.append(task.heights(runner.sim)[0])
+    np.testing.assert_allclose(*heights, atol=0.01)
+
+
+def test_timing_follows_the_robots_size(dog, tmp_path):
+    (tmp_path / "large.xml").write_text(quadruped(size=4))
+    small, large = Walk(**dog), Walk(model=str(tmp_path / "large.xml"), kp=40 * 4**4, kd=4**4.5)
+    assert large.stride_rate == pytest.approx(small.stride_rate / 2, abs=0.01)
+    assert large.lift == pytest.approx(4 * small.lift)
+
+
+def test_the_mirror_holds_and_a_wrong_one_that_is_given_does_not(dog, human):
+    assert not isinstance(check_mirror(Walk(**dog, terrain="rough")), str)
+    twins = {f"left_{part}": f"right_{part}" for part in ("roll", "hip", "knee", "ankle")}
+    assert "differs in the mirror" in check_mirror(Walk(**human, twins=twins))
+    given = Walk(**human, twins=twins | {"left_roll": "-right_roll"}).twins
+    np.testing.assert_array_equal(given, Walk(**human).twins)
+
+
+def test_a_lopsided_robot_has_no_mirror(human):
+    Path(human["model"]).write_text(biped(right_shin=0.26))
+    assert "left and right differ" in check_mirror(Walk(**human))
+
+
+def test_the_policy_reads_what_a_controller_supplies_and_says_what_each_input_measures(human):
+    with longrein.Trainer(
+        {"env": "longrein.robots:Walk", "env_kwargs": human, "num_envs": 2, "network.symmetric": False}
+    ) as trainer:
+        policy = trainer.policy()
+    assert {part.name: part.measures for part in policy.robot.observation} == {
+        "base_ang_vel": "angular_velocity",
+        "gait_phase": "clock",
+        "joint_pos_rel": "joint_position",
+        "joint_vel_rel": "joint_velocity",
+        "last_action": "last_action",
+        "projected_gravity": "gravity",
+        "velocity_commands": "command",
+    }
+    assert (policy.control_period, policy.history, len(policy.robot.held)) == (pytest.approx(0.02), 3, 1)
+
+
+def test_when_told_to_stand_a_quadrupeds_clock_is_zero_and_a_bipeds_runs_on(dog, human):
+    task = Walk(**dog, command=[0.05, 0, 0])
+    assert not task.observe(started(task).sim)["gait_phase"].any()
+    assert task.joints.measurements[-1].zero_below == 0.1
+    task = Walk(**human, command=[0, 0, 0], stride_rate=2.5)
+    runner = started(task)
+    first = task.observe(runner.sim)["gait_phase"]
+    hold_still(runner, task, 10)
+    np.testing.assert_allclose(task.observe(runner.sim)["gait_phase"], -first, atol=1e-9)
+    assert np.linalg.norm(first) == pytest.approx(1)
+
+
+def test_the_ground_gets_harder_for_a_robot_that_crosses_it_and_a_resume_keeps_that(dog):
+    settings = validate({"env": "longrein.robots:Walk", "num_envs": 3, "env_kwargs": dog | {"terrain": "rough"}})
+    prepared = prepare_env(EnvRequest(settings))
+    envs, resumed, action = prepared.open(0), prepared.open(0), np.zeros((3, 12))
+    envs.reset()
+    sim = envs.sim
+    sim.persistent["terrain_level"][:], sim.memory["progress"][:] = 0.5, 100
+    sim.qpos[0, :3] = 3.3, 0, 3  # At the edge.
+    sim.qpos[1, 3:7] = 0, 1, 0, 0  # On its back.
+    step = envs.step(action)
+    assert (step.done.tolist(), step.terminated.tolist()) == ([True, True, False], [False, True, False])
+    assert step.success[:2].tolist() == [1, 0]
+    resumed.restore({name: array.copy() for name, array in envs.save().items()}, sim.steps)
+    assert resumed.sim.persistent["terrain_level"].tolist() == [0.625, 0.375, 0.5]
+    assert (resumed.sim.expand("geom_dataid")[:, 0] % 8).tolist() == [5, 3, 0]
+    np.testing.assert_array_equal(resumed.step(action).obs, envs.step(action).obs)
+
+
+def test_only_the_critic_has_the_scan_unless_it_is_asked_for(dog):
+    for scan, name in ((False, "privileged_scan"), (True, "height_scan")):
+        task = Walk(**dog, terrain={"blocks": 0.1}, scan=scan)
+        assert [group for group in task.observe(started(task).sim) if "scan" in group] == [name]
+
+
+def test_get_up_starts_in_any_pose_clear_of_the_ground_and_succeeds_only_standing(dog):
+    task = GetUp(**dog)
+    runner = started(task, 40)
+    sim = runner.sim
+    assert (sim.ncon == 0).all()
+    assert task.uprightness(sim).min() < -0.8 < 0.8 < task.uprightness(sim).max()
+    sim.qpos[:2] = [0, 0, task.height, 1, 0, 0, 0, *task.joints.pose], [0, 0, 0.06, 0, 1, 0, 0, *task.joints.pose]
+    reward, _, metrics = hold_still(runner, task, 15)
+    assert metrics["is_success"][:2].tolist() == [True, False]
+    assert reward[0] > reward[1] + 3
+
+
+def test_six_legs_need_a_gait(dog):
+    Path(dog["model"]).write_text(quadruped(hips=[(x, y) for x in (1.5, 0, -1.5) for y in (1, -1)]))
+    with pytest.raises(InputError, match="6 feet. Give 'gait'"):  # noqa: RUF043
+        Walk(**dog)
+    assert len(Walk(**dog, gait=[0, 0.5, 0.5, 0, 0, 0.5]).knees) == 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"model": None}, "Give the robot's 'model'"),
+        ({"model": "cat.xml"}, "cat.xml is no file"),
+        ({"model": __file__}, "MuJoCo cannot read the 'model'"),
+        ({"kp": None}, "Give 'kp' for a_roll"),
+        ({"kd": {".*_knee": 1}}, "Give 'kd' for a_roll"),
+        ({"kp": "stiff"}, "'kp' takes a number"),
+        ({"kp": {"knee": 1}}, "'knee' matches the whole of none of these: a_roll"),
+        ({"kp": {"*knee": 1}}, "no regular expression"),
+        ({"pose": {".*_hip": 0.7}}, "a_knee is at 0, outside .* Give a standing 'pose'"),
+        ({"pose": {".*_hip": 3, ".*_knee": -0.4}}, "'pose'"),
+        ({"feet": "a_toe"}, "Give 'pose' or 'feet'"),
+        ({"joints": ".*_roll"}, "Give other 'joints'"),
+        ({"trunk": "ball"}, "'trunk'"),
+        ({"terrain": "hilly"}, "'terrain' cannot be 'hilly'"),
+        ({"command": [1]}, "forward, sideways, yaw"),
+        ({"payload": -50}, "'payload' must be"),
+        ({"motor_ids": {".*": 1}}, "a whole number of its own"),
+        ({"twins": {"a_hip": "b_hip"}}, "each driven joint once"),
+    ],
+)
+def test_an_error_says_which_argument_to_give(dog, arguments, message):
+    with pytest.raises(InputError, match=message):
+        Walk(**dog | arguments)
+
+
+@pytest.mark.skipif(not UNITREE.exists(), reason="Unitree's models are not beside the repository.")
+@pytest.mark.parametrize(("name", "driven", "feet"), [("go2", 12, 4), ("a2", 12, 4), ("g1", 12, 2), ("h1", 10, 2)])
+def test_the_examples_fit_unitrees_models(name, driven, feet):
+    arguments = yaml.safe_load((ROOT / f"examples/{name}.yaml").read_text())["env_kwargs"]
+    task = Walk(**arguments | {"model": UNITREE / f"{name}.xml"})
+    runner = started(task)
+    hold_still(runner, task, 15)
+    assert (task.model.nv - 6, task.feet.contact(runner.sim).sum(), task.frame_skip) == (driven, feet, 2)
+    assert "Left and right are alike" in str(task)
