@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -158,9 +159,10 @@ class RllibEngine:
         if not self.runners:
             return [self.local_runner.collect(request)]
         self.runners.probe_unhealthy_env_runners()
-        return self.runners.foreach_env_runner(
+        answers = self.runners.foreach_env_runner(
             lambda runner: runner.collect(request), local_env_runner=False, timeout_seconds=self.config.sample_timeout_s
         )
+        return deepcopy(answers)  # Arrays from Ray are read-only, and the episodes are normalised in place.
 
 
 def _node(runner: object) -> str:
