@@ -39,6 +39,8 @@ class RayWorkers(Workers):
         """
         self._hang_seconds, self._count, self._marker = watchdog.limit(), on_own_cores + elsewhere, marker
         self._on_own_cores, self._cpus = on_own_cores, cpus
+        self._working: list[_Worker] = []
+        self._waiting: list[_Worker] = []
         self._start_all()
         self._specs: Sequence[ShardSpec] = ()
         self._running: dict[Any, _Worker] = {}  # By the reference to its result.

@@ -163,9 +163,11 @@ class Training:
     def _reopen(self, planned: int) -> None:
         self._is_recording = True  # Until the state is restored, it is not whole.
         self.engine.close()
+        told = notes_on(self.trial)
         with process.global_generators_kept():
             self._open(planned)
-        for note in describe_stage(self.settings, planned):
+        warnings = [note for note in notes_on(self.trial) if note.startswith("Warning") and note not in told]
+        for note in [*describe_stage(self.settings, planned), *warnings]:
             self._tell(note)
 
     def _move_on(self, planned: int) -> None:
@@ -174,8 +176,10 @@ class Training:
         self._reopen(planned)
         self._lr.restore(saved)
         self._stages.go_on_from(stages)
-        for warning in self.engine.restore(saved):
-            self._tell(f"Warning: {warning}")
+        warnings = self.engine.restore(saved)
+        if not self._stages.changes:  # Otherwise new episodes start anyway.
+            for warning in warnings:
+                self._tell(f"Warning: {warning}")
         self._is_recording = False
 
     def _record(self, metrics: Mapping[str, SupportsFloat], steps_before: int, lr: float) -> tuple[Row, Totals]:
