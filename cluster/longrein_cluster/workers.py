@@ -93,8 +93,8 @@ class RayWorkers(Workers):
         return sorted(index for index, _, _ in self._moves)
 
     def move(self) -> None:
-        self._get([source.actor.close.remote([index]) for index, source, _ in self._moves])
         for index, source, target in self._moves:
+            source.actor.close.remote([index])
             source.shards.remove(index)
             target.shards.append(index)
             target.unopened.add(index)

@@ -60,7 +60,8 @@ def check_trials(run: Run, sources: Mapping[str, Policy]) -> list[TrialSpec]:
 def _env_key(settings: Settings) -> str:
     """Give the settings that the first check of an environment depends on."""
     groups = settings.network.actor_obs, settings.network.critic_obs, settings.network.symmetric
-    return json.dumps([settings.env, settings.env_kwargs, settings.domain_randomization, settings.physics, groups])
+    simulation = settings.domain_randomization, settings.physics, settings.shards > 1, settings.overlap
+    return json.dumps([settings.env, settings.env_kwargs, simulation, groups])
 
 
 def _check_evaluation(settings: Settings) -> None:
