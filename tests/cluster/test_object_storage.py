@@ -10,6 +10,7 @@ import longrein as api
 from commands import longrein, wait_for
 from evaluation.kit import decode
 from launches import assert_as_if_unbroken, launched, project, running_past, saves, steps_taken, trial_processes
+from launches_without_ray import working_in
 from longrein_base.storage import Location
 from longrein_experiments.report import write_report
 from longrein_experiments.runs.reading import open_run, read_trials
@@ -18,7 +19,7 @@ from longrein_experiments.runs.sources import source_stamp
 pytestmark = pytest.mark.ray
 
 
-def test_a_run_is_trained_watched_resumed_and_evaluated_by_its_uri_alone(bucket, server, tmp_path, ray_address):
+def test_a_run_is_trained_watched_resumed_and_evaluated_by_its_uri_alone(bucket, server, tmp_path, ray_address, capsys):
     work, settings = project(tmp_path)
     run = bucket / "runs" / "one"
     # A profile or a file of the command's machine must not reach the workers, which have none of that name.
@@ -41,7 +42,10 @@ def test_a_run_is_trained_watched_resumed_and_evaluated_by_its_uri_alone(bucket,
 
     (tmp_path / "hurry").touch()
     watched = source_stamp(run)  # What `serve --watch` and `view --watch` look at.
-    assert f"resuming at step {saves(run)[0]:,}" in longrein("resume", run, **options).stderr
+    (stopped,) = saves(run)
+    with working_in(work):
+        api.resume(run)
+    assert f"resuming at step {stopped:,}" in capsys.readouterr().err
     assert source_stamp(run) != watched
     assert_as_if_unbroken(run, tmp_path, 6144)
     folder = open_run(run)
