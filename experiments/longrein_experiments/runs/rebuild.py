@@ -45,7 +45,8 @@ def rebuild_run(location: Location) -> Run:
         ) from None
     basis = {key: flat[key] for key in ("env", "algo", "engine", "preset")}
     preset = flat_settings(resolve(basis, may_import=False))
-    given = basis | {key: value for key, value in stored.items() if key not in preset or preset[key] != flat[key]}
+    unusual = {key: value for key, value in stored.items() if key not in preset or preset[key] != flat[key]}
+    given = basis | {key: value for key, value in unusual.items() if not key.startswith("resources.")}
     count = max((int(folder.name.split(".")[-2]) for folders in attempts.values() for folder in folders), default=0)
     launches = [{"started": "unknown", "changes": {}, "versions": {}} for _ in range(count)]
     _warn(location.absolute() / RUN_FILE, SETTINGS_FILE)

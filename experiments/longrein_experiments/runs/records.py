@@ -89,7 +89,8 @@ class Run:
         from longrein_training.configure.resolve import resolve
 
         if params.keys() & PRESET_KEYS:
-            asked = with_legacy_of(self.flat_settings, _unswept(self.given) | params)
+            resources = {key: value for key, value in self.flat_settings.items() if key.startswith("resources.")}
+            asked = with_legacy_of(self.flat_settings, _unswept(self.given) | resources | params)
             return resolve(asked, lambda _: self.settings.preset == "gpu")
         return _validate(_unswept(self.flat_settings) | params)
 
