@@ -70,10 +70,12 @@ def test_each_row_and_checkpoint_is_reported_once_and_an_interrupted_trial_goes_
     assert_same_state(second.saved(until(second))[0], whole.saved(reports)[-1])
 
 
-def test_training_goes_on_past_evaluations_and_the_last_report_waits_for_them(start):
+def test_training_goes_on_past_evaluations_and_the_last_report_waits_for_them(start, monkeypatch):
+    closed, close = [], Training.close
+    monkeypatch.setattr(Training, "close", lambda training: (closed.append(training.steps), close(training)))
     loop = start(evaluate={"every": 200, "episodes": 1, "videos": 0})
     ending = until(loop, lambda report: report.ending)[-1]
-    assert ending.notes == ["seed-0: training has ended. Waiting for 3 evaluations."]
+    assert (ending.notes, closed) == (["seed-0: training has ended. Waiting for 3 evaluations."], [512])
     assert loop.run.evaluations(read_trials(loop.run)[0]).policies() == [224, 416, 512]
     assert not (ending.is_last or loop.step().is_last)
     loop.executor.run()

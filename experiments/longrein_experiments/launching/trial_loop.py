@@ -5,7 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -74,6 +74,7 @@ class TrialLoop:
         self._uploader = Uploader(host.scratch)
         self._evaluations = EvaluationQueue(assignment, host.executor, self._uploader)
         self._training: Training | None = None
+        self._closing = ExitStack()  # Closes the training, once.
         self._timer: CheckpointTimer | None = None  # None until there is something to save.
         self._upload: Future[str] | None = None
         self._rungs = assignment.undecided  # Those that it has reached and not yet reported.
@@ -95,8 +96,10 @@ class TrialLoop:
             report.rows = self._training.history.rows[self._rows_reported :]
             self._rows_reported += len(report.rows)
         report.is_last = self._has_ended and (self._stop == "interrupted" or not self._evaluations)
-        if report.ending and not report.is_last and (left := len(self._evaluations)) > 1:
-            report.notes.append(f"{self._assignment.name}: training has ended. Waiting for {left:,} evaluations.")
+        if report.ending and not report.is_last:
+            self._closing.close()  # Its workers and simulators need not wait for the evaluations.
+            if (left := len(self._evaluations)) > 1:
+                report.notes.append(f"{self._assignment.name}: training has ended. Waiting for {left:,} evaluations.")
         return report
 
     def stop(self, why: Stop) -> None:
@@ -106,8 +109,7 @@ class TrialLoop:
     def close(self) -> None:
         self._evaluations.cancel()
         self._uploader.thread.shutdown(wait=False, cancel_futures=True)
-        if self._training:
-            self._training.close()
+        self._closing.close()
 
     @property
     def _awaits_evaluation(self) -> bool:
@@ -131,6 +133,7 @@ class TrialLoop:
         assignment = self._assignment
         sources = read_policies(assignment.sources)
         training = self._training = self._host.open_training(self._settings, sources, self._tell)
+        self._closing.callback(training.close)
         if assignment.checkpoint:
             training.restore(Checkpoint.open(assignment.checkpoint))
         self._timer, self._seconds = CheckpointTimer(training), training.seconds
