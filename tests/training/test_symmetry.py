@@ -197,6 +197,11 @@ class Forgetful(Go1Walk):
         return mirrored | {"clock": obs["clock"]}, action
 
 
+def test_an_observation_that_is_too_wide_to_check_is_not_tied():
+    task = type("Wide", (Puck,), {"observe": lambda self, sim: np.zeros((sim.nsim, 2000))})()
+    assert "observes 2,000 values" in check_mirror(task)
+
+
 def test_the_go1s_mirror_holds():
     assert not isinstance(check_mirror(Go1Walk()), str)
 

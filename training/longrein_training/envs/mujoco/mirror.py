@@ -21,6 +21,7 @@ from longrein_training.obs.statistics import RunningMeanStd
 from longrein_training.user_code import describe_error, user_code
 
 _PAIRS, _STEPS = 128, 32
+_MAX_VALUES = 1024  # Of an observation. The check's time grows with their square.
 _SIGNIFICANT = 6  # Standard errors. A symmetric task exceeds this in a statistic with a chance below 3e-8.
 # No real robot is exactly symmetric. Smaller differences than these pass, in units of the standard deviations.
 _NOTABLE_MEAN, _NOTABLE_PRODUCT = 0.3, 0.2
@@ -54,15 +55,19 @@ def check_mirror(task: MujocoTask, threads: int = 1) -> Mirror | str:
     name = type(task).__name__
     if type(task).mirror is MujocoTask.mirror:
         return f"{name} has no mirror(obs, action)."
-    with user_code(f"Running {name}"), OwnState(task).reverted_afterwards(), process.global_generators_kept():
-        runner = TaskRunner(task, 2 * _PAIRS, threads, training=True)
-        groups = arrays_of(runner.dry_run())
+    with OwnState(task).reverted_afterwards(), process.global_generators_kept():
         try:
-            mirror = _read(task, groups, task.observe(runner.sim))
-            _check_ranges(task, groups, mirror)
+            with user_code(f"Running {name} under random actions"):
+                runner = TaskRunner(task, 2 * _PAIRS, threads, training=True)
+                groups = arrays_of(runner.dry_run())
+                if (width := sum(group.size for group in groups)) > _MAX_VALUES:
+                    return f"{name} observes {width:,} values, and a mirror can be checked for {_MAX_VALUES:,}."
+                mirror = _read(task, groups, task.observe(runner.sim))
+                _check_ranges(task, groups, mirror)
+                signals = _play(task, runner, groups, mirror)
         except InputError as error:
             return str(error)
-        difference = _find_difference(*_play(task, runner, groups, mirror))
+    difference = _find_difference(*signals)
     return f"{name} is lopsided, or its mirror() is wrong. Under random actions, {difference}" if difference else mirror
 
 
