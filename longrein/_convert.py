@@ -15,7 +15,7 @@ def load_policy(source: str | os.PathLike[str], **options: Any) -> Policy:
     """Load the policy in a run, a trial, a checkpoint, a policy file or another tool's checkpoint.
 
     `options` supply what another tool's file does not hold: `activation`, `env`, `action_bounds`, `head`, `layers`,
-    `network`, `obs_key` and `normalizer`. Whatever is chosen or assumed is printed to stderr.
+    `network`, `obs_key`, `normalizer` and `input_sizes`. Whatever is chosen or assumed is printed to stderr.
     """
     loaded = load_source(source, **options)
     for note in loaded.notes:

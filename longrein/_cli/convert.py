@@ -19,6 +19,7 @@ _IMPORT_FLAGS = {
     "network": ("N", "Which network to take, where a checkpoint holds several."),
     "obs_key": ("KEY", "The key of a dict observation that the actor reads."),
     "normalizer": ("FILE", "The file with the observation statistics, or `none`."),
+    "input_sizes": ("N,N", "The size of each input of a TorchScript module, as in 225 or 45,3."),
 }
 
 

@@ -21,8 +21,8 @@ parser = pytest.importorskip("onnx.parser")
 WEIGHT = np.random.default_rng(0).standard_normal((15, 2), np.float32)
 
 
-def model(body="y = MatMul(x, w)", inputs="float[N,15] x", **metadata):
-    made = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g ({inputs}) => (float[N,2] y) {{ {body} }}')
+def model(body="y = MatMul(x, w)", inputs="float[N,15] x", outputs="float[N,2] y", opset=17, **metadata):
+    made = parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> g ({inputs}) => ({outputs}) {{ {body} }}')
     made.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHT, "w"))
     onnx.helper.set_model_props(made, metadata)
     return made
@@ -92,6 +92,37 @@ def test_several_inputs_keep_their_names_and_shapes(saved, load, observations):
 def test_a_fixed_batch_size_is_no_part_of_the_policy(saved, load, observations):
     policy, _ = load(saved(model(inputs="float[4096,15] x")))
     np.testing.assert_allclose(policy.act(observations(15)), observations(15) @ WEIGHT, 1e-5)
+
+
+def test_a_first_axis_that_no_output_has_is_no_batch(saved, load, observations):
+    file = saved(model("m = ReduceMean<axes=[0]>(x)  y = MatMul(m, w)", "float[12,15] x", "float[1,2] y"))
+    np.testing.assert_allclose(load(file)[0].act(observations(15)), observations(15).mean(0) @ WEIGHT, 1e-5)
+
+
+def test_casts_of_a_new_opset_are_read_and_an_unknown_attribute_is_no_damage(saved, load, observations):
+    body = 'c = Cast<to=1, round_mode="up">(x)  n = Constant<value_int=2>()  f = CastLike(n, c)  d = Mul(c, f)'
+    policy, _ = load(saved(model(f"{body}  y = MatMul(d, w)", opset=24)))
+    np.testing.assert_allclose(policy.act(observations(15)), 2 * observations(15) @ WEIGHT, 1e-5)
+    with pytest.raises(InputError, match="depends on the operator Elu with beta"):
+        load(saved(model("e = Elu<beta=2.0>(x)  y = MatMul(e, w)")))
+
+
+@pytest.mark.parametrize(("linear_before_reset", "kind"), [(0, "loop"), (1, "gru")])
+def test_both_forms_of_a_gru_give_the_actions_of_onnx_runtime(linear_before_reset, kind, saved, load):
+    cell = f'all, next = GRU<hidden_size=15, linear_before_reset={linear_before_reset}>(x, a, r, b, "", h)'
+    made = model(
+        f"{cell}  y = MatMul(next, w)", "float[1,1,15] x, float[1,1,15] h", "float[1,1,2] y, float[1,1,15] next"
+    )
+    rng = np.random.default_rng(0)
+    for name, shape in {"a": (1, 45, 15), "r": (1, 45, 15), "b": (1, 90)}.items():
+        made.graph.initializer.append(onnx.numpy_helper.from_array(rng.standard_normal(shape, np.float32) / 3, name))
+    (policy, _), session = load(saved(made)), onnxruntime.InferenceSession(saved(made))
+    state, hidden = None, np.zeros((1, 1, 15), np.float32)
+    for row in rng.standard_normal((5, 15), np.float32):
+        action, state = policy.step(row, state)
+        expected, hidden = session.run(None, {"x": row[None, None], "h": hidden})
+        np.testing.assert_allclose(action, expected.ravel(), atol=1e-5)
+    assert policy.layers[0].kind == kind
 
 
 def test_a_side_file_is_read_only_inside_the_folder(saved, tmp_path, load):

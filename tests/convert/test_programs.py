@@ -1,44 +1,17 @@
 """ONNX and TorchScript that torch's own exporters write, against the modules that they were made from."""
 
 import shutil
-import warnings
 import zipfile
 
 import numpy as np
 import pytest
 
 from longrein import InputError
+from longrein_policy.file import describe
+from torch_programs import FORMS, outputs, save, seeded, torch
 
-torch = pytest.importorskip("torch")
-pytest.importorskip("onnxruntime")
 nn, functional = torch.nn, torch.nn.functional
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-FORMS = ["script", "trace", "onnx"]
-
-
-def seeded(module):
-    torch.manual_seed(0)
-    for name, tensor in module.state_dict().items():
-        if tensor.is_floating_point() and "_state" not in name and "range" not in name:
-            tensor.uniform_(0.5, 2) if "std" in name or "var" in name else tensor.normal_(std=0.5)
-    return module.eval()
-
-
-def save(module, form, file, *example, **options):
-    example = example or (torch.zeros(1, 5),)
-    with warnings.catch_warnings(action="ignore"):
-        if form == "onnx":
-            torch.onnx.export(module, example, file, **{"dynamo": False, "opset_version": 12, **options})
-        else:
-            (
-                torch.jit.script(module) if form == "script" else torch.jit.trace(module, example, check_trace=False)
-            ).save(file)
-    return file
-
-
-def outputs(module, rows):
-    with torch.no_grad():
-        return np.array([module(torch.from_numpy(row[None]))[0].numpy() for row in rows])
 
 
 def every_activation():
@@ -97,6 +70,7 @@ def test_the_policy_acts_as_the_module_does(make, form, tmp_path, load, observat
     module = make() if make is every_activation else seeded(make())
     policy, _ = load(save(module, form, tmp_path / "f"))
     assert_plays(policy, observations(5), outputs(module, observations(5)))
+    assert describe(policy)["format_version"] == 1  # A plain list of layers, however the exporter spells them.
     if make is Squashed:
         assert (policy.normalizer.clip, policy.head.squash, policy.head.high.tolist()) == (5, "tanh", [6, 3])
         np.testing.assert_array_equal(policy.normalizer.std, module.std)
@@ -119,23 +93,19 @@ def test_the_recurrent_exports_of_rsl_rl(memory, form, tmp_path, load, observati
     else:
         module = model.as_onnx().eval()
         save(module, form, tmp_path / "f", *module.get_dummy_inputs(), opset_version=18)
-    assert_plays(load(tmp_path / "f")[0], observations(5), outputs(model.as_jit(), observations(5)))
+    policy, _ = load(tmp_path / "f")
+    assert_plays(policy, observations(5), outputs(model.as_jit(), observations(5)))
+    assert [layer.kind for layer in policy.layers] == [memory, memory, "dense", "activation", "dense"]
 
 
-class Residual(Net):
+class Tangent(Net):
     def forward(self, x):
-        return self.body(x + self.critic(x))
+        return self.body(torch.tan(x))
 
 
-class Sine(Net):
+class Noisy(Net):
     def forward(self, x):
-        return self.body(torch.sin(x))
-
-
-class NearlySwish(Net):
-    def forward(self, x):
-        y = self.critic(x)
-        return self.body(y * torch.sigmoid(1.01 * y))
+        return self.body(x + torch.randn_like(x))
 
 
 class Forgetful(Net):
@@ -148,28 +118,23 @@ class Forgetful(Net):
         return self.body(self.cell(x.unsqueeze(0), self.hidden_state)[0].squeeze(0))
 
 
-class Peeking(Forgetful):
+class Started(Net):
+    """Its buffer does not start as zeros."""
+
     def forward(self, x):
-        y, h = self.cell(x.unsqueeze(0), self.hidden_state)
-        self.hidden_state[:] = h
-        return self.body(y.squeeze(0) + self.hidden_state[0])
-
-
-class Remembering(Net):
-    def forward(self, x):
-        self.mean[:] = x[0]
-        return self.body(x)
-
-
-class InPlace(Net):
-    def forward(self, x):
-        x[:, :2].mul_(2)
-        return self.body(x)
+        self.std[:] = self.std / 2 + x[0]
+        return self.body(self.std[None])
 
 
 class InPlaceUnseen(Net):
     def forward(self, x):
-        x.narrow(1, 0, 2).mul_(2)
+        x.unfold(1, 2, 2).mul_(2)
+        return self.body(x)
+
+
+class InPlaceUnknown(Net):
+    def forward(self, x):
+        x[:, :2].tan_()
         return self.body(x)
 
 
@@ -178,21 +143,13 @@ class Branching(Net):
         return self.body(x) if bool(x[0, 0] > 0) else -self.body(x)
 
 
-class Partial(Net):
-    def forward(self, x):
-        return self.body(x[:, 1:6])
-
-
 REFUSED = [
-    *((make, form, cause) for make, cause in [(Residual, "residual"), (Sine, "[Ss]in\\b")] for form in FORMS),
-    *((NearlySwish, form, "an activation of its own") for form in FORMS),
+    *((make, form, cause) for make, cause in [(Tangent, "[Tt]an\\b"), (Noisy, "[Rr]and")] for form in FORMS),
     *((Forgetful, form, "no memory") for form in FORMS),
-    (Peeking, "script", "state elsewhere"),
-    (Remembering, "script", "writes into a tensor"),
-    (InPlace, "script", "in place"),
-    (InPlaceUnseen, "script", "narrow"),
-    (Branching, "script", "compares tensors"),
-    (Partial, "script", "only a part of its input"),
+    (Started, "script", "std is a state that is not stored as zeros"),
+    (InPlaceUnseen, "script", "unfold"),
+    (InPlaceUnknown, "script", "depends on tan"),
+    (Branching, "script", "branches on a tensor"),
 ]
 
 

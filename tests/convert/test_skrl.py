@@ -25,6 +25,7 @@ CRITICS = {f"{prefix}critic_{n}": CRITIC for prefix in ("", "target_") for n in 
 CASES = {
     "shared": ("PPO", "Pendulum-v1", {"separate": False, "policy": model("Gaussian"), "value": VALUE}),
     "separate": ("PPO", "Pendulum-v1", {"policy": model("Gaussian", activations=["tanh", "selu"]), "value": VALUE}),
+    "scaled": ("PPO", "Pendulum-v1", {"policy": model("Gaussian", "tanh(ACTIONS) * 2"), "value": VALUE}),
     "discrete": ("PPO", "Acrobot-v1", {"policy": model("Categorical", activations="tanh"), "value": VALUE}),
     "sac": ("SAC", "Pendulum-v1", {"policy": model("Gaussian", "2 * tanh(ACTIONS)"), **CRITICS}),
 }

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,12 @@ from longrein_base.storage import Location
 from longrein_policy.file import read_policy
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
+from longrein_policy.layers import Dense, all_layers
+from longrein_policy.probes import with_own_probes
 from longrein_training import checkpoint as checkpoints
 from longrein_training.checkpoint import Checkpoint, DamagedCheckpointError, Snapshot
 from longrein_training.history import is_row_due
-from policies import random_policy
+from policies import branched_layers, random_policy
 from trainers import advance, assert_same_state, restored, saved, stored_obs, trainer
 
 TESTS = Path(__file__).parents[1]
@@ -161,6 +164,19 @@ def test_init_from_takes_any_actor_and_its_normaliser(algo, memory):
     running.step()
     raw = np.random.default_rng(0).normal(size=(8, 3))
     np.testing.assert_allclose(running.policy().step(raw)[0], start.step({"state": raw})[0], atol=5e-3)
+
+
+@pytest.mark.slow
+def test_init_from_trains_the_weights_inside_branches_and_loops():
+    start = random_policy((Input((3,), ("state",)),), (4,), BoxHead("tanh", [-2], [2]))
+    start = with_own_probes(replace(start, layers=(*start.layers[:2], *branched_layers(4), start.layers[-1])))
+    running = trainer("env=Pendulum-v1 num_envs=2 ppo.epochs=1", init_policy=start)
+    raw = np.random.default_rng(0).normal(size=(8, 3))
+    np.testing.assert_allclose(running.policy().step(raw)[0], start.step(raw)[0], atol=1e-5)
+    running.step()
+    for before, after in zip(all_layers(start.layers), all_layers(running.policy().layers), strict=True):
+        if isinstance(before, Dense):
+            assert 0 < np.abs(after.weight - before.weight).max() < 0.1
 
 
 def test_init_from_refuses_an_actor_that_does_not_fit():

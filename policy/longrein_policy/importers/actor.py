@@ -38,10 +38,11 @@ class Actor:
     probes: Probes | None = None  # Their actions come from the tool's own runtime.
     robot: Robot | None = None
     is_normalizer_a_layer: bool = False  # If so, it belongs to the network, and --normalizer must not replace it.
+    takes: int | None = None  # How many values the layers take, where their first weights do not show it.
 
     @property
     def sizes(self) -> tuple[int, int]:
-        return network_sizes(self.layers)
+        return (self.takes, output_width(self.layers, self.takes)) if self.takes else network_sizes(self.layers)
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def env_in_path(job: Conversion) -> str | None:
 
 
 def complete(actor: Actor, job: Conversion, describe_env: DescribeEnv | None) -> Policy:
-    if not input_width(actor.layers):
+    if not (actor.takes or input_width(actor.layers)):
         raise job.refuse("it holds no layer with weights where the tool keeps its actor.")
     takes, gives = actor.sizes
     env = _environment(actor, job, describe_env, takes, gives)

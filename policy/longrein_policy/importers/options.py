@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -30,6 +31,7 @@ class ImportOptions:
     network: str | None = None
     obs_key: str | None = None
     normalizer: str | None = None  # A path, a URI or "none".
+    input_sizes: tuple[tuple[int, ...], ...] | None = None  # Each input's size, or its whole shape.
 
 
 def flag(option: str) -> str:
@@ -47,6 +49,8 @@ def parse_options(given: Mapping[str, Any]) -> ImportOptions:
             continue
         if name == "action_bounds":
             parsed[name] = _bounds(value)
+        elif name == "input_sizes":
+            parsed[name] = _shapes(value)
         elif name == "layers" and isinstance(value, str | list | tuple):
             parts = value.split(",") if isinstance(value, str) else value
             parsed[name] = tuple(str(part).strip() for part in parts)
@@ -89,6 +93,14 @@ def with_options(
     origin = {key: value for key, value in policy.origin.items() if key != "physics"}
     moved = replace(policy, env=options.env, env_kwargs={}, control_period=period, robot=robot, origin=origin)
     return moved, tuple(notes)
+
+
+def _shapes(value: Any) -> tuple[tuple[int, ...], ...]:
+    parts = value if isinstance(value, list | tuple) else str(value).split(",")
+    texts = ["x".join(map(str, part)) if isinstance(part, list | tuple) else str(part).strip() for part in parts]
+    if not texts or not all(re.fullmatch(r"[1-9]\d{0,6}(x[1-9]\d{0,6}){0,3}", text, re.ASCII) for text in texts):
+        raise InputError(f"--input-sizes takes each input's size or shape, as in 225 or 45,3 or 1x5x45; not {value!r}.")
+    return tuple(tuple(map(int, text.split("x"))) for text in texts)
 
 
 def _bounds(value: Any) -> tuple[Array, Array]:

@@ -10,10 +10,11 @@ import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_policy.importers.readers.pickles import parse, simplify
-from longrein_policy.importers.readers.trees import Instance, Unreadable, array_from, kind_of, settle
+from longrein_policy.importers.readers.trees import Instance, Unreadable, array_from, kind_of, settle, walk
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _MAX_CODE_BYTES = 2**18  # An LSTM, the longest of torch's modules, takes 8,000.
+_TENSORS = ("_rebuild_tensor", "_rebuild_tensor_v2")
 _DTYPES = {
     "FloatStorage": "<f4",
     "DoubleStorage": "<f8",
@@ -35,6 +36,7 @@ class Script:
     module: Instance  # Its attributes are tensors, numbers and other modules.
     constants: list[Any]
     code: dict[str, bytes]  # By module name.
+    traced_shapes: list[tuple[int, ...]]  # Of the tensors that it was traced with, which newer versions of torch store.
 
 
 def read_torch_zip(member: Callable[[str], bytes], file_size: int) -> Any:
@@ -45,7 +47,7 @@ def read_torch_zip(member: Callable[[str], bytes], file_size: int) -> Any:
 def read_torchscript(member: Callable[[str], bytes], names: Iterable[str], file_size: int) -> Script:
     """Read a TorchScript archive. `member` reads one of its files, and `names` lists them all."""
     code: dict[str, bytes] = {}
-    size = 0
+    size, names = 0, list(names)
     for name in names:
         if name.startswith("code/") and name.endswith(".py"):
             code[name[5:-3].replace("/", ".")] = text = member(name)
@@ -54,7 +56,20 @@ def read_torchscript(member: Callable[[str], bytes], names: Iterable[str], file_
                 raise Unreadable(f"is TorchScript with more than the limit of {_MAX_CODE_BYTES:,} bytes of code")
     constants = parse(io.BytesIO(member("constants.pkl")))
     constants = _with_tensors(constants, lambda key: member(f"constants/{key}"), file_size)
-    return Script(read_torch_zip(member, file_size), list(constants), code)
+    shapes = _shapes_in(member("traced_inputs.pkl"), file_size) if "traced_inputs.pkl" in names else []
+    return Script(read_torch_zip(member, file_size), list(constants), code, shapes)
+
+
+def _shapes_in(data: bytes, file_size: int) -> list[tuple[int, ...]]:
+    """List the shapes of a pickle's tensors in order. Their values need not be stored."""
+    root = settle(parse(io.BytesIO(data)), file_size, lambda node: node.args[0] if _is_wrapper(node) else node)
+    return [tuple(map(int, node.args[2])) for _, node in walk(root) if kind_of(node) in _TENSORS and node.args]
+
+
+def _is_wrapper(node: Instance) -> bool:
+    """Tell whether a call only wraps its first argument."""
+    is_parameter = kind_of(node) in ("_rebuild_parameter", "_rebuild_parameter_with_state")
+    return bool(node.args) and (is_parameter or node.name.startswith("torch.jit._pickle."))
 
 
 def read_torch_legacy(data: bytes) -> Any:
@@ -85,10 +100,9 @@ def _with_tensors(root: Any, read_storage: Callable[[str], bytes], file_size: in
         return array_from(read_storage(key), dtype)
 
     def build(node: Instance) -> Any:
-        is_parameter = kind_of(node) in ("_rebuild_parameter", "_rebuild_parameter_with_state")
-        if (is_parameter or node.name.startswith("torch.jit._pickle.")) and node.args:  # Both only wrap their argument.
+        if _is_wrapper(node):
             return node.args[0]
-        if kind_of(node) not in ("_rebuild_tensor", "_rebuild_tensor_v2") or not node.args:
+        if kind_of(node) not in _TENSORS or not node.args:
             return simplify(node)
         source, offset, shape, strides = node.args[:4]
         _, storage_type, key, *_ = source.args[0]

@@ -9,9 +9,9 @@ from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.trees import fields_of, kind_of
 from longrein_policy.importers.spaces import head_of, inputs_of
 from longrein_policy.importers.tools.sb3 import stored_value, trained_env, vec_normalizer
-from longrein_policy.importers.tracing.arithmetic import batch_norm
+from longrein_policy.importers.tracing.arithmetic import batch_norm, linear
+from longrein_policy.importers.tracing.graph import Graph
 from longrein_policy.importers.tracing.lowering import as_actor
-from longrein_policy.importers.tracing.signals import signal, source, through
 from longrein_policy.layers import Dense, Layer
 
 TOOL = "SBX"
@@ -79,10 +79,12 @@ def _function_name(function: Any) -> str | None:
 
 def _with_batch_norms(dense: list[Dense], activation: list[Layer], params: Any, stats: Any) -> Actor:
     """Convert CrossQ's batch norms: the first becomes the normaliser, and the others fold into their dense layers."""
-    x = source((1, len(dense[0].weight)))
+    graph = Graph(sum(layer.weight.size for layer in dense))
+    x = observation = graph.add(None, None, (1, len(dense[0].weight)))
     for n, layer in enumerate(dense):
         scales, moments = params[f"BatchRenorm_{n}"], stats[f"BatchRenorm_{n}"]
-        x = x.then(*activation) if n else x
+        for step in activation if n else ():
+            x = graph.add(step, x.elements, x.shape)
         normed = batch_norm(x, scales["scale"], scales["bias"], moments["mean"], moments["var"], _RENORM_EPSILON)
-        x = through(layer, signal(normed, "a batch norm"))
-    return as_actor(x, len(dense[0].weight))
+        x = linear(normed, layer.weight, layer.bias)
+    return as_actor(x, [observation], (), is_choice=False)

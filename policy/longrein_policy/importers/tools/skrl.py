@@ -52,10 +52,12 @@ def _head(agent: dict[str, Any], model: dict[str, Any], gives: int, job: Convers
     if "policy" not in agent or "Categorical" in kind:
         return "argmax", None
     if model:
-        output = re.fullmatch(r"(?:([\d.]+)\*)?(tanh)\(\w+\)|\w+", str(model.get("output")).replace(" ", ""))
+        output = re.fullmatch(
+            r"(?:([\d.]+)\*)?(tanh)\(\w+\)(?:\*([\d.]+))?|\w+", str(model.get("output")).replace(" ", "")
+        )
         if not output:
             raise job.refuse(f"Longrein cannot express its output, {str(model.get('output'))[:80]}.")
-        bound = np.full(gives, float(output[1] or 1))
+        bound = np.full(gives, float(output[1] or 1) * float(output[3] or 1))
         if output[2]:
             return "tanh", BoxHead("tanh", -bound, bound)
         clips = model.get("clip_actions" if "Deterministic" in kind else "clip_mean_actions")

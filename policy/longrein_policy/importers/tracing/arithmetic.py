@@ -1,28 +1,16 @@
-"""Follow elementwise operations and joins. Branches that meet must make up one layer, as x and sigmoid(x) do."""
+"""Follow elementwise operations, products and reductions, in terms of the few operations of the policy file."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from longrein_base.arrays import Array
-from longrein_policy.importers.tracing.signals import (
-    MAX_WIDTH,
-    SOFTMAX,
-    Affine,
-    Other,
-    Signal,
-    Step,
-    Tensor,
-    bounded,
-    expanded,
-    opaque,
-    shape_of,
-    signal,
-)
-from longrein_policy.layers import Activation, LayerNorm
+from longrein_policy.importers.tracing import signals
+from longrein_policy.importers.tracing.curves import curve_of
+from longrein_policy.importers.tracing.graph import MAX_WIDTH, NO_VALUE, Signal, Tensor, Unknown, bounded
+from longrein_policy.importers.tracing.signals import opaque, rearranged, reshaped, settled, shape_of, sliced
+from longrein_policy.layers import Activation, Dense, Operation
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -38,162 +26,237 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
     "sin": np.sin,
+    "cos": np.cos,
     "sqrt": np.sqrt,
     "reciprocal": lambda x: np.divide(1, x),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": np.vectorize(math.erf, otypes=[float]),
     "round": np.rint,
+    "floor": np.floor,
     "equal": np.equal,
     "greater": np.greater,
     "less": np.less,
+    "not": np.logical_not,
+    "and": np.logical_and,
     "or": np.logical_or,
     "where": np.where,
 }
-# The operations that are affine when their second operand is a constant c.
-_AFFINE: dict[str, Callable[[Any], Affine]] = {
-    "add": lambda c: Affine(offset=c),
-    "sub": lambda c: Affine(offset=-c),
-    "mul": lambda c: Affine(scale=c),
-    "div": lambda c: Affine(scale=1 / c),
-    "max": lambda c: Affine(low=c),
-    "min": lambda c: Affine(high=c),
+_OPERATIONS = {"add": "add", "mul": "multiply", "div": "divide", "max": "maximum"}
+_LOGSUMEXP = Unknown("logsumexp")
+
+
+def elementwise(name: str, *operands: Any) -> Any:
+    """Apply one of FUNCTIONS, with broadcasting."""
+    if len(operands) != (3 if name == "where" else getattr(FUNCTIONS[name], "nin", 1)):
+        raise TypeError(f"{name} has {len(operands)} operands")
+    shape, operands = _common_shape(operands), tuple(map(settled, operands))
+    count = sum(isinstance(x, Signal) for x in operands)
+    if not count:
+        return np.asarray(FUNCTIONS[name](*operands))
+    operands = tuple(signals.expanded(x, shape) if isinstance(x, Signal) else x for x in operands)
+    curve = curve_of(FUNCTIONS[name], operands)
+    if curve and count > 1 and (known := curve.as_activation()):
+        result = _moved(curve.origin.graph.add(known[0], curve.origin.elements, shape), scale=known[1])
+    else:
+        result = _computed(name, *operands)
+    if curve:
+        curve.record(result)
+    return result
+
+
+def _common_shape(operands: tuple[Any, ...]) -> tuple[int, ...]:
+    shapes = [shape_of(x) for x in operands]
+    widths = {isinstance(x, Signal): shape[-1] for x, shape in zip(operands, shapes, strict=True) if shape}
+    if len({*widths.values()} - {1}) > 1:
+        raise signals.MisfitError(widths[False], widths[True])
+    return bounded(np.broadcast_shapes(*shapes), max(MAX_WIDTH, *map(math.prod, shapes)))
+
+
+def _computed(name: str, *operands: Any) -> Any:
+    """Express an operation on signals of one shape and constants."""
+    match name, *operands:
+        case ("add" | "mul" | "max" | "min", c, Signal() as x) if not isinstance(c, Signal):
+            return _computed(name, x, c)
+        case "sub", Signal() as x, Signal() as y if _is_logsumexp_of(x, y):
+            return signals.log_softmax(x, -1)
+        case "div", Signal() as x, Signal() as y if normalized := _as_layer_norm(x, y):
+            return normalized
+        case "sub", x, y:
+            return _computed("add", x, _moved(y, scale=-1) if isinstance(y, Signal) else -np.asarray(y, float))
+        case ("add" | "mul" | "div" | "max" | "min", Signal() as x, c) if not isinstance(c, Signal):
+            return _with_constant(name, x, np.asarray(c, np.float64))
+        case ("add" | "mul" | "div" | "max", x, Signal() as y):
+            both = signals.stacked([signals.expanded(x, y.shape), y])
+            return y.graph.add(Operation(_OPERATIONS[name]), both.elements, y.shape)
+        case ("sqrt" | "exp" | "sin", x):
+            return x.graph.add(Operation(name), x.elements, x.shape)
+        case "where", condition, x, y if not isinstance(condition, Signal):
+            return signals.mixed([x, y], lambda first, second: np.where(condition, first, second))
+        case "pow", x, power if np.size(power) == 1 and not isinstance(power, Signal):
+            name, operands = f"the power {np.ravel(power)[0]:g}", (x,)
+    if name in _SPELLINGS:
+        return _SPELLINGS[name](*operands)
+    return opaque(name, next(x for x in operands if isinstance(x, Signal)))
+
+
+_SPELLINGS: dict[str, Callable[..., Any]] = {
+    "neg": lambda x: _moved(x, scale=-1),
+    "min": lambda x, y: _moved(_computed("max", _moved(x, scale=-1), _moved(y, scale=-1)), scale=-1),
+    "abs": lambda x: _computed("max", x, _moved(x, scale=-1)),
+    "cos": lambda x: _computed("sin", _moved(x, offset=math.pi / 2)),
+    "reciprocal": lambda x: _computed("div", 1.0, x),
+    "rsqrt": lambda x: _computed("div", 1.0, _computed("sqrt", x)),
+    "the power 0.5": lambda x: _computed("sqrt", x),
+    "the power 1": lambda x: x,
+    "the power 2": lambda x: _computed("mul", x, x),
+    "the power 3": lambda x: _computed("mul", x, _computed("mul", x, x)),
 }
-# Exporters spell these activations with other operators, each in its own order. We tell them by their curves.
-_SPELT_OUT = ("swish", "mish", "gelu", "gelu_tanh", "softsign", "softplus", "elu")
-_GRID = np.concatenate([-np.geomspace(1e4, 1e-3, 300), [0], np.geomspace(1e-3, 1e4, 300)])
-_CENTRED = Other("a subtraction of the mean")
 
 
-def activation(x: Any, function: str, parameter: float | None = None) -> Signal:
-    return signal(x, function).then(Activation(function, parameter))
+def _with_constant(name: str, x: Signal, c: Any) -> Signal:
+    if name in ("max", "min"):
+        result = x.copy()
+        for side in ("low", "high"):
+            result.elements[side] = FUNCTIONS[name](x.elements[side], c)
+        return result
+    return _moved(x, offset=c) if name == "add" else _moved(x, scale=c if name == "mul" else 1 / c)
 
 
-def clipped(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+def _moved(x: Signal, scale: Any = 1.0, offset: Any = 0.0) -> Signal:
+    """Compute x * scale + offset, which moves any bounds too."""
+    old, new = x.elements, x.elements.copy()
+    ends = [
+        np.where(scale == 0, side, old[name] * scale + offset) for name, side in (("low", -np.inf), ("high", np.inf))
+    ]
+    new["low"], new["high"] = np.minimum(*ends), np.maximum(*ends)
+    new["scale"], new["offset"] = old["scale"] * scale, old["offset"] * scale + offset
+    new["value"] = np.where(new["scale"] == 0, NO_VALUE, old["value"])
+    return Signal(x.graph, new)
+
+
+def _made_by(x: Signal, is_step: Callable[[Any], bool]) -> Signal | None:
+    """Return the inputs of the step that made `x`, if it is of the kind asked for. `x` may be one value, repeated."""
+    elements = x.elements.ravel()
+    node = signals.maker(Signal(x.graph, elements[:1] if (elements == elements[0]).all() else elements))
+    return Signal(x.graph, node.inputs) if node and is_step(node.step) else None
+
+
+def _is(function: str) -> Callable[[Any], bool]:
+    return lambda step: isinstance(step, Operation) and step.function == function
+
+
+def _is_mean(step: Any) -> bool:
+    is_sum = isinstance(step, Dense) and len(step.bias) == 1 and not step.bias.any()
+    return is_sum and bool((step.weight == np.float32(1 / len(step.weight))).all())
+
+
+def _equal(x: Signal | None, *parts: Signal) -> bool:
+    return x is not None and np.array_equal(x.elements, np.concatenate([part.elements.ravel() for part in parts]))
+
+
+def _is_logsumexp_of(x: Signal, y: Signal) -> bool:
+    return x.shape[-1:] == (x.size,) and _equal(_made_by(y, lambda step: step is _LOGSUMEXP), x)
+
+
+def _as_layer_norm(x: Signal, y: Signal) -> Signal | None:
+    """Recognise (u - mean) / sqrt(mean((u - mean)²) + epsilon), as ONNX spelt a layer norm before opset 17."""
+    terms, variance = _made_by(x, _is("add")), _made_by(y, _is("sqrt"))
+    if not (terms and variance and variance.size == 1 and terms.size == 2 * x.size):
+        return None
+    u, minus_mean = signals.split(terms, 0, x.size)
+    epsilon = variance.elements["offset"][0]
+    squares = _made_by(_moved(variance, offset=-epsilon), _is_mean)
+    is_variance = squares and squares.size == x.size and _equal(_made_by(squares, _is("multiply")), x, x)
+    if is_variance and _equal(_made_by(_moved(minus_mean, scale=-1), _is_mean), u):
+        return reshaped(signals.layer_norm(u, x.size, None, None, epsilon), x.shape)
+    return None
+
+
+def activation(x: Any, function: str, parameter: float | None = None) -> Any:
+    layer = Activation(function, parameter)
+    if not isinstance(x := settled(x), Signal):
+        return np.asarray(layer(x))
+    result = x.graph.add(layer, x.elements, x.shape)
+    if curve := curve_of(layer, [x]):
+        curve.record(result)
+    return result
+
+
+def clipped(x: Tensor, low: Any = None, high: Any = None) -> Any:
     x = x if low is None else elementwise("max", x, low)
     return x if high is None else elementwise("min", x, high)
 
 
-def batch_norm(x: Tensor, scale: Any, bias: Any, mean: Any, variance: Any, epsilon: float) -> Tensor:
-    """Apply a batch norm, which with its stored statistics only scales and shifts."""
-    if len(x.shape) != 2:
-        return opaque("a batch norm over channels", x.shape)
+def softmax(x: Tensor, axis: int) -> Any:
+    return elementwise("exp", signals.log_softmax(x, axis))
+
+
+def hard_sigmoid(x: Tensor, slope: float = 1 / 6, middle: float = 0.5) -> Any:
+    return clipped(elementwise("add", elementwise("mul", x, slope), middle), 0.0, 1.0)
+
+
+def prelu(x: Tensor, slope: Any) -> Any:
+    slope = signals.constant(slope, "slopes")
+    if slope.size == 1:
+        return activation(x, "leaky_relu", slope.item())
+    return elementwise("add", clipped(x, low=0.0), elementwise("mul", clipped(x, high=0.0), slope))
+
+
+def batch_norm(x: Tensor, scale: Any, bias: Any, mean: Any, variance: Any, epsilon: float) -> Any:
+    """Apply a batch norm over axis 1, which with its stored statistics only scales and shifts."""
+    given = (1 if scale is None else scale, 0 if bias is None else bias, mean, variance)
+    scale, bias, mean, variance = (reshaped(part, [-1, *[1] * (len(x.shape) - 2)]) for part in given)
     x = elementwise("div", elementwise("sub", x, mean), elementwise("sqrt", elementwise("add", variance, epsilon)))
-    return elementwise("add", elementwise("mul", x, 1 if scale is None else scale), 0 if bias is None else bias)
+    return elementwise("add", elementwise("mul", x, scale), bias)
 
 
-def elementwise(name: str, *operands: Any) -> Any:
-    shapes = [shape_of(x) for x in operands]
-    shape = bounded(np.broadcast_shapes(*shapes), max(MAX_WIDTH, *map(math.prod, shapes)))
-    signals = [x for x in operands if isinstance(x, Signal)]
-    if len(operands) != (3 if name == "where" else getattr(FUNCTIONS[name], "nin", 1)):
-        raise ValueError(f"{name} has {len(operands)} operands")
-    if not signals:
-        return np.asarray(FUNCTIONS[name](*operands))
-    if name == "neg":
-        return signals[0].then(Affine(scale=-1.0))
-    if len(signals) > 1:
-        return _combined(name, operands, shape)
-    x = signal(expanded(signals[0], shape), name)
-    values: list[Any] = [None if isinstance(c, Signal) else _by_column(c, x) for c in operands]
-    if any(c is None and not isinstance(given, Signal) for c, given in zip(values, operands, strict=True)):
-        return opaque(f"{name} of a repeated value", shape)
-    if name in _AFFINE and values[0] is None:
-        return x.then(_AFFINE[name](values[1]))
-    if name in _AFFINE and name != "div":
-        return x.then(Affine(-1.0, values[0]) if name == "sub" else _AFFINE[name](values[0]))
-    if any(np.ndim(c) for c in values):
-        return opaque(name, shape)
-    return x.then(Other(name, lambda grid: FUNCTIONS[name](*(grid if c is None else c for c in values))))
+def linear(x: Tensor, weight: Any, bias: Any = None) -> Any:
+    """Compute x @ weight + bias. A constant vector becomes the layer's own bias."""
+    weight, bias = settled(weight), settled(bias)
+    is_layer = isinstance(weight, np.ndarray) and weight.ndim == 2
+    if is_layer and isinstance(bias, np.ndarray) and bias.shape == weight.shape[1:]:
+        return signals.dense(x, weight, bias)
+    product = signals.dense(x, weight) if is_layer else _product(settled(x), weight)
+    return product if bias is None else elementwise("add", product, bias)
 
 
-def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    """Concatenate tensors. Signals must come from one layer, though each may have its own scale and shift."""
-    bounded([sum(math.prod(x.shape) for x in parts)], 16 * MAX_WIDTH if _are_constants(parts) else MAX_WIDTH)
-    columns = np.concatenate([x.columns if isinstance(x, Signal) else x for x in parts], axis)
-    if _are_constants(parts):
-        return columns
-    signals = [x for x in parts if isinstance(x, Signal)]
-    common, branches = _branches(signals)
-    if len(signals) == len(parts) and not any(branches):
-        return replace(signals[0], columns=columns)
-    is_affine = all(isinstance(step, Affine) and not step.clips for branch in branches for step in branch)
-    if len(signals) < len(parts) or not is_affine or len(np.unique(columns)) < columns.size:
-        return opaque("a concatenation of different branches", columns.shape)
-    scale, offset = np.ones(signals[0].width), np.zeros(signals[0].width)
-    for x, branch in zip(signals, branches, strict=True):
-        for step in branch:
-            factor, shift = (np.broadcast_to(part, x.width)[x.columns] for part in step.parts[:2])
-            scale[x.columns] *= factor
-            offset[x.columns] = offset[x.columns] * factor + shift
-    return Signal((*common, Affine(scale, offset)), columns, signals[0].width)
+def _product(x: Tensor, y: Tensor) -> Any:
+    """Multiply matrices, where the second is no constant of two axes."""
+
+    def transposed(matrix: Tensor) -> Any:
+        return rearranged(matrix, lambda array: array.swapaxes(-1, -2))
+
+    if len(y.shape) == 1:
+        return sliced(linear(x, reshaped(y, [-1, 1])), -1, 0)
+    if len(x.shape) == 1:
+        return sliced(linear(reshaped(x, [1, -1]), y), -2, 0)
+    if x.shape[-1] != y.shape[-2]:
+        raise signals.MisfitError(y.shape[-2], x.shape[-1])
+    if isinstance(x, np.ndarray) and x.ndim == 2:
+        return transposed(signals.dense(transposed(y), x.T))
+    if isinstance(y, np.ndarray) and y.ndim == 3 and len(x.shape) <= 3:  # One layer for each expert.
+        rows = signals.expanded(x, [len(y), 1, 1])
+        return signals.stacked([signals.dense(sliced(rows, 0, n), y[n % len(y)]) for n in range(rows.shape[0])])
+    columns = rearranged(y, lambda array: array[..., None, :, :])
+    return reduced("sum", elementwise("mul", reshaped(x, [*x.shape, 1]), columns), -2, False)
 
 
-def _are_constants(parts: Sequence[Tensor]) -> bool:
-    return not any(isinstance(x, Signal) for x in parts)
-
-
-def _by_column(value: Any, x: Signal) -> Any:
-    """Reduce a constant to one number, or to one for each of the signal's columns. None if a column would get two."""
-    values = np.broadcast_to(np.asarray(value, np.float64), x.shape).ravel()
-    if (values == values[0]).all():
-        return values[0]
-    result = np.full(x.width, values[0])
-    result[x.columns.ravel()] = values
-    return result if np.array_equal(result[x.columns.ravel()], values) else None
-
-
-def _branches(signals: Sequence[Signal]) -> tuple[tuple[Step, ...], list[tuple[Any, ...]]]:
-    """Split the signals' steps into those that all share, and the later ones of each."""
-    levels = enumerate(zip(*(x.steps for x in signals), strict=False))
-    count = next((n for n, level in levels if len(set(level)) > 1), min(len(x.steps) for x in signals))
-    return signals[0].steps[:count], [x.steps[count:] for x in signals]
-
-
-def _curve(steps: Sequence[Step]) -> Array | None:
-    """Evaluate the steps on the grid. Return None unless they apply one function to each element by itself."""
-    values = _GRID
-    for step in steps:
-        if isinstance(step, Activation) or (isinstance(step, Affine) and not any(map(np.ndim, step.parts))):
-            values = step(values)
-        elif isinstance(step, Other) and step.function:
-            values = step.function(values)
-        else:
-            return None
-    return values
-
-
-def _combined(name: str, operands: Sequence[Any], shape: tuple[int, ...]) -> Signal:
-    """Follow an operation on several branches, which may complete a normalisation or an activation."""
-    signals = [x for x in operands if isinstance(x, Signal)]
-    x, (common, branches) = signals[0], _branches(signals)
-    if x.shape == shape and not branches[0] and (steps := _normalisation(name, x, branches[1])):
-        return replace(x, steps=steps)
-    curves = [_curve(branch) for branch in branches]
-    are_aligned = all(np.array_equal(other.columns, x.columns) for other in signals) and x.shape == shape
-    are_numbers = all(isinstance(c, Signal) or np.size(c) == 1 for c in operands)
-    if not (are_aligned and are_numbers) or any(curve is None for curve in curves):
-        return opaque(f"{name} of two branches, as in a residual connection or a gate", shape)
-    curve = FUNCTIONS[name](*(curves.pop(0) if isinstance(c, Signal) else np.ravel(c) for c in operands))
-    tolerance = 1e-6 * (1 + np.abs(_GRID).clip(max=np.abs(curve)))
-    for known in map(Activation, _SPELT_OUT):
-        factor = float(f"{curve[-1] / known(_GRID)[-1]:.6g}")
-        if factor and (np.abs(curve / factor - known(_GRID)) <= tolerance).all():
-            return replace(x, steps=(*common, known, Affine(factor)))
-    unknown = Other(
-        f"an activation of its own, made with {name}", lambda grid: curve if grid is _GRID else grid * np.nan
-    )
-    return replace(x, steps=(*common, unknown))
-
-
-def _normalisation(name: str, x: Signal, branch: tuple[Any, ...]) -> tuple[Step, ...] | None:
-    """Recognise a signal that meets a statistic of itself, in a log softmax or a layer norm, and return its steps."""
-    names = [step.name if isinstance(step, Other) else "" for step in branch]
-    if name == "sub" and names in (["logsumexp"], ["mean"]):
-        return *x.steps, SOFTMAX if names == ["logsumexp"] else _CENTRED
-    if name != "div" or x.steps[-1:] != (_CENTRED,) or names[1:] != ["mean", "", "sqrt"]:
-        return None
-    square, shift = _curve(branch[:1]), branch[2]
-    if square is None or not np.allclose(square, _GRID**2) or not isinstance(shift, Affine):
-        return None
-    layer = LayerNorm(np.ones(x.width), np.zeros(x.width), shift.offset)
-    return None if shift.scale != 1 or shift.clips else (*x.steps[:-1], layer)
+def reduced(name: str, x: Any, axes: Any, keeps_axes: Any) -> Any:
+    """Follow a sum, mean, norm, max, min, logsumexp or argmax over some axes. None stands for all."""
+    rank = len(x.shape)
+    axis = [range(rank)[int(n)] for n in np.ravel(() if axes is None else axes)] or list(range(rank))
+    shape = [1 if n in axis else size for n, size in enumerate(x.shape) if keeps_axes or n not in axis]
+    rows = rearranged(x, lambda array: np.moveaxis(array, axis, range(-len(axis), 0)).reshape(math.prod(shape), -1))
+    count = rows.shape[1]
+    if name in ("argmax", "logsumexp"):
+        rows = signals.by_row(signals.ARGMAX if name == "argmax" else _LOGSUMEXP, rows, gives=1)
+    elif name in ("max", "min"):
+        while (half := -(-rows.shape[1] // 2)) < rows.shape[1]:  # The halves of an odd count overlap.
+            rows = elementwise(name, sliced(rows, 1, slice(half)), sliced(rows, 1, slice(-half, None)))
+    elif name == "norm":
+        rows = elementwise("sqrt", signals.dense(elementwise("mul", rows, rows), np.ones((count, 1))))
+    elif name == "sum" and isinstance(rows, np.ndarray):
+        rows = rows.sum(1)  # Whole numbers stay whole.
+    else:
+        rows = signals.dense(rows, np.full((count, 1), 1 / count if name == "mean" else 1))
+    return reshaped(rows, shape)

@@ -1,9 +1,7 @@
-"""Turn the steps that lead to a program's output into a normaliser, layers and a head."""
+"""Turn the part of a graph that leads to the action into a normaliser, a list of layers and a head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
-from typing import Any
 
 import numpy as np
 
@@ -11,143 +9,171 @@ from longrein_base.arrays import Array
 from longrein_base.errors import InputError
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.importers.actor import Actor
-from longrein_policy.importers.tracing.signals import SOFTMAX, Affine, Argmax, Other, Signal, Step, bounded
+from longrein_policy.importers.tracing.fusing import fused, gathering
+from longrein_policy.importers.tracing.graph import Graph, Node, Signal, Unknown, bounded, evaluated, plain
+from longrein_policy.importers.tracing.signals import ARGMAX, maker
 from longrein_policy.inputs import Normalizer
-from longrein_policy.layers import Activation, Dense, Layer, LayerNorm
-
-_MAX_FOLDED_SHIFT = 1e3  # Beyond it, float32 would lose the input's digits to the folded bias.
+from longrein_policy.layers import Activation, Branch, Dense, Layer, Loop, Operation, Recurrent, all_layers
 
 
-def as_actor(output: Any, takes: int) -> Actor:
-    """Turn a program's output into an actor of `takes` inputs. A final softmax becomes the choice of the largest."""
-    if not isinstance(output, Signal):
-        raise InputError("its output does not depend on the observation.")
-    steps, columns, width = list(output.steps), output.columns.ravel(), output.width
-    is_discrete = bool(steps) and (isinstance(steps[-1], Argmax) or steps[-1] is SOFTMAX)
-    if steps and isinstance(last := steps[-1], Argmax):
-        columns = last.columns
-        steps.pop()
-    while steps and steps[-1] is SOFTMAX:
-        steps.pop()
-    tail: list[Any] = []
-    while not is_discrete and steps and isinstance(steps[-1], Affine):
-        tail.insert(0, steps.pop())
-    normalizer, layers = _network(steps, takes)
-    layers = _with_outputs(columns, layers)
-    if is_discrete:
-        return Actor(layers, "argmax", action_space=ChoiceHead((len(columns),)), normalizer=normalizer)
-    end = Affine(*(np.broadcast_to(part, width)[columns] for part in reduce(_composed, tail, Affine()).parts))
-    return replace(_with_head(layers, end), normalizer=normalizer)
+def logits_of(output: Signal) -> tuple[Signal, str | None]:
+    """Look behind a final argmax or softmax. Return what it ranks and its name, or else the output and None."""
+    logits, kind, x = output, None, output
+    while node := maker(x):
+        function = node.step.function if isinstance(node.step, Operation) else None
+        x = Signal(x.graph, node.inputs)
+        if (node.step is ARGMAX and not kind) or function == "log_softmax":
+            logits, kind = x, kind or ("softmax" if function else "argmax")
+        elif function != "exp":
+            break
+    return logits, kind
 
 
-def _composed(first: Affine, second: Affine) -> Affine:
-    """Combine two affine steps into one."""
-    scale, offset = first.scale * second.scale, first.offset * second.scale + second.offset
-    if not first.clips:
-        return replace(second, scale=scale, offset=offset)
-    ends = [second(np.where(second.scale == 0, 0, bound)) for bound in (first.low, first.high)]
-    return Affine(scale, offset, np.minimum(*ends), np.maximum(*ends))
+def as_actor(
+    output: Signal, observations: Sequence[Signal], states: Sequence[tuple[Signal, Signal]], is_choice: bool
+) -> Actor:
+    """Build the actor that gives `output`, or the position of its largest value. `states` pairs each with its next."""
+    graph, action = output.graph, output.elements.ravel()
+    features = np.concatenate([x.values for x in observations])
+    following = plain(np.arange(graph.size + 1))  # By value: what a state is in the next step.
+    is_state = np.zeros(graph.size + 1, bool)
+    for state, next_state in states:
+        following[state.values], is_state[state.values] = next_state.elements.ravel(), True
 
+    nodes, kept = graph.needed(action, _as_layers(graph, is_state, following)), np.zeros(0, int)
+    if (graph.is_read(action, nodes) & is_state).any():
+        nodes, kept = _with_memory(graph, action, is_state, following)
+    _check(graph, nodes, is_state)
+    nodes = [node for node in nodes if node.step]
 
-def _merged(steps: Sequence[Step]) -> list[Affine | Layer]:
-    """Combine neighbouring affine steps, and refuse any step that is no layer."""
-    merged: list[Affine | Layer] = []
-    for step in steps:
-        if isinstance(step, Other | Argmax):
-            name = step.name if isinstance(step, Other) else "an argmax before its end"
-            raise InputError(f"its action depends on {name}, which Longrein cannot express.")
-        before = merged[-1] if merged else None
-        if isinstance(step, Affine) and isinstance(before, Affine) and not (before.clips and step.moves):
-            merged[-1] = _composed(before, step)
-        else:
-            merged.append(step)
-    return merged
-
-
-def _network(steps: Sequence[Step], takes: int) -> tuple[Normalizer | None, list[Layer]]:
-    """Turn steps into a normaliser and layers. A scale and shift that do not come first fold into a layer beside."""
-    normalizer, layers, pending = None, list[Layer](), None
-    for step in _merged(steps):
-        if pending and not isinstance(step, Dense):
-            raise InputError("it scales or shifts values with no dense layer beside, which Longrein cannot express.")
-        if not isinstance(step, Affine):
-            layers.append(_folded_before(pending, step) if pending and isinstance(step, Dense) else step)
-            pending = None
-            continue
-        clip = _clip(step)
-        if step.moves and not layers and not normalizer and np.all(step.scale > 0):
-            mean, std = (np.broadcast_to(part, takes) for part in (-step.offset / step.scale, 1 / step.scale))
-            is_symmetric = bool(clip) and clip[0].function == "clip"
-            normalizer = Normalizer(mean, std, clip.pop().parameter if is_symmetric else None)
-        elif step.moves and layers and isinstance(layers[-1], Dense | LayerNorm):
-            layers[-1] = _folded_after(layers[-1], step)
-        elif step.moves and clip:
-            raise InputError("it scales and clips values between activations, which Longrein cannot express.")
-        elif step.moves:
-            pending = step
-        layers += clip
-    if pending:
-        raise InputError("it scales or shifts values with no dense layer beside, which Longrein cannot express.")
-    return normalizer, layers
-
-
-def _clip(step: Affine) -> list[Activation]:
-    if not step.clips:
-        return []
-    low, high = np.unique(step.low), np.unique(step.high)
-    if len(low) == len(high) == 1 and low[0] == -high[0] < 0:
-        return [Activation("clip", high[0])]
-    if len(low) == len(high) == 1 and (low[0], high[0]) == (0, np.inf):
-        return [Activation("relu")]
-    raise InputError("it clips values inside the network to uneven bounds, which Longrein cannot express.")
-
-
-def _folded_after(layer: Dense | LayerNorm, step: Affine) -> Layer:
-    bias = layer.bias * step.scale + step.offset
-    if isinstance(layer, Dense):
-        return Dense(layer.weight * step.scale, bias)
-    return LayerNorm(layer.scale * step.scale, bias, layer.epsilon)
-
-
-def _folded_before(step: Affine, layer: Dense) -> Dense:
-    scale, offset = (np.broadcast_to(part, len(layer.weight)) for part in (step.scale, step.offset))
-    if np.abs(offset).max() > _MAX_FOLDED_SHIFT:
-        raise InputError("it normalises values inside the network, by deviations too small to fold into a layer.")
-    return Dense(scale[:, None] * layer.weight, offset @ layer.weight + layer.bias)
-
-
-def _with_outputs(columns: Array, layers: list[Layer]) -> list[Layer]:
-    """Cut the layers down so that they give only these columns of their output."""
-    weighted = [index for index, layer in enumerate(layers) if not isinstance(layer, Activation)]
-    if not weighted:
+    uses = np.concatenate([action, following[kept], *(node.inputs for node in nodes)])
+    normalizer, normalized = _normalizer(uses, features, graph.size)
+    nodes, action = [replace(node, inputs=normalized(node.inputs)) for node in nodes], normalized(action)
+    results = np.concatenate([plain(action["value"]), normalized(following[kept])])
+    layers = _scheduled(nodes, np.concatenate([features, kept]), results, graph.size)
+    if len(kept):
+        layers = [Loop(tuple(fused(layers)), len(kept))]
+    if not any(isinstance(layer, (Dense, *Recurrent)) for layer in all_layers(layers)):
         raise InputError("it has no layer with weights between the observation and the action.")
-    at = weighted[-1]
-    last: Any = layers[at]
-    if isinstance(last, Dense):
-        bounded([len(last.weight), len(columns)], 2**20 + last.weight.size)
-        return [*layers[:at], Dense(last.weight[:, columns], last.bias[columns]), *layers[at + 1 :]]
-    width = len(last.bias) if isinstance(last, LayerNorm) else last.width
-    if np.array_equal(columns, np.arange(width)):
-        return layers
-    bounded([width, len(columns)])
-    return [*layers, Dense(np.arange(width)[:, None] == columns, np.zeros(len(columns)))]
+    layers = fused(layers, len(features))
+    if is_choice:
+        actor = Actor(fused([*layers, *gathering(action)]), "argmax", action_space=ChoiceHead((len(action),)))
+    else:
+        actor = _with_head(layers, action)
+    return replace(actor, normalizer=normalizer, takes=len(features), is_normalizer_a_layer=True)
 
 
-def _with_head(layers: list[Layer], end: Affine) -> Actor:
-    """Turn the affine step at the network's end, with any tanh before it, into the head."""
-    last = layers[-1]
-    if isinstance(last, Activation) and last.function == "tanh" and (end.scale > 0).all():
-        low, high = end.offset - end.scale, end.offset + end.scale
-        slack = 1e-6 * (end.scale + np.abs(end.offset))
-        if (end.low <= low + slack).all() and (end.high >= high - slack).all():
-            space = BoxHead("tanh", end(-1).astype(np.float32), end(1).astype(np.float32))
-            return Actor(layers[:-1], "tanh", action_space=space if end.moves else None)
-    if end.moves and isinstance(last, Dense | LayerNorm):
-        layers = [*layers[:-1], _folded_after(last, end)]
-    elif end.moves:
-        bounded([len(end.scale)] * 2)
-        layers = [*layers, Dense(np.diag(end.scale), end.offset)]
-    if end.clips:
-        space = BoxHead("clip", end.low.astype(np.float32), end.high.astype(np.float32))
-        return Actor(layers, "clip", action_space=space)
+def _as_layers(graph: Graph, is_state: Array, following: Array) -> dict[Node, Node]:
+    """Find the cells whose next state is fed back as it is. Map the node of each one's output to a recurrent layer."""
+    layers = {}
+    for cell in graph.cells:
+        values = cell.state["value"]
+        is_own = is_state[values].all() and (cell.state == plain(values)).all()
+        is_fed_back = is_own and (following[values] == cell.next_state).all()
+        if cell.layer and is_fed_back and (node := maker(Signal(graph, cell.next_state[: cell.layer.width]))):
+            layers[node] = Node(cell.layer, cell.inputs, node.values)
+    return layers
+
+
+def _with_memory(graph: Graph, action: Array, is_state: Array, following: Array) -> tuple[list[Node], Array]:
+    """Find the nodes and the state's values that the action depends on, in this step or a later one."""
+    is_kept = np.zeros_like(is_state)
+    while True:
+        results = np.concatenate([action, following[is_kept]])
+        nodes = graph.needed(results)
+        graph.spend([is_kept, *(node.inputs for node in nodes)])
+        is_read = graph.is_read(results, nodes) & is_state
+        if (is_read == is_kept).all():
+            return nodes, np.flatnonzero(is_kept)
+        is_kept = is_read
+
+
+def _check(graph: Graph, nodes: Sequence[Node], is_state: Array) -> None:
+    """Refuse a step that is no layer, and a cell whose state is lost, which is a fault of the export."""
+    for node in nodes:
+        if isinstance(node.step, Unknown):
+            raise node.step.refusal()
+    is_made = graph.is_read(np.concatenate([plain(node.values) for node in nodes]), ())
+    is_passed_on = graph.is_read(np.concatenate([plain([]), *(cell.state for cell in graph.cells)]), ())
+    for cell in graph.cells:
+        first = cell.next_state["value"][0]
+        is_fed = any(node.step or is_state[node.values].any() for node in graph.makers(cell.state))
+        if is_made[first] and not (is_fed or is_passed_on[first]):
+            raise InputError("it does not keep the state of its recurrent layer, so it has no memory.")
+
+
+def _normalizer(uses: Array, features: Array, size: int) -> tuple[Normalizer | None, Callable[[Array], Array]]:
+    """Make a normaliser of the scale and shift that all uses of a feature share.
+
+    Also return the function that rewrites elements in terms of its results.
+    """
+    uses = uses[np.isin(uses["value"], features)]
+    shared = plain(np.arange(size + 1))
+    shared[uses["value"]] = uses
+    differs = np.logical_or.reduce([uses[name] != shared[name][uses["value"]] for name in ("scale", "offset")])
+    exceptions = uses["value"][differs | (uses["scale"] <= 0)]
+    shared[exceptions] = plain(exceptions)
+    scale, offset = shared["scale"][features], shared["offset"][features]
+    if (scale == 1).all() and not offset.any():
+        return None, lambda elements: elements
+    limit = uses["high"][0]
+    is_symmetric = 0 < limit < np.inf and (uses["high"] == limit).all() and (uses["low"] == -limit).all()
+    clips = is_symmetric and not len(exceptions)
+
+    def normalized(elements: Array) -> Array:
+        result = elements.copy()
+        is_taken = np.isin(elements["value"], features) & ~np.isin(elements["value"], exceptions)
+        taken = ("scale", "offset", "low", "high") if clips else ("scale", "offset")
+        for name in taken:
+            result[name][is_taken] = plain(0)[name]
+        return result
+
+    return Normalizer(-offset / scale, 1 / scale, limit if clips else None), normalized
+
+
+def _scheduled(nodes: Sequence[Node], features: Array, results: Array, size: int) -> list[Layer]:
+    """Order the nodes as layers. A node goes into a branch if a later one needs any of the features before it."""
+    last_use, position = np.full(size + 1, -1), np.zeros(size + 1, int)
+    for index, read in enumerate([*(node.inputs for node in nodes), results]):
+        last_use[read["value"]] = index
+
+    def reading(elements: Array, values: Array) -> list[Layer]:
+        position[values] = np.arange(len(values))
+        return gathering(elements, position[elements["value"]], len(values))
+
+    layers: list[Layer] = []
+    newest = features  # The last layer's own results.
+    for index, node in enumerate(nodes):
+        step: Layer = node.step  # type: ignore[assignment]
+        continues = (last_use[newest] <= index).all() and np.isin(node.inputs["value"], newest).all()
+        if (last_use[features] <= index).all():
+            layers += [*reading(node.inputs, features), step]
+            features = features[:0]
+        elif continues and layers and isinstance(layers[-1], Branch):
+            layers[-1] = Branch((*layers[-1].layers, *reading(node.inputs, newest), step))
+            features = features[: -len(newest)]
+        else:
+            layers.append(Branch((*reading(node.inputs, features), step)))
+        features, newest = np.concatenate([features, node.values]), node.values
+        bounded(features.shape)
+    return [*layers, *reading(results, features)]
+
+
+def _with_head(layers: list[Layer], end: Array) -> Actor:
+    """Turn the scale, shift and bounds of the action's elements, with any tanh before them, into the head."""
+    last, unbounded = layers[-1], end.copy()
+    unbounded["low"], unbounded["high"] = -np.inf, np.inf
+    moves = gathering(unbounded)
+    if isinstance(last, Activation) and last.function == "tanh" and (end["scale"] > 0).all():
+        low, high = evaluated(end, -1), evaluated(end, 1)
+        if np.allclose(
+            [low, high], [evaluated(unbounded, -1), evaluated(unbounded, 1)], rtol=0, atol=1e-6 * (high - low).min()
+        ):
+            space = BoxHead("tanh", low.astype(np.float32), high.astype(np.float32))
+            return Actor(layers[:-1], "tanh", action_space=space if moves else None)
+    layers = fused([*layers, *moves])
+    if (end != unbounded).any():
+        return Actor(
+            layers, "clip", action_space=BoxHead("clip", *(end[side].astype(np.float32) for side in ("low", "high")))
+        )
     return Actor(layers, "output")

@@ -1,7 +1,7 @@
-"""Analyse an ONNX graph: tell observations from hidden state, follow it to the action, and run it."""
+"""Follow an ONNX model's graph, and run it."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,14 @@ from longrein_base.arrays import Array
 from longrein_base.errors import InputError
 from longrein_policy.exporters.signature import GUARD
 from longrein_policy.importers.readers.onnx_files import array_of
+from longrein_policy.importers.tracing.graph import Graph, Unknown, bounded
 from longrein_policy.importers.tracing.onnx_operators import OPERATORS
-from longrein_policy.importers.tracing.signals import Budget, Signal, bounded, opaque, source
+from longrein_policy.importers.tracing.programs import Followed
 
 _MAX_NODES = 10_000
-_STATE_INPUTS = {"LSTM": {1: 5, 2: 6}, "GRU": {1: 5}}  # The position of each state as an output, and as an input.
 
 
-class Graph:
+class Model:
     def __init__(self, model: onnx.ModelProto) -> None:
         if max(map(len, (model.graph.node, model.graph.input, model.graph.output))) > _MAX_NODES:
             raise InputError(f"its graph has more than the limit of {_MAX_NODES:,} nodes.")
@@ -29,17 +29,19 @@ class Graph:
         self.inputs = {spec.name: spec for spec in model.graph.input if spec.name not in self.constants}
         self.outputs = [spec.name for spec in model.graph.output]
         self.nodes = list(map(_without_guard, model.graph.node))
-        self._makers = {name: node for node in self.nodes for name in node.output if name}
         names = [*self.constants, *self.inputs, *(name for node in self.nodes for name in node.output if name)]
         if len(set(names)) < len(names):
             raise ValueError("two tensors have one name")
 
     def shape(self, name: str) -> tuple[int, ...]:
         """Return an input's shape for one observation."""
-        sizes = [max(dim.dim_value, 0) for dim in self.inputs[name].type.tensor_type.shape.dim]
+        sizes = _sizes(self.inputs[name])
         if not sizes or (len(sizes) > 1 and not sizes[-1]):
             raise InputError(f"it does not state the size of its input {name[:80]}.")
-        return bounded([1, sizes[1]] if len(sizes) == 2 else [size or 1 for size in sizes])
+        # A fixed first axis is the batch only if an output has it too. Else it may count the frames of a history.
+        firsts = [(_sizes(spec) or [0])[0] for spec in self.model.graph.output]
+        is_batch = len(sizes) == 2 and (sizes[0] in firsts or not any(firsts))
+        return bounded([1, sizes[1]] if is_batch else [size or 1 for size in sizes])
 
     def dtype(self, name: str) -> np.dtype[Any]:
         return onnx.helper.tensor_dtype_to_np_dtype(self.inputs[name].type.tensor_type.elem_type)
@@ -53,71 +55,25 @@ class Graph:
                 wanted.update(filter(None, node.input))
         return nodes[::-1], [name for name in self.inputs if name in wanted]
 
-    def state_outputs(self) -> dict[str, tuple[onnx.NodeProto, int]]:
-        """Map each output that is an LSTM's or GRU's next state to that node, and the state's position as its input."""
-        found = {}
-        for output in self.outputs[:100]:
-            name = self._origin(output)
-            node = self._makers.get(name)
-            if node and name != node.output[0]:  # A recurrent node's first output is no state.
-                place = list(node.output).index(name)
-                found[output] = node, _STATE_INPUTS[node.op_type][place]
-        return found
+    def follow(self, outputs: Sequence[str]) -> Followed:
+        """Follow the inputs to these outputs. This also bounds what a run can cost.
 
-    def states(self, action: str) -> dict[str, str]:
-        """Map each input that is the actor's hidden state to the output that must be fed back into it."""
-        cells = [node for node in self.needed([action])[0] if node.op_type in _STATE_INPUTS]
-        bounded([len(cells)], 100)
-        states = {self._state_input(*where): name for name, where in self.state_outputs().items() if where[0] in cells}
-        for node in cells:
-            if any(self._state_input(node, place) not in states for place in _STATE_INPUTS[node.op_type].values()):
-                raise InputError(f"the state of its {node.op_type} is not an output, so it has no memory.")
-        return states
-
-    def _state_input(self, node: onnx.NodeProto, place: int) -> str:
-        name = self._origin(node.input[place]) if place < len(node.input) else ""
-        if name not in self.inputs:
-            raise InputError(f"the state of its {node.op_type} is not an input, so it has no memory.")
-        return name
-
-    def _origin(self, name: str) -> str:
-        """Go back along first operands to an input, a constant or a recurrent layer's result, and return its name."""
-        for _ in self.nodes:
-            node = self._makers.get(name)
-            if node is None or not node.input or node.op_type in _STATE_INPUTS:
-                break
-            name = node.input[0]
-        node = self._makers.get(name)
-        return name if node is None or node.op_type in _STATE_INPUTS else ""
-
-    def trace(self, action: str, states: Mapping[str, str]) -> Any:
-        """Follow the action as a signal of the joined observation inputs. This also bounds what a run can cost."""
-        nodes, inputs = self.needed([action, *states.values()])
-        values: dict[str, Any] = {"": None, **self.constants}
-        values |= {name: opaque(f"the state {name[:80]}", self.shape(name)) for name in states}
-        shapes = {name: self.shape(name) for name in inputs if name not in states}
-        observation, start = source([sum(map(math.prod, shapes.values()))]), 0
-        for name, shape in shapes.items():
-            values[name] = Signal((), observation.columns[start:][: math.prod(shape)].reshape(shape), observation.width)
-            start += math.prod(shape)
-        budget = Budget(sum(array.size for array in self.constants.values()) + self.model.ByteSize() // 4)
+        What cannot be followed is unknown, as is all that is made from it. The action must not depend on it.
+        """
+        nodes, names = self.needed(outputs)
+        graph = Graph(sum(array.size for array in self.constants.values()) + self.model.ByteSize() // 4)
+        inputs = {name: graph.add(None, None, self.shape(name)) for name in names}
+        values: dict[str, Any] = {**self.constants, **inputs}
         for node in nodes:
-            if node.op_type not in OPERATORS or node.domain not in ("", "ai.onnx"):
-                raise InputError(
-                    f"its action depends on the operator {node.op_type[:80]}, which Longrein cannot express."
-                )
-            operands, attributes = [values[name] for name in node.input], _attributes(node)
-            while operands and operands[-1] is None:
-                operands.pop()
-            budget.spend(operands)
-            results = OPERATORS[node.op_type](*operands, **attributes)
-            budget.spend(results)
-            values.update(zip(node.output, results if isinstance(results, list) else [results], strict=False))
-            values[""] = None
-        return values[action]
+            operands = [values[name] if name else None for name in node.input]
+            graph.spend(operands)
+            results = _applied(node, operands)
+            graph.spend(results)
+            values.update(zip(node.output, results if isinstance(results, list) else repeat(results), strict=False))
+        return Followed(inputs, {name: values[name] for name in outputs})
 
     def run_episode(self, action: str, states: Mapping[str, str], observations: Mapping[str, Array]) -> Array:
-        """Run the rows through ONNX Runtime as one episode. Only the nodes that `trace` has followed are run."""
+        """Run the rows through ONNX Runtime as one episode. Only the nodes that `follow` has followed are run."""
         outputs = [action, *states.values()]
         nodes, inputs = self.needed(outputs)
         used = {name for node in nodes for name in node.input}
@@ -149,6 +105,30 @@ class Graph:
         except Exception as error:  # ONNX Runtime's errors have no base class of their own.
             raise InputError(f"ONNX Runtime cannot run it ({' '.join(str(error)[:400].split())}).") from None
         return np.array(actions)
+
+
+def _sizes(spec: onnx.ValueInfoProto) -> list[int]:
+    """List a tensor's declared sizes, with 0 for one that is not fixed."""
+    return [max(dim.dim_value, 0) for dim in spec.type.tensor_type.shape.dim]
+
+
+def _applied(node: onnx.NodeProto, operands: list[Any]) -> Any:
+    """Follow one node to its result, or to a list of them."""
+    if unknown := next((x for x in operands if isinstance(x, Unknown)), None):
+        return unknown
+    name = f"the operator {node.op_type[:80]}"
+    if node.op_type not in OPERATORS or node.domain not in ("", "ai.onnx"):
+        return Unknown(name)
+    while operands and operands[-1] is None:
+        operands.pop()
+    try:
+        return OPERATORS[node.op_type](*operands, **_attributes(node))
+    except InputError as error:
+        return Unknown(name, str(error))
+    except (ValueError, IndexError) as error:
+        return Unknown(name, f"its shapes do not fit for one observation, at {name} ({str(error)[:200]}).")
+    except TypeError:
+        return Unknown(f"{name} with {', '.join(entry.name for entry in node.attribute) or 'these inputs'}")
 
 
 def _without_guard(node: onnx.NodeProto) -> onnx.NodeProto:

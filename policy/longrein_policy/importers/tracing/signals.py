@@ -1,115 +1,47 @@
-"""Represent a program's tensors: constants are arrays, and whatever depends on the observation is a Signal.
-
-The batch is one observation. A ValueError other than InputError means that the shapes do not fit.
-"""
+"""Rearrange tensors, and pass them through layers. Each function takes constants as well as signals."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
-from longrein_policy.layers import GRU, LSTM, Dense, Layer, LayerNorm
+from longrein_policy.importers.tracing.graph import (
+    MAX_STEPS,
+    MAX_WIDTH,
+    NO_VALUE,
+    Signal,
+    Tensor,
+    Unknown,
+    bounded,
+    evaluated,
+    is_plain,
+)
+from longrein_policy.layers import Dense, LayerNorm, Operation
 
-MAX_WIDTH = 2**20
-MAX_STEPS = 1000
-
-
-@dataclass(frozen=True, eq=False)
-class Affine:
-    """Computes clip(x * scale + offset, low, high). Each of the four is one number, or one for each column."""
-
-    scale: Any = 1.0
-    offset: Any = 0.0
-    low: Any = -math.inf
-    high: Any = math.inf
-
-    def __call__(self, x: Any) -> Array:
-        return np.clip(x * self.scale + self.offset, self.low, self.high)
-
-    @property
-    def parts(self) -> tuple[Any, Any, Any, Any]:
-        return self.scale, self.offset, self.low, self.high
-
-    @property
-    def moves(self) -> bool:
-        return bool(np.any(self.scale != 1) or np.any(self.offset != 0))
-
-    @property
-    def clips(self) -> bool:
-        return bool(np.isfinite(self.low).any() or np.isfinite(self.high).any())
+ARGMAX = Unknown("an argmax before its end")
+_MAX_BLOCK = 2**16  # Small dense layers on several rows become one, with up to this many weights.
 
 
-@dataclass(frozen=True, eq=False)
-class Other:
-    """Stands for a step that is no layer. It is refused by its name, unless later steps complete it to one."""
+class MisfitError(ValueError):
+    """A signal is too narrow for a constant by `missing` values, or too wide if that is negative."""
 
-    name: str
-    function: Callable[[Array], Array] | None = None  # Where it treats each element alike and by itself.
-
-
-@dataclass(frozen=True, eq=False)
-class Argmax:
-    columns: Array
-
-
-SOFTMAX = Other("a softmax before its last layer")
-Step = Affine | Layer | Other | Argmax
-
-
-@dataclass(frozen=True, eq=False)
-class Signal:
-    """Stands for a tensor that depends on the observation.
-
-    `steps` turn the observation into a vector of `width` values, and `columns` says which of those each element of the
-    tensor is. Reshaping, slicing and joining thus only rearrange `columns`, and keep the very same `steps`.
-    """
-
-    steps: tuple[Step, ...] = field(repr=False)
-    columns: Array = field(repr=False)
-    width: int
-
-    def __post_init__(self) -> None:
-        if len(self.steps) > MAX_STEPS:
-            raise InputError(f"its network has more than the limit of {MAX_STEPS:,} steps.")
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.columns.shape
-
-    @property
-    def is_whole(self) -> bool:
-        return np.array_equal(self.columns.ravel(), np.arange(self.width))
-
-    def then(self, *steps: Step) -> "Signal":
-        return replace(self, steps=(*self.steps, *steps))
-
-
-Tensor = Signal | Array
-
-
-def source(shape: Sequence[int], *steps: Step) -> Signal:
-    size = math.prod(bounded(shape))
-    return Signal(steps, np.arange(size).reshape(shape), size)
-
-
-def opaque(name: str, shape: Sequence[int]) -> Signal:
-    """Make a signal that no layer can express. It is refused only if the action depends on it."""
-    return source(shape, Other(name))
-
-
-def bounded(shape: Sequence[int], limit: int = MAX_WIDTH) -> tuple[int, ...]:
-    """Refuse a shape of more than `limit` values, before anything of that size is allocated."""
-    if len(shape) > 32 or math.prod(max(int(n), 1) for n in shape) > limit:
-        raise InputError(f"it computes a tensor of more than the limit of {limit:,} values.")
-    return tuple(int(n) for n in shape)
+    def __init__(self, takes: int, given: int) -> None:
+        super().__init__(f"a layer takes {takes} values, and is given {given}")
+        self.missing = takes - given
 
 
 def shape_of(x: Any) -> tuple[int, ...]:
     return x.shape if isinstance(x, Signal | np.ndarray | np.generic) else np.shape(float(x))
+
+
+def settled(x: Any) -> Any:
+    """Turn a signal that holds only constants into an array."""
+    is_constant = isinstance(x, Signal) and (x.values == NO_VALUE).all()
+    return np.asarray(evaluated(x.elements, 0), np.float32) if is_constant else x
 
 
 def signal(x: Any, operation: str) -> Signal:
@@ -118,112 +50,179 @@ def signal(x: Any, operation: str) -> Signal:
     return x
 
 
-def constant(x: Any, operation: str) -> Array:
-    if not isinstance(x, np.ndarray):
-        raise InputError(f"the weights of its {operation} are not constants, which Longrein cannot express.")
-    return x
+def constant(x: Any, what: str) -> Array:
+    if not isinstance(array := settled(x), np.ndarray):
+        raise InputError(f"its {what} depend on the observation, which Longrein cannot express.")
+    return array
 
 
-def flattened(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for part in value:
-            yield from flattened(part)
-    else:
-        yield value
+def opaque(name: str, x: Any, shape: Sequence[int] | None = None) -> Signal:
+    """Make a result of `x` that no layer can express. It is refused only if the action depends on it."""
+    return signal(x, name).graph.add(Unknown(name), None, x.shape if shape is None else shape)
 
 
-class Budget:
-    """Keeps a small file from making large tensors, or from using its weights over and over."""
-
-    def __init__(self, weights: int) -> None:
-        self._left = 2**24 + 8 * weights
-
-    def spend(self, value: Any) -> None:
-        for part in flattened(value):
-            size = part.width + part.columns.size if isinstance(part, Signal) else getattr(part, "size", 0)
-            self._left -= 20 + size
-            if self._left < 0:
-                raise InputError("it computes far more than a network with its weights would.")
+def maker(x: Signal) -> Any:
+    """Find the node whose results the signal is, whole and unchanged. Return None if there is no such node."""
+    nodes = x.graph.makers(x.elements)
+    return nodes[0] if nodes and np.array_equal(nodes[0].values, x.values) and is_plain(x.elements) else None
 
 
-def rearranged(x: Tensor, function: Callable[[Array], Array]) -> Tensor:
+def rearranged(x: Any, function: Callable[[Array], Any]) -> Any:
+    """Apply a NumPy function that only moves elements."""
     if isinstance(x, Signal):
-        return replace(x, columns=np.asarray(function(x.columns)))
-    return function(constant(x, "reshaping"))
+        return Signal(x.graph, np.asarray(function(x.elements)))
+    return np.asarray(function(np.asarray(x)))
 
 
-def expanded(x: Tensor, shape: Sequence[int]) -> Tensor:
-    full = bounded(np.broadcast_shapes(x.shape, bounded(shape)))
-    return rearranged(x, lambda array: np.broadcast_to(array, full))
+def mixed(parts: Sequence[Any], function: Callable[..., Any]) -> Any:
+    """Apply a NumPy function that makes one tensor of the elements of several."""
+    graph = next((x.graph for x in parts if isinstance(x, Signal)), None)
+    bounded([sum(math.prod(shape_of(x)) for x in parts)], 2 * MAX_WIDTH if graph else 16 * MAX_WIDTH)
+    if graph is None:
+        return np.asarray(function(*parts))
+    result = np.asarray(function(*(graph.lift(x).elements for x in parts)))
+    bounded(result.shape)
+    return Signal(graph, result)
 
 
-def gathered(x: Tensor, indices: Any, axis: int) -> Tensor:
-    if isinstance(indices, Signal):
-        raise InputError("it looks up a table by its input, which Longrein cannot express.")
-    bounded([math.prod(x.shape) // x.shape[axis], *shape_of(indices)])
-    return rearranged(x, lambda array: np.asarray(np.take(array, indices, axis)))
+def joined(parts: Sequence[Tensor], axis: int) -> Any:
+    return mixed(parts, lambda *arrays: np.concatenate(arrays, axis))
 
 
-def sliced(x: Tensor, axis: int, part: slice | int) -> Tensor:
+def stacked(parts: Sequence[Tensor], axis: int = 0) -> Any:
+    return mixed(parts, lambda *arrays: np.stack(arrays, axis))
+
+
+def scattered(x: Tensor, index: tuple[Any, ...], updates: Any) -> Any:
+    """Copy a tensor, with `updates` in place of its elements at a NumPy index."""
+
+    def scatter(array: Array, new: Array) -> Array:
+        array = array.copy()
+        array[index] = new
+        return array
+
+    return mixed([x, updates], scatter)
+
+
+def reshaped(x: Tensor, shape: Sequence[int]) -> Any:
+    size, known = np.size(x), math.prod(int(n) for n in shape if n != -1)
+    if isinstance(x, Signal) and known and (size % known if -1 in shape else size != known):
+        raise MisfitError(known * (size // known + 1 if -1 in shape else 1), size)
+    return rearranged(x, lambda array: array.reshape(shape))
+
+
+def expanded(x: Any, shape: Sequence[int]) -> Any:
+    full = bounded(np.broadcast_shapes(shape_of(x), bounded(shape)))
+    return x if shape_of(x) == full else rearranged(x, lambda array: np.broadcast_to(array, full))
+
+
+def tiled(x: Tensor, repeats: Sequence[int]) -> Any:
+    bounded([*x.shape, *repeats])
+    return rearranged(x, lambda array: np.tile(array, repeats))
+
+
+def gathered(x: Tensor, indices: Any, axis: int) -> Any:
+    indices = constant(indices, "indices")
+    bounded([math.prod(x.shape) // x.shape[axis], *indices.shape])
+    return rearranged(x, lambda array: np.take(array, indices, axis))
+
+
+def index_along(indices: Any, axis: int) -> tuple[Array, ...]:
+    """Make the NumPy index of torch.gather and torch.scatter: each element's own place, but along one axis."""
+    index = list(np.indices(bounded(constant(indices, "indices").shape), sparse=True))
+    index[axis] = constant(indices, "indices")
+    return tuple(index)
+
+
+def gathered_along(x: Tensor, indices: Any, axis: int) -> Any:
+    return rearranged(x, lambda array: array[index_along(indices, axis)])
+
+
+def sliced(x: Tensor, axis: int, part: slice | int) -> Any:
     index = (slice(None),) * range(len(x.shape))[axis] + (part, ...)
     return rearranged(x, lambda array: array[index])
 
 
-def split(x: Tensor, axis: int, sizes: Any) -> list[Tensor]:
+def split(x: Tensor, axis: int, sizes: Any) -> list[Any]:
     """Split a tensor into parts of the given sizes, or into parts of one size."""
     length = x.shape[axis]
     counts = [int(sizes)] * -(-length // int(sizes)) if np.ndim(sizes) == 0 else [int(n) for n in sizes]
     bounded([len(counts)], MAX_STEPS)
+    if np.ndim(sizes) and sum(counts) != length:
+        raise MisfitError(sum(counts), length)
     return [sliced(x, axis, slice(end - n, end)) for n, end in zip(counts, np.cumsum(counts), strict=True)]
+
+
+def padded(x: Tensor, axis: int, before: int, after: int, value: Any = 0.0) -> Any:
+    """Add a constant at both ends of an axis. A negative count cuts elements off."""
+    shapes = ([*x.shape[:axis], max(count, 0), *x.shape[axis:][1:]] for count in (before, after))
+    first, last = (np.full(bounded(shape), value, getattr(x, "dtype", np.float32)) for shape in shapes)
+    return joined([first, sliced(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0))), last], axis)
 
 
 def cast(x: Tensor, dtype: Any) -> Tensor:
     """Cast a tensor. `dtype` is None for a type that NumPy lacks or that has less precision than float32."""
-    if not isinstance(x, Signal):
-        return constant(x, "cast").astype(dtype) if dtype else opaque("a cast to a lower precision", x.shape)
-    is_choice = bool(x.steps) and isinstance(x.steps[-1], Argmax)
-    is_exact = dtype in (np.float32, np.float64) or (is_choice and dtype in (np.int32, np.int64))
-    return x if is_exact else opaque("a cast to whole numbers or to a lower precision", x.shape)
+    if isinstance(x, Signal) and dtype in (np.float32, np.float64):
+        return x
+    if isinstance(x := settled(x), np.ndarray) and dtype:
+        return x.astype(dtype, copy=False)
+    is_choice = isinstance(x, Signal) and (node := maker(x)) and node.step is ARGMAX
+    return x if is_choice and dtype in (np.int32, np.int64) else opaque("a cast to a lower precision", x)
 
 
-def through(layer: Dense | GRU | LSTM, x: Signal) -> Signal:
-    """Pass a signal through a layer. Any slicing or reordering before it is folded into the layer's weights."""
-    name = "weight" if isinstance(layer, Dense) else "input_weight"
-    weight = getattr(layer, name)
-    if x.shape[-1] != len(weight):
-        raise ValueError(f"a layer takes {len(weight)} values, and is given {x.shape[-1]}")
-    if x.columns.size != len(weight):
-        raise InputError(f"it applies one {layer.kind} layer to several rows, which Longrein cannot express.")
-    if not x.is_whole:
-        rows: Any = np.zeros(bounded([x.width, weight.shape[1]], MAX_WIDTH + 4 * weight.size), np.float32)
-        np.add.at(rows, x.columns.ravel(), weight)
-        layer = replace(layer, **{name: rows})
-    return source([*x.shape[:-1], len(layer.bias) if isinstance(layer, Dense) else layer.width], *x.steps, layer)
+def dense(x: Tensor, weight: Array, bias: Any = 0.0) -> Any:
+    """Compute x @ weight + bias over the last axis, for a constant weight [in, out] and bias."""
+    takes, gives = weight.shape
+    if x.shape[-1] != takes:
+        raise MisfitError(takes, x.shape[-1])
+    shape, bias = bounded([*x.shape[:-1], gives]), np.broadcast_to(bias, gives)
+    if not isinstance(x := settled(x), Signal):
+        bounded([x.size, gives], 64 * MAX_WIDTH)
+        return x @ weight + bias
+    rows, results = x.elements.reshape(-1, takes), []
+    at_once = max(1, math.isqrt(_MAX_BLOCK // weight.size))
+    for start in range(0, len(rows), at_once):
+        block = rows[start : start + at_once]
+        matrix = np.kron(np.eye(len(block)), weight) if len(block) > 1 else weight
+        results.append(x.graph.add(Dense(matrix, np.tile(bias, len(block))), block, [len(block) * gives]))
+    return reshaped(joined(results, 0), shape)
 
 
-def matmul(x: Any, weight: Any) -> Signal:
-    matrix = constant(weight, "matrix product")
-    return through(Dense(matrix, np.zeros(matrix.shape[1])), signal(x, "a matrix product"))
+def conv1d(x: Tensor, weight: Any, bias: Any, stride: int, pads: Sequence[int], dilation: int, groups: int) -> Any:
+    """Convolve [batch, channels, length], as a dense layer on each window."""
+    weight = constant(weight, "convolution's weights")
+    bias = np.zeros(len(weight)) if bias is None else constant(bias, "convolution's weights")
+    x, span = padded(x, -1, *pads), (weight.shape[2] - 1) * dilation + 1
+    bounded([*x.shape, weight.shape[2]], MAX_WIDTH * stride)
+    windows = rearranged(
+        x, lambda array: sliding_window_view(array, span, -1)[:, :, ::stride, ::dilation].swapaxes(1, 2)
+    )
+    results = []
+    for part, kernel, offset in zip(
+        split(windows, 2, x.shape[1] // groups), np.split(weight, groups), np.split(bias, groups), strict=True
+    ):
+        results.append(dense(reshaped(part, [*part.shape[:2], -1]), kernel.reshape(len(kernel), -1).T, offset))
+    return rearranged(joined(results, 2), lambda array: np.ascontiguousarray(array.swapaxes(1, 2)))
+
+
+def by_row(step: LayerNorm | Operation | Unknown, x: Any, axis: int = -1, gives: int | None = None) -> Signal:
+    """Apply a step to each row of a signal along an axis. It gives `gives` values for each, or as many as it takes."""
+    rows = np.moveaxis(signal(x, "a normalisation").elements, axis, -1)
+    width = gives or rows.shape[-1]
+    results = [x.graph.add(step, row, [width]) for row in rows.reshape(-1, rows.shape[-1])]
+    return rearranged(stacked(results), lambda array: np.moveaxis(array.reshape(*rows.shape[:-1], width), -1, axis))
 
 
 def layer_norm(x: Any, size: int, scale: Any, bias: Any, epsilon: float) -> Signal:
-    if size != signal(x, "a layer norm").width or not x.is_whole:
-        return opaque("a layer norm over a part of a layer", x.shape)
-    scale = np.ones(size) if scale is None else constant(scale, "layer norm").ravel()
-    return x.then(LayerNorm(scale, np.zeros(size) if bias is None else constant(bias, "layer norm").ravel(), epsilon))
+    """Normalise each run of `size` values, which fill the last axes."""
+    if size not in np.cumprod(x.shape[::-1]):
+        raise MisfitError(size, x.shape[-1])
+    scale = np.ones(bounded([size])) if scale is None else constant(scale, "layer norm's weights").ravel()
+    bias = np.zeros(size) if bias is None else constant(bias, "layer norm's weights").ravel()
+    if len(scale) != size:
+        raise MisfitError(len(scale), size)
+    return reshaped(by_row(LayerNorm(scale, bias, epsilon), reshaped(x, [-1, size])), x.shape)
 
 
-def softmax(x: Any, axis: int) -> Signal:
-    is_over_all = signal(x, "softmax").shape[axis] == x.columns.size
-    return x.then(SOFTMAX) if is_over_all else opaque("a softmax over a part of a layer", x.shape)
-
-
-def reduced(name: str, x: Any, axes: Any, keeps_axes: Any) -> Signal:
-    """Follow an argmax, or a reduction that may be a part of a layer norm or a softmax."""
-    axis = None if axes is None else tuple(int(n) for n in np.ravel(axes))
-    shape = np.shape(signal(x, name).columns.max(axis, keepdims=bool(keeps_axes)))
-    if math.prod(shape) == 1 and name == "argmax":
-        return source(shape, *x.steps, Argmax(x.columns.ravel()))
-    if math.prod(shape) == 1 and x.is_whole:
-        return source(shape, *x.steps, Other(name))
-    return opaque(f"{name} over a part of a layer", shape)
+def log_softmax(x: Any, axis: int) -> Signal:
+    return by_row(Operation("log_softmax"), x, axis)
