@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from longrein_base.errors import InputError
+from longrein_base.errors import InputError, LongreinError
 from longrein_base.storage import Location
 from longrein_cluster.runtime.connect import check_lasting, connect, starts_own_ray
 from longrein_experiments.evaluation.conditions import check_env_kwargs, grid
 from longrein_experiments.evaluation.folder import Folder
 from longrein_experiments.evaluation.job import Workers, complete
 from longrein_experiments.evaluation.loading import load_targets
-from longrein_experiments.evaluation.page import write_results
+from longrein_experiments.evaluation.page import write_index, write_results
 from longrein_experiments.evaluation.processes import local_pool
 from longrein_experiments.evaluation.scores import Evaluation
 from longrein_experiments.evaluation.selection import select
@@ -57,8 +57,13 @@ def evaluate(
     sources = select(origin, each)
     targets = load_targets(sources, env_kwargs, max_steps, {**import_options, "env": env}, skip_errors, conditions)
     folder = Folder(location, targets, range(seed, seed + episodes), videos, full_quality)
-    complete(folder, _workers(address, gpus, ship_folder=any(is_local(target.env) for target in targets)))
-    return write_results(folder, title=origin.absolute().name)
+    title = origin.absolute().name
+    try:
+        complete(folder, _workers(address, gpus, ship_folder=any(is_local(target.env) for target in targets)))
+    except (LongreinError, KeyboardInterrupt):
+        write_index(folder, title)
+        raise
+    return write_results(folder, title)
 
 
 @contextmanager

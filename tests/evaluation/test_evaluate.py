@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,11 +21,12 @@ from longrein_base.storage import Location
 from longrein_experiments.evaluation.loading import load_targets
 from longrein_experiments.evaluation.records import read_records
 from longrein_experiments.evaluation.scores import summarize
-from longrein_experiments.evaluation.worker import Chunk, run_chunk
+from longrein_experiments.evaluation.worker import Chunk, ChunkResult, run_chunk
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.inputs import Input
 from longrein_training.envs.kinds import make_env
 from policies import random_policy
+from report.pages import Page
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -128,6 +130,24 @@ def test_another_policy_in_the_same_folder_is_evaluated_anew_and_nothing_is_lost
     assert len(list(Path("out").glob("*.mp4"))) == 2
 
 
+@pytest.mark.parametrize("done", [0, 2])
+def test_after_ctrl_c_the_page_agrees_with_the_table(done, monkeypatch):
+    def interrupted(chunk, *arguments):
+        if chunk.seeds[0] == 10 + done:
+            signal.raise_signal(signal.SIGINT)
+        return run_chunk(chunk) if chunk.seeds[0] < 10 + done else ChunkResult([])
+
+    evaluate(saved(pendulum_policy(), "p.safetensors"), "out", episodes=1, videos=0)
+    monkeypatch.setattr("longrein_experiments.evaluation.job.run_in_worker", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        evaluate("p.safetensors", "out", episodes=3, seed=10, videos=0)
+    assert (len(column("seed")), Path("out/index.html").exists()) == (done, done > 0)
+    if done:
+        page = Page("out/index.html")
+        assert [row[0] for row in page.rows if len(row) == 4] == ["10", "11"]
+        assert "This is unfinished: 2 of 3 episodes" in page.words()
+
+
 def test_an_interrupted_evaluation_does_not_go_on_with_another_model_or_package(tmp_path, monkeypatch):
     model = Path(gymnasium.__file__).with_name("envs").joinpath("mujoco/assets/half_cheetah.xml").read_text()
     saved(random_policy(env="HalfCheetah-v5", env_kwargs={"xml_file": "./robot.xml"}), "p.safetensors")
@@ -150,7 +170,7 @@ def test_metrics_are_the_means_over_all_steps():
     assert result.metrics == pytest.approx(expected | {"is_success": rate / 4, "success_rate": rate})
     assert result.policies[0].metrics == result.metrics
     assert (column("success"), column("env/age")) == (wins, [2.5] * 8)
-    assert '<td class="name">&lt;i&gt;</td>' in Path("out/index.html").read_text()
+    assert 'class="name">&lt;i&gt;</td>' in Path("out/index.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,13 @@ from evaluation.kit import CORRIDOR, by_hand, corridor_policy, pendulum_policy, 
 from longrein import InputError, LongreinError, evaluate
 from longrein._cli.group import cli
 from longrein_experiments.evaluation.conditions import applied, grid, read_vary
+from longrein_experiments.evaluation.plots import plots_of
+from longrein_experiments.evaluation.scores import ConditionScore
+from longrein_policy.heads import BoxHead
+from longrein_policy.inputs import Input
+from policies import random_policy
 from report.made_run import add_trial, make_run
+from report.pages import Page
 
 
 @pytest.fixture(autouse=True)
@@ -40,19 +46,49 @@ def test_each_condition_is_evaluated_on_the_same_seeds(capsys):
     assert [score["return_mean"] for score in result["conditions"]] == pytest.approx(np.mean(returns, 1))
     assert (result["episodes"], result["return_mean"]) == (12, pytest.approx(np.mean(returns)))
     assert list(map(json.loads, pq.read_table("out/episodes.parquet")["condition"].to_pylist()))[::2] == conditions
-    cells = re.findall(r'<td style="background[^>]*>([^<]*)', page())
-    assert list(map(float, cells)) == pytest.approx([*np.mean(returns, 1), *[0] * 6], rel=1e-3)  # Return, then falls.
+    falls, shown_returns = (Page("out/index.html").words(title, "</figure>") for title in ("Falls</", "Return</"))
+    assert falls.endswith("max_episode_steps g 3 6 9 5 0 0 0 12 0 0 0")
+    cells = np.array(shown_returns.split()[-8:], float).reshape(2, 4)[:, 1:]
+    assert cells.ravel() == pytest.approx(np.mean(returns, 1), rel=1e-3)
 
 
-def test_falls_are_the_episodes_that_the_environment_ends_and_each_policy_has_a_line():
+def test_falls_are_the_episodes_that_the_environment_ends_and_each_policy_has_a_column():
     run = make_run("run")
     for index in range(2):
         add_trial(run, index, 0, 1, [corridor_policy(seed=index)])
     result = evaluate("run", "out", each="trial", vary={"length": np.array([3, 9])}, max_steps=5, episodes=2, videos=0)
     rates = {(score.name, score.condition["length"]): score.termination_rate for score in result.conditions}
     assert rates == {("c0-s0", 3): 1, ("c1-s0", 3): 1, ("c0-s0", 9): 0, ("c1-s0", 9): 0}
-    falls = page().partition("<figcaption>Falls")[2].partition("</svg>")[0]
-    assert re.findall(r'cy="([\d.]+)"', falls) == ["10.0", "130.0"] * 2  # From the top to the bottom.
+    assert re.search(r"length c\d-s0 c\d-s0 3 1 1 9 0 0$", Page("out/index.html").words("Falls</", "</figure>"))
+
+
+def test_the_page_leads_with_the_conditions_that_fall_and_shows_them_all_in_order():
+    saved(corridor_policy(), "p.safetensors")
+    evaluate("p.safetensors", "out", env=CORRIDOR, vary={"length": [10, 2, 9, 3]}, max_steps=5, episodes=2, videos=0)
+    page = Page("out/index.html")
+    assert re.findall("<h2>(.*?)<", page.text)[0] == "Where it falls"
+    assert "It falls under 2 of 4 conditions: length=2: 2 of 2 episodes length=3: 2 of 2 episodes" in page.words()
+    assert page.words("Falls</", "</figure>") == "Falls length 2 1 3 1 9 0 10 0"
+
+
+def test_what_is_bad_has_the_deep_colour_and_a_missing_condition_an_empty_cell():
+    def score(command, friction, falls):
+        condition = {"friction": friction, "command": command}
+        return ConditionScore("p", condition, 1, 0, 100 - 100 * falls, 0, falls, (), {"success_rate": 1 - falls})
+
+    plots = plots_of([score([10, 0], 1, 1), score([2, 0], 1, 0), score([2, 0], 0.5, 0.5)], ["p"])
+    assert (plots.down, plots.rows, plots.columns) == ("command", ["[2, 0]", "[10, 0]"], ["0.5", "1"])
+    assert [plot.title for plot in plots.plots] == ["Falls", "Return", "success_rate"]
+    for plot in plots.plots:
+        assert [[cell.depth for cell in row] for row in plot.cells] == [[0.5, 0], [0, 1]]
+        assert plot.cells[1][0].value is None
+
+
+def test_an_episode_that_ends_in_success_is_no_fall():
+    saved(random_policy((Input((1,)),), (2,), BoxHead("clip", [-1], [1])), "p.safetensors")
+    result = evaluate("p.safetensors", "out", env="toy_envs:Reporter", vary={"names": [[]]}, episodes=8, videos=0)
+    assert set(pq.read_table("out/episodes.parquet")["ending"].to_pylist()) == {"terminated"}
+    assert 0 < result.conditions[0].termination_rate == 1 - result.metrics["success_rate"] < 1
 
 
 def test_a_condition_that_diverges_counts_as_falls_and_spares_the_others():
@@ -67,15 +103,19 @@ def test_a_condition_that_diverges_counts_as_falls_and_spares_the_others():
         evaluate("p.safetensors", "out", vary={"trouble": ["observation", "reward"]}, **options)
 
 
-@pytest.mark.parametrize(
-    "word", ["g=0.5,1e1", " g = 0.5, 10, ", "g=[0.5, 10]", "g=(0.5, 10)", "env_kwargs.g=.5,10", "g=0.5,\u00a010"]
-)
+@pytest.mark.parametrize("word", ["command=[0.5,0,0]", "command=(0.5, 0, 0)"])
+def test_one_list_is_one_condition(word, capsys):
+    assert grid(read_vary([word])) == [{"command": [0.5, 0, 0]}]
+    assert "For several values, leave out the brackets" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("word", ["g=0.5,1e1", " g = 0.5, 10, ", "env_kwargs.g=.5,10"])
 def test_values_are_read_as_people_type_them(word):
     assert read_vary([word]) == {"g": [0.5, 10]}
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(st.integers(-99, 9999) | st.booleans() | st.lists(st.floats(-9, 9), max_size=3), min_size=2))
+@given(st.lists(st.integers(-99, 9999) | st.booleans() | st.lists(st.floats(-9, 9), max_size=3), min_size=1))
 def test_any_values_come_back_as_they_were_written(values):
     assert read_vary(["a.b=" + ",".join(map(json.dumps, values))]) == {"a.b": values}
 
@@ -92,7 +132,6 @@ def test_a_dotted_name_changes_one_entry_of_a_nested_argument():
         (["g=1,2", "g=3"], "names 'g' twice"),
         (["g=1,1.0"], "gives g=1.0 twice"),
         (["g=[1,2"], "Cannot read --vary"),
-        (["g=[]"], "needs a list of values"),
         (["gg=1,2"], "Did you mean 'env_kwargs.g'"),
         (["g=5,'7'"], "Write it without quotes"),
         ([f"{name}=1,2,3,4" for name in "abcde"], "1,024 conditions, and the limit is 1,000"),

@@ -25,8 +25,9 @@ def add_trial(run, configuration, seed, score, policies, params=None, columns=No
     run.save_trial(trial)
     for index, policy in enumerate(policies):
         folder = Path(run.checkpoints_folder.path, f"{trial.name}.0.0", f"checkpoint_{index:06}")
-        folder.mkdir(parents=True)
-        Snapshot({}, policy, {"steps": 1000 * (index + 1), "return_mean": score}).write(folder)
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            Snapshot({}, policy, {"steps": 1000 * (index + 1), "return_mean": score}).write(folder)
     metrics = MetricFiles(run.metrics(trial))
     metrics.rows = [
         {"steps": n, "seconds": n / 500, "return_mean": score * n / steps, **(columns or {})}

@@ -1,52 +1,26 @@
-import base64
 import re
-from html.parser import HTMLParser
-from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.stats import trim_mean
 
 from commands import longrein
 from evaluation.kit import evaluate_in_this_process, fill, pendulum_policy
 from longrein import InputError, evaluate, resume
 from longrein_experiments.report import write_report
+from longrein_experiments.report.colours import colours_of
 from longrein_experiments.report.curves import curves_of
 from longrein_experiments.runs.metrics import read_metrics
 from longrein_experiments.runs.statistics import band, bootstrap_interval, interquartile_mean
 from longrein_training.checkpoint import Snapshot
 from report.made_run import add_trial, make_run
+from report.pages import Page
 from watch.driven import EVALUATE, Driven, launch, new_run, settle
 
 POLICY = pendulum_policy()
-
-
-class Page(HTMLParser):
-    def __init__(self, file):
-        super().__init__()
-        self.tags, self.rows, self.sources, self.in_cell = set(), [], [], False
-        self.text = Path(str(file)).read_text()
-        self.feed(self.text)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.sources += [value for name, value in attributes if name in ("src", "href")]
-        if tag == "tr":
-            self.rows.append([])
-        if tag == "td":
-            self.in_cell = True
-            self.rows[-1].append("")
-
-    def handle_endtag(self, tag):
-        self.in_cell &= tag != "td"
-
-    def handle_data(self, data):
-        if self.in_cell:
-            self.rows[-1][-1] += data.strip()
-
-    def embedded(self, media_type):
-        return [base64.b64decode(url.partition(",")[2]) for url in self.sources if url.startswith(f"data:{media_type}")]
 
 
 @pytest.mark.parametrize("count", [1, 3, 4, 7, 10])
@@ -85,7 +59,7 @@ def test_one_lucky_seed_or_an_early_stop_does_not_win(tmp_path):
     assert [row[1:3] for row in ranking] == [["lr=0.1", "7"], ["lr=1", "3"], ["lr=0.01", "50"]]
     assert ranking[0][3] == "5 to 9"
     assert [row[-1] for row in page.rows if len(row) == 6] == ["1,000"] * 9
-    assert "lr=0.00012345" in page.text
+    assert "lr from its default to 0.00012345" in page.text
     assert all(url.startswith("data:") for url in page.sources)
     learning, speed = page.embedded("image/svg+xml")
     for image in (learning, speed):
@@ -148,6 +122,57 @@ def test_videos_are_embedded_from_inside_the_run_or_from_a_named_folder(tmp_path
     assert b"g=4.5" in page.read_bytes()
 
 
+def test_only_a_video_of_the_runs_own_policy_and_arguments_passes_for_its_result(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
+    evaluate_in_this_process(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    run, options = make_run("run"), {"episodes": 1, "max_steps": 3}
+    early, late = (pendulum_policy(seed=steps, origin={"steps": steps}) for steps in (1000, 2000))
+    add_trial(run, 0, 0, 1, [early])
+    evaluate("run", "run/early", **options)
+    add_trial(run, 0, 0, 1, [early, late])
+    evaluate("run", "run/light", env_kwargs={"g": 2}, **options)
+    assert not Page(write_report("run")).captions("The run's result")
+    for folder in ("run/late", "run/again"):
+        evaluate("run", folder, **options)
+    page = Page(write_report("run"))
+    assert [text.partition(".")[0] for text in page.captions("The run's result")] == ["run, trial c0-s0 at step 2,000"]
+    others = sorted(text.partition(".")[0] for text in page.captions("Other evaluations"))
+    assert others == ["run, trial c0-s0 at step 1,000", "run, trial c0-s0 at step 2,000, with g=2"]
+    index = Page("run/light/index.html")
+    assert index.captions("Videos")[0].startswith(others[1])
+    assert "Evaluation of run, trial c0-s0 at step 2,000 in Pendulum-v1" in index.words()
+    assert "Changed from training: g=2" in index.words()
+
+
+def test_in_mid_sweep_the_leader_is_said_to_be_unfinished_and_the_colours_stay(tmp_path):
+    def report(*trials):
+        for index, (score, state) in enumerate(trials):
+            add_trial(run, index, 0, score, [POLICY], {"lr": 10.0**-index}, state=state)
+        page = Page(write_report(run.location))
+        return page.words(), set(re.findall(r'background: (#\w+)"></span>(lr=[\d.]+)', page.text))
+
+    run = make_run(tmp_path)
+    words, colours = report((52.5, "done"), (1000, "interrupted"))
+    assert "The leader, lr=0.1 with 1,000, has not finished (1 interrupted), so lr=1 ranks first." in words
+    words, later_colours = report((52.5, "done"), (1000, "done"))
+    assert ("The leader" in words, later_colours, len(colours)) == (False, colours, 2)
+
+
+@given(st.lists(st.integers(0, 30), unique=True))
+def test_the_first_six_configurations_never_share_a_colour(numbers):
+    colours = colours_of(numbers)
+    assert (set(colours), len(set(colours.values()))) == (set(numbers[:6]), len(numbers[:6]))
+
+
+def test_the_settings_are_those_that_applied_with_every_swept_value(tmp_path):
+    new_run(tmp_path, sweep={"params": {"lr": [0.1, 0.001, 0.01]}}, seeds=[3, 4])
+    lines = Page(write_report(tmp_path)).text.partition("<pre>")[2].splitlines()
+    assert {"lr=0.001 | 0.01 | 0.1", "seeds=[3, 4]", "steps=800"} <= set(lines)
+    sections = {line.partition(".")[0] for line in lines}
+    assert ("ppo" in sections, "sac" in sections) == (True, False)
+
+
 def test_bad_input_is_refused_and_a_users_own_report_is_kept(tmp_path):
     with pytest.raises(InputError, match="is not a Longrein run"):
         write_report(tmp_path)
@@ -171,7 +196,8 @@ def test_one_trial_shows_its_evaluations_from_early_to_late_and_the_step_of_a_ch
     shown = [tmp_path / f"trials/seed-0/eval/{steps}-seed0.mp4" for steps in (100, 200, 400, 500, 700, 800)]
     assert page.embedded("video/mp4") == [file.read_bytes() for file in shown]
     assert re.findall('"title">(.*?)</', page.text)[:2] == ["Training return", "Evaluation return"]
-    assert "At step 800: lr=0.125</li>" in page.text
+    assert f"At step 800: lr from {run.settings.lr} to 0.125</li>" in page.text
+    assert page.captions("From early to late")[1].startswith("trial seed-0 at step 200, with max_episode_steps=5. Seed")
     assert all(b"change-at-800" in image for image in page.embedded("image/svg+xml"))
     assert not re.search("IQM|interquartile|interval", page.text)
 

@@ -19,9 +19,9 @@ SCALE = 0.5  # Of a screenshot. Without a GPU, each pixel is dear.
 
 
 @contextmanager
-def browser(folder, url, size=(800, 760)):
+def browser(folder, url, size=(800, 760), scale=SCALE):
     command = ["chromium", *FLAGS.split(), f"--user-data-dir={folder}", "--window-size={},{}".format(*size)]
-    command.append(f"--force-device-scale-factor={SCALE}")
+    command += [f"--force-device-scale-factor={scale}", "--hide-scrollbars"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as process:
         try:
             announced = folder / "DevToolsActivePort"
@@ -49,6 +49,20 @@ class Tab:
     def run(self, script):
         return self.call("Runtime.evaluate", expression=script, returnByValue=True)["result"].get("value")
 
+    def show(self, url, width, theme):
+        """Load a page in a window of this width, for a reader who prefers the "light" or the "dark" theme."""
+        self.call("Emulation.setDeviceMetricsOverride", width=width, height=800, deviceScaleFactor=1, mobile=False)
+        self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": theme}])
+        self.run("window.isOld = true")
+        self.call("Page.navigate", url=url)
+        wait_for(lambda: self.run("!window.isOld && document.readyState == 'complete'"))
+
+    def type(self, text):
+        """Press one key after another, as a user does."""
+        for key in text:
+            self.call("Input.dispatchKeyEvent", type="keyDown", key=key, text=key)
+            self.call("Input.dispatchKeyEvent", type="keyUp", key=key)
+
     def mouse(self, kind, x, y, button="left", **more):
         self.call("Input.dispatchMouseEvent", type=f"mouse{kind}", x=x, y=y, button=button, clickCount=1, **more)
 
@@ -58,6 +72,6 @@ class Tab:
         for kind in ("Pressed", "Released"):
             self.mouse(kind, box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
 
-    def screenshot(self, path):
-        path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot")["data"]))
+    def screenshot(self, path, whole=False):
+        path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot", captureBeyondViewport=whole)["data"]))
         return np.array(Image.open(path).convert("RGB"), np.int16)

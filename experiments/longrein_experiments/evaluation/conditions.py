@@ -11,6 +11,7 @@ import numpy as np
 
 from longrein_base.errors import InputError
 from longrein_base.redaction import redacted
+from longrein_experiments.console import say
 from longrein_training.configure.text import MAX_BYTES, parse_yaml
 
 Condition = dict[str, Any]  # A value for each varied argument, by its dotted name.
@@ -30,9 +31,9 @@ def read_vary(words: Iterable[str]) -> dict[str, list[Any]]:
             raise InputError(f"--vary names {name!r} twice. Give all its values at once, as in {name}=1,2.")
         if text.startswith("("):  # Python's tuples.
             text = text.replace("(", "[").replace(")", "]")
-        values = parse_yaml(f"[{text}]", f"--vary {word!r}")
-        is_bracketed = len(values) == 1 and isinstance(values[0], list)  # As a sweep is written.
-        vary[name] = values[0] if is_bracketed else values
+        vary[name] = values = parse_yaml(f"[{text}]", f"--vary {word!r}")
+        if len(values) == 1 and isinstance(values[0], list):  # In a sweep, that would be several values.
+            say(f"--vary gives {name} one value, a list. For several values, leave out the brackets.")
     return vary
 
 

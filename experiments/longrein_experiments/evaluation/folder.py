@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
@@ -59,11 +60,18 @@ class Folder:
         judged = {record.env for record in self._done.values() if record.success is not None}
         records = []
         for target in self.targets:
-            condition = json.dumps(target.condition) if target.condition else None
+            labels: dict[str, Any] = {
+                "policy": target.name,
+                "trial": target.trial,
+                "trained_steps": target.trained_steps,
+                "version": target.version,
+                "condition": json.dumps(target.condition) if target.condition else None,
+                "changes": json.dumps(target.changes) if target.changes else None,
+            }
             for seed in self.seeds:
                 if record := self._done.get((target.setup, seed)):
                     success = (record.success or 0.0) if record.env in judged else None
-                    records.append(replace(record, policy=target.name, condition=condition, success=success))
+                    records.append(replace(record, success=success, **labels))
         return records
 
     def missing(self, workers: int) -> list[Chunk]:
@@ -89,7 +97,8 @@ class Folder:
             self._add_episode(target, episode)
 
     def save(self) -> None:
-        """Write the episodes, after moving those of an earlier command to earlier.parquet."""
+        """Write the episodes, after moving those of an earlier command to earlier.parquet. Their page goes."""
+        (self.location / PAGE).remove()
         if self._superseded:
             distinct = {repr(record): record for record in self._earlier + self._superseded}
             write_records(self.location / EARLIER, list(distinct.values()))

@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 
 from longrein_base.errors import InputError
-from longrein_base.redaction import redacted_names, redacting_errors, restored
+from longrein_base.redaction import redacted, redacted_names, redacting_errors, restored
 from longrein_base.storage import Location
 from longrein_experiments.console import say
 from longrein_experiments.evaluation.conditions import Condition, applied, labels_of, laid_over
@@ -54,11 +54,24 @@ def load_targets(
         arguments, physics = _as_trained(source.policy, settings or _private_settings(source))
         policy = replace(source.policy, env=env_id, env_kwargs=laid_over(arguments, env_kwargs))
         _check_complete(applied(policy.env_kwargs, conditions[0]), location)
-        policies.append(EvalTarget(name, policy, env_id, physics, max_steps, skip_errors))
+        target = EvalTarget(name, policy, env_id, physics, max_steps, skip_errors)
+        changed = (key for key in env_kwargs if key not in arguments or arguments[key] != policy.env_kwargs[key])
+        changes = redacted({key: env_kwargs[key] for key in changed if key not in conditions[0]})
+        policies.append(replace(target, changes=changes, trial=trial_of(source), version=version_of(source.policy)))
     targets, packages = [], installed_packages()
     for condition, label in zip(conditions, labels_of(conditions), strict=True):
         targets += _checked([_under(condition, label, target) for target in policies], packages)
     return targets
+
+
+def trial_of(source: Source) -> str | None:
+    """Name the trial of a policy in trials/NAME/, in a folder of that, or in checkpoints/NAME.LAUNCH.ATTEMPT/."""
+    if not source.from_run:
+        return None
+    folder = source.location.absolute().parent
+    if is_trial_folder(folder):
+        return folder.name
+    return folder.parent.name if is_trial_folder(folder.parent) else folder.parent.name.rsplit(".", 2)[0]
 
 
 def _under(condition: Condition, label: Condition, target: EvalTarget) -> EvalTarget:

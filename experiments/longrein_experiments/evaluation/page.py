@@ -1,10 +1,11 @@
-"""Sums up a finished evaluation, and writes its page."""
+"""Sums up an evaluation, and writes its page."""
 
 import json
 from collections.abc import Sequence
 
 from longrein_base.redaction import redacted
 from longrein_experiments.console import say
+from longrein_experiments.evaluation.captions import caption_of, policy_label
 from longrein_experiments.evaluation.conditions import condition_text
 from longrein_experiments.evaluation.folder import PAGE, Folder
 from longrein_experiments.evaluation.plots import plots_of
@@ -16,33 +17,46 @@ from longrein_training.metrics import LIMIT_WARNING
 
 
 def write_results(folder: Folder, title: str) -> Evaluation:
-    """Write the folder's page, show its warnings, and return its scores."""
+    """Write the page of a finished evaluation, show its warnings, and return its scores."""
+    write_index(folder, title)
     records = folder.records()
     check_health(records)
-    evaluation, warnings = summarize(records, folder.location), _warnings(folder, records)
-    for warning in warnings:
+    for warning in _warnings(folder, records):
         say(f"Warning: {warning}")
+    return summarize(records, folder.location)
+
+
+def write_index(folder: Folder, title: str) -> None:
+    """Write the page of the episodes that are done, if there are any."""
+    if not (records := folder.records()):
+        return
+    evaluation = summarize(records, folder.location)
     ranked = sorted(evaluation.policies, key=lambda score: -score.return_mean)
     groups, returns = by_policy(records), [record.total_reward for record in records]
+    filmed = [record for score in ranked for record in groups[score.name] if record.video]
+    if evaluation.conditions:
+        filmed.sort(key=lambda record: not record.is_fall)
     write_page(
         folder.location / PAGE,
         "evaluation.html",
         title=title,
+        labels={one.name: policy_label(one.name, one.trial, one.trained_steps) for one in folder.targets},
         envs=dict.fromkeys(map(_describe_env, folder.targets)),
+        changes=dict.fromkeys(condition_text(target.changes) for target in folder.targets if target.changes),
         seeds=folder.seeds,
         ranked=ranked,
         metric_names=list(evaluation.metrics),
         groups=groups,
         conditions=evaluation.conditions,
+        condition_count=len({condition_text(target.condition) for target in folder.targets}),
+        condition_text=condition_text,
         grid=evaluation.conditions and plots_of(evaluation.conditions, [score.name for score in ranked]),
-        condition_texts={json.dumps(target.condition): condition_text(target.condition) for target in folder.targets},
         records=records,
-        videos=[(record.video, record) for score in ranked for record in groups[score.name] if record.video],
+        videos=[(record.video, caption_of(record)) for record in filmed],
         low=min(returns),
         high=max(returns),
-        warnings=warnings,
+        warnings=_warnings(folder, records),
     )
-    return evaluation
 
 
 def _describe_env(target: EvalTarget) -> str:
@@ -53,6 +67,8 @@ def _describe_env(target: EvalTarget) -> str:
 
 def _warnings(folder: Folder, records: Sequence[Record]) -> list[str]:
     warnings = []
+    if len(records) < folder.asked:
+        warnings.append(f"This is unfinished: {len(records):,} of {folder.asked:,} episodes. Repeat the command.")
     if folder.video_seeds:
         for env in dict.fromkeys(target.env for target in folder.targets if not target.can_render):
             warnings.append(f"{env} has no videos: it has neither a MuJoCo model nor the render mode 'rgb_array'.")

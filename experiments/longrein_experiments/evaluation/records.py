@@ -18,6 +18,7 @@ EPISODES = "episodes.parquet"  # The episodes of the latest command.
 EARLIER = "earlier.parquet"  # The episodes of earlier commands, which would otherwise be lost.
 _MARK = b"longrein_evaluation_format"
 _UNFINISHED = b"longrein_unfinished"
+_ADDED_LATER = ("success", "cause", "condition", "changes", "trial", "trained_steps", "version")
 _SCHEMA = pa.schema(  # Each metric adds a column.
     {
         "policy": pa.string(),
@@ -32,6 +33,10 @@ _SCHEMA = pa.schema(  # Each metric adds a column.
         "metric_counts": pa.map_(pa.string(), pa.int64()),
         "cause": pa.string(),
         "condition": pa.string(),
+        "changes": pa.string(),
+        "trial": pa.string(),
+        "trained_steps": pa.int64(),
+        "version": pa.string(),
     },
     {_MARK: str(FORMAT_VERSION)},
 )
@@ -52,10 +57,22 @@ class Record:
     metric_counts: dict[str, int]  # How many values each of them is the mean of.
     cause: str | None = None  # Why it diverged.
     condition: str | None = None  # The varied arguments, as JSON.
+    changes: str | None = None  # The other arguments that differ from the policy's own, as JSON.
+    trial: str | None = None
+    trained_steps: int | None = None
+    version: str | None = None  # The policy's.
 
     @property
     def key(self) -> tuple[str, int]:
         return self.setup, self.seed
+
+    @property
+    def varied(self) -> dict[str, Any]:
+        return json.loads(self.condition or "{}")
+
+    @property
+    def is_fall(self) -> bool:
+        return self.ending == "diverged" or (self.ending == "terminated" and not self.success)
 
 
 def read_records(file: Location) -> list[Record]:
@@ -97,9 +114,9 @@ def _row(record: Record) -> dict[str, Any]:
 
 
 def _record(row: dict[str, Any]) -> Record:
-    """Read one row. Format 1 has no success, metrics or cause, and format 2 has no condition."""
+    """Read one row. Format 1 has no success, metrics or cause, 2 no condition, and 3 none of the columns after that."""
     counts = dict(row.get("metric_counts") or {})
     metrics = {name: row[ENV_PREFIX + name] for name in counts}
     fields = {name: row[name] for name in ("policy", "env", "seed", "length", "ending", "video", "setup")}
-    fields |= {name: row.get(name) for name in ("success", "cause", "condition")}
+    fields |= {name: row.get(name) for name in _ADDED_LATER}
     return Record(total_reward=row["return"], metrics=metrics, metric_counts=counts, **fields)

@@ -36,7 +36,7 @@ class ConditionScore:
     diverged: int
     return_mean: float
     return_std: float
-    termination_rate: float  # The share that the environment terminated, or that diverged: for a walker, its falls.
+    termination_rate: float  # The share that terminated without a success, or diverged: for a walker, its falls.
     videos: tuple[str, ...]
     metrics: dict[str, float] = field(hash=False)
 
@@ -70,7 +70,7 @@ def check_health(records: Sequence[Record]) -> None:
 
 def describe_diverged(records: Sequence[Record]) -> str:
     first, *others = (record for record in records if record.cause)
-    where = f" with {condition_text(json.loads(first.condition))}" if first.condition else ""
+    where = f" with {condition_text(first.varied)}" if first.condition else ""
     return (
         f"{len(others) + 1:,} of {len(records):,} episodes diverged, and count as failures. "
         f"At step {first.length:,} of seed {first.seed}{where}, {first.cause}"
@@ -93,7 +93,7 @@ def summarize(records: Sequence[Record], folder: Location) -> Evaluation:
     conditions = []
     for (name, condition), group in _by_condition(records).items():
         if condition:
-            falls = fmean(record.ending in ("terminated", "diverged") for record in group)
+            falls = fmean(record.is_fall for record in group)
             conditions.append(ConditionScore(name, json.loads(condition), termination_rate=falls, **figures(group)))
     return Evaluation(**figures(records), policies=policies, conditions=tuple(conditions))
 

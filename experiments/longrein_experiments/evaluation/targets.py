@@ -21,12 +21,20 @@ class EvalTarget:
     max_steps: int | None
     skip_errors: bool = False
     condition: Condition = field(default_factory=dict)  # Without secrets.
+    changes: Condition = field(default_factory=dict)  # The arguments that differ from the policy's own, likewise.
+    trial: str | None = None  # The one in whose folders the policy lies.
+    version: str | None = None  # Of the policy as it is stored.
     can_render: bool = False
     setup: str = ""  # Equal setups give equal episodes, unless a file has been edited.
 
     @property
     def label(self) -> str:
         return f"{self.name} with {condition_text(self.condition)}" if self.condition else self.name
+
+    @property
+    def trained_steps(self) -> int | None:
+        steps = self.policy.origin.get("steps")
+        return steps if isinstance(steps, int) and 0 <= steps < 2**63 else None
 
     def make_env(self, render_mode: str | None = None) -> gymnasium.Env[Any, Any]:
         return make_env(self.env, self.policy.env_kwargs, render_mode, physics=self.physics)

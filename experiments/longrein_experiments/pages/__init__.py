@@ -8,8 +8,6 @@ import jinja2
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 MOST_CHARTS = 256  # Under one heading. A task may report thousands of metrics.
 _MARK = b'<meta name="generator" content="Longrein">'  # In base.html.
 
@@ -30,7 +28,6 @@ def write_page(file: Location, template: str, **values: Any) -> None:
         lstrip_blocks=True,
     )
     templates.filters["number"] = number
-    templates.globals["colours"] = COLOURS
     file.write_bytes(templates.get_template(template).render(values).encode(errors="replace"))
 
 

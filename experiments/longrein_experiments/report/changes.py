@@ -1,8 +1,9 @@
 """Finds the steps at which a resume changed how a run trains or is evaluated."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from longrein_experiments.report.configurations import settings_text
+from longrein_experiments.report.settings import change_texts
 from longrein_experiments.runs.checkpoints import newest_manifest
 from longrein_experiments.runs.records import Run, Trial
 from longrein_experiments.runs.stages import stages_of
@@ -18,13 +19,13 @@ class Change:
     steps: dict[str, int]  # By trial.
 
 
-def changes_of(run: Run, best: Trial | None) -> list[Change]:
+def changes_of(run: Run, trials: Sequence[Trial], best: Trial | None) -> list[Change]:
     """List changed settings, and the best trial's edits of code or model. Early versions recorded no such steps."""
     found: list[tuple[str, dict[str, int]]] = []
-    for launch in run.launches:
-        settings = {key: value for key, value in launch["changes"].items() if not key.startswith(_WITHOUT_EFFECT)}
-        if settings and launch.get("changed_at"):
-            found.append((settings_text(settings, digits=12), launch["changed_at"]))
+    for index, launch in enumerate(run.launches):
+        texts = [text for key, text in change_texts(run, trials, index).items() if not key.startswith(_WITHOUT_EFFECT)]
+        if texts and launch.get("changed_at"):
+            found.append(("; ".join(texts), launch["changed_at"]))
     if best:
         for stage in stages_of(run, best, newest_manifest(run.attempts()[best.name])):
             if edited := [part for part in stage.changes if part != "env_kwargs"]:

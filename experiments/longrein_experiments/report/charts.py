@@ -9,12 +9,12 @@ from matplotlib import style
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from longrein_experiments.report.colours import GREY
 from longrein_experiments.report.curves import Curve
 from longrein_experiments.runs.statistics import band
 
-GREY = "#a9b2bf"
 _MOST_DOTS = 60
-_INK = "#5a6575"
+_INK = "#778190"  # It can be read on a light page and on a dark one, as the image has no background.
 _STYLE = {
     "font.size": 9,
     "svg.hashsalt": "longrein",  # The same run gives the same page.
@@ -22,8 +22,9 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
-    "grid.color": "#e9ecf1",
-    **dict.fromkeys(["axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"], _INK),
+    "grid.alpha": 0.2,
+    "savefig.transparent": True,
+    **dict.fromkeys(["grid.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"], _INK),
 }
 
 
