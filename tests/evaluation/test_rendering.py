@@ -10,6 +10,7 @@ from gymnasium.envs.classic_control import PendulumEnv
 from gymnasium.envs.mujoco import MujocoRenderer
 
 from evaluation.kit import assert_shows_motion, by_hand, corridor_policy, decode, pendulum_policy, saved
+from longrein import MujocoTask
 from longrein_experiments.evaluation.episodes import run_episode
 from longrein_policy.heads import BoxHead
 from longrein_policy.inputs import Input
@@ -86,6 +87,81 @@ def test_a_bare_model_is_lit_from_above_over_a_floor_that_shows_its_motion(rende
     assert np.ptp(frame[-30, :, 1]) > 25  # Light and dark tiles.
     is_box = frame[:, 240, 0] > frame[:, 240, 1] + 60
     assert np.flatnonzero(is_box).max() < 300  # Its lower half is under the floor.
+
+
+def is_red(frame):
+    return frame[..., 0] > frame[..., 1] + 60
+
+
+@pytest.mark.parametrize("floor", ["", '<geom type="plane" size="0 0 1"/>'], ids=["sky", "drawn floor"])
+def test_a_translucent_geom_is_drawn_and_hides_nothing_around_it(renderer, floor):
+    xml = """<mujoco><worldbody>{}<body pos="0 0 1"><freejoint/><geom size=".2" rgba="1 0 0 {}"/></body></worldbody>
+        </mujoco>"""
+    opaque, translucent, faint = (first_frame(xml.format(floor, alpha)) for alpha in (1, 0.9, 0.3))
+    assert is_red(translucent).sum() > 0.9 * is_red(opaque).sum() > 10_000
+    assert np.abs(translucent - opaque)[:100].max() < 12
+    if renderer != "ray casting":  # Which draws every geom opaque.
+        behind = opaque[240, 20]
+        assert faint[240, 240, 2] - opaque[240, 240, 2] == pytest.approx(0.6 * behind[2], rel=0.35)
+
+
+@pytest.mark.parametrize(
+    ("group", "actuator"),
+    [(0, 'site="hub" gear="0 0 1 0 0 0"'), (0, 'tendon="spin"'), (3, 'joint="rotor"')],
+    ids=["site", "tendon", "group 3"],
+)
+def test_the_driven_robot_is_in_the_picture_and_not_a_payload_with_more_joints(renderer, group, actuator):
+    frame = first_frame(f"""<mujoco><worldbody><geom type="plane" size="0 0 1"/>
+        <body pos="9 9 1"><freejoint/><geom size=".3"/><body><joint type="ball"/><geom size=".1"/></body></body>
+        <body pos="0 0 1"><freejoint/><geom size=".2" rgba="1 0 0 1" group="{group}"/><site name="hub"/>
+        <body><joint name="rotor"/><geom size=".01" group="{group}"/></body></body></worldbody>
+        <tendon><fixed name="spin"><joint joint="rotor" coef="1"/></fixed></tendon>
+        <actuator><motor {actuator}/></actuator></mujoco>""")
+    assert is_red(frame)[200:280, 200:280].all()
+
+
+@pytest.mark.parametrize("ground", ['type="hfield" hfield="hills"', 'type="box" size="200 200 .1" group="3"'])
+def test_wide_terrain_shows_under_a_whole_robot(renderer, ground):
+    frame = first_frame(f"""<mujoco><asset><hfield name="hills" nrow="2" ncol="2" size="200 200 .1 1"/></asset>
+        <worldbody><geom {ground} rgba="0 .8 0 1"/>
+        <body pos="0 0 .3"><freejoint/><geom size=".1" rgba="1 0 0 1"/></body></worldbody></mujoco>""")
+    assert is_red(frame)[200:280, 200:280].all()
+    assert (frame[-40:, :, 1] > frame[-40:, :, 2] + 60).all()
+
+
+class MovingGoal(MujocoTask):
+    """Its goal, a site or a geom, crosses the picture, grows and turns red."""
+
+    def __init__(self, kind):
+        self.kind, self.frame_skip = kind, 20
+        self.model = mujoco.MjModel.from_xml_string(f"""<mujoco><worldbody><{kind} size=".1" rgba="0 1 0 1"/>
+            <camera name="track" pos="0 0 3"/><body pos="9 0 0"><joint name="j"/><geom size=".1"/></body></worldbody>
+            <actuator><motor joint="j"/></actuator></mujoco>""")
+
+    def reset(self, sim, ids, rng):
+        pass
+
+    def after_step(self, sim):
+        sim.expand(f"{self.kind}_pos")[:, 0, 0] = 10 * sim.time
+        sim.expand(f"{self.kind}_size")[:, 0, 0] = 0.1 + sim.time
+        sim.expand(f"{self.kind}_rgba")[:, 0] = 1, 0, 0, 1
+
+    def observe(self, sim):
+        return sim.qpos
+
+    def reward(self, sim, action):
+        return sim.qpos[:, 0]
+
+
+@pytest.mark.parametrize("kind", ["site", "geom"])
+def test_a_goal_that_the_task_changes_within_an_episode_changes_in_the_video(renderer, kind):
+    if (renderer, kind) == ("ray casting", "site"):
+        pytest.skip("ray casting draws no sites")
+    policy = random_policy((Input((1,)),), head=BoxHead("clip", [-1], [1]))
+    frames, _ = decode(render(policy, make_env("own:Task", {"kind": kind}, maker=MovingGoal), 2)[1])
+    first, second = (np.nonzero(is_red(frame))[1] for frame in frames[1:])
+    assert second.mean() - first.mean() == pytest.approx(0.4 / 3 * 240 / np.tan(np.pi / 8), abs=5)
+    assert len(second) > len(first)
 
 
 def test_a_fine_mesh_is_rendered_with_few_triangles_and_looks_the_same(renderer, monkeypatch):

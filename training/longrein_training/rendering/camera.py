@@ -1,4 +1,4 @@
-"""Chooses the camera for a MuJoCo scene. Both renderers use it, so their videos show the same view."""
+"""Chooses the camera and the geoms for a MuJoCo scene. Both renderers use it, so their videos show the same."""
 
 import mujoco
 import numpy as np
@@ -40,16 +40,41 @@ def follows(model: mujoco.MjModel, camera: mujoco.MjvCamera) -> bool:
     return bool(model.body_weldid[model.cam_bodyid[camera.fixedcamid]])
 
 
-def travelling_body(model: mujoco.MjModel) -> int | None:
-    """Find the root of the actuated bodies, if a free or endless sliding joint lets it leave the view."""
-    endless = (model.jnt_type == mujoco.mjtJoint.mjJNT_SLIDE.value) & (model.jnt_limited == 0)
-    roots = model.body_rootid[model.jnt_bodyid]
-    if not len(roots):
+def robot_body(model: mujoco.MjModel) -> int | None:
+    """Find the root of the bodies that most actuators drive, or else of those with the most joints and mass."""
+    if not model.nv:
         return None
-    driven = model.actuator_trnid[model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT.value, 0]
-    robot = np.bincount(roots[driven] if len(driven) else model.body_rootid[model.dof_bodyid]).argmax()
+    data = mujoco.MjData(model)
+    for compute in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_tendon, mujoco.mj_transmission):
+        compute(model, data)  # An actuator's moment tells what it drives, through a joint, a site or a tendon.
+    roots, driven = model.body_rootid[model.dof_bodyid], data.moment_colind[data.moment_rowadr[data.moment_rownnz > 0]]
+    counts = [np.bincount(bodies, minlength=model.nbody) for bodies in (roots, roots[driven])]
+    return int(np.lexsort([model.body_subtreemass, *counts])[-1])
+
+
+def travelling_body(model: mujoco.MjModel) -> int | None:
+    """Find the robot's root, if a free or endless sliding joint lets it leave the view."""
+    robot = robot_body(model)
+    endless = (model.jnt_type == mujoco.mjtJoint.mjJNT_SLIDE.value) & (model.jnt_limited == 0)
     travels = (endless | (model.jnt_type == mujoco.mjtJoint.mjJNT_FREE.value)) & (model.jnt_bodyid == robot)
-    return int(robot) if travels.any() else None
+    return robot if travels.any() else None
+
+
+def shown_groups(model: mujoco.MjModel) -> np.ndarray:
+    """Mark the geom groups to draw: MuJoCo's usual ones, and those of a robot or a ground that has no geom in them."""
+    usual, groups = mujoco.MjvOption().geomgroup.copy(), groups_of_geoms(model)
+    shown = usual.copy()
+    for is_part in (
+        model.body_rootid[model.geom_bodyid] == robot_body(model),
+        model.body_weldid[model.geom_bodyid] == 0,
+    ):
+        if not usual[groups[is_part]].any():
+            shown[groups[is_part]] = 1
+    return shown
+
+
+def groups_of_geoms(model: mujoco.MjModel) -> np.ndarray:
+    return model.geom_group.clip(0, mujoco.mjNGROUP - 1)
 
 
 def _is_walled_in(simulation: Simulation, robot: int) -> bool:

@@ -4,6 +4,8 @@ import fast_simplification
 import mujoco
 import numpy as np
 
+from longrein_training.rendering.camera import groups_of_geoms, shown_groups
+
 _TRIANGLES = 24_000  # For all meshes of a frame together.
 _FEWEST = 200  # The triangles that any one mesh keeps.
 
@@ -14,7 +16,7 @@ def coarsen_meshes(model: mujoco.MjModel) -> None:
     Textured meshes stay whole, as their seams would tear.
     """
     is_mesh = model.geom_type == mujoco.mjtGeom.mjGEOM_MESH.value
-    is_shown = mujoco.MjvOption().geomgroup[model.geom_group.clip(0, mujoco.mjNGROUP - 1)].astype(bool)
+    is_shown = shown_groups(model)[groups_of_geoms(model)].astype(bool)
     geoms = np.flatnonzero(is_mesh & is_shown).tolist()
     meshes, radii = model.geom_dataid[geoms], model.geom_rbound[geoms]
     if model.mesh_facenum[meshes].sum() <= _TRIANGLES:

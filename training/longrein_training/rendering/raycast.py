@@ -3,10 +3,9 @@
 import mujoco
 import numpy as np
 
-from longrein_training.rendering.camera import HAZE, SIZE, TO_SUN, ZENITH, camera_for
+from longrein_training.rendering.camera import HAZE, SIZE, TO_SUN, ZENITH, camera_for, groups_of_geoms, shown_groups
 from longrein_training.rendering.simulation import Simulation
 
-_VISIBLE_GROUPS = np.array([1, 1, 1, 0, 0, 0], np.uint8)  # As in MuJoCo's own viewer.
 _FLOOR = np.array([118, 136, 156], np.float32)
 _SHADOW_CELLS = 96
 
@@ -18,8 +17,8 @@ class RayCaster:
         model = simulation.model
         self._simulation, self._camera, self._scene = simulation, camera_for(simulation), mujoco.MjvScene(model, 0)
         self._samples = 2 if full_quality else 1  # Along each side of a pixel.
-        self._colours = _colours(model)
-        visible = _VISIBLE_GROUPS[np.clip(model.geom_group, 0, 5)].astype(bool)
+        self._tints, self._groups = _texture_tints(model), shown_groups(model)
+        visible = self._groups[groups_of_geoms(model)].astype(bool)
         self._floor = floor_of(simulation)
         self._shapes = visible & (np.arange(model.ngeom) != self._floor)
         self._tile = 2.0 ** round(np.log2(np.clip(model.stat.meansize * 2, 0.02, 1)))
@@ -33,7 +32,8 @@ class RayCaster:
         directions = rays[:, rows, columns].T.astype(float, order="C")
         geoms, distances, normals = self._cast(eye, directions)
         hit = (geoms >= 0) & (geoms != self._floor) & (distances < depth[rows, columns])
-        image[:, rows[hit], columns[hit]] = _shade(self._colours[geoms[hit]], normals[hit], directions[hit]).T
+        colours = _colours(model, self._tints)
+        image[:, rows[hit], columns[hit]] = _shade(colours[geoms[hit]], normals[hit], directions[hit]).T
         if self._samples > 1:
             image = np.mean([image[:, y::2, x::2] for y in (0, 1) for x in (0, 1)], axis=0)
         return np.stack(list(image.astype(np.uint8)), axis=-1)
@@ -57,7 +57,7 @@ class RayCaster:
         geoms, distances, normals = np.empty(count, np.int32), np.empty(count), np.empty(3 * count)
         if count:
             scene = self._simulation.model, self._simulation.data
-            rays = origin, directions.ravel(), _VISIBLE_GROUPS, True, -1
+            rays = origin, directions.ravel(), self._groups, True, -1
             mujoco.mj_multiRay(*scene, *rays, geoms, distances, normals, count, mujoco.mjMAXVAL)
         return geoms, distances, normals.reshape(count, 3)
 
@@ -146,14 +146,21 @@ def _shade(colours: np.ndarray, normals: np.ndarray, directions: np.ndarray) -> 
     return 255 * np.minimum(colours * light[:, None] + highlight[:, None], 1)
 
 
-def _colours(model: mujoco.MjModel) -> np.ndarray:
-    """Find each geom's colour [geom, 3], with a texture reduced to its mean."""
-    colours = model.geom_rgba[:, :3].copy()
-    for material in range(model.nmat):
-        users = model.geom_matid == material
-        colours[users & (colours == 0.5).all(axis=1)] = model.mat_rgba[material, :3]  # A geom's own colour wins.
-        if users.any() and (texture := model.mat_texid[material, mujoco.mjtTextureRole.mjTEXROLE_RGB]) >= 0:
+def _colours(model: mujoco.MjModel, tints: np.ndarray) -> np.ndarray:
+    """Find each geom's colour [geom, 3], which a task may change at any step."""
+    colours, users = model.geom_rgba[:, :3].copy(), model.geom_matid >= 0
+    own, materials = colours[users], model.geom_matid[users]
+    is_default = (own == 0.5).all(axis=1, keepdims=True)  # A geom's own colour wins.
+    colours[users] = np.where(is_default, model.mat_rgba[materials, :3], own) * tints[materials]
+    return colours
+
+
+def _texture_tints(model: mujoco.MjModel) -> np.ndarray:
+    """Reduce each material's texture to its mean [material, 3], or to white if it has none."""
+    tints = np.ones((model.nmat, 3))
+    for material, texture in enumerate(model.mat_texid[:, mujoco.mjtTextureRole.mjTEXROLE_RGB]):
+        if texture >= 0:
             start, channels = model.tex_adr[texture], model.tex_nchannel[texture]
             size = model.tex_width[texture] * model.tex_height[texture] * channels
-            colours[users] *= model.tex_data[start : start + size].reshape(-1, channels)[::7, :3].mean(axis=0) / 255
-    return colours
+            tints[material] = model.tex_data[start : start + size].reshape(-1, channels)[::7, :3].mean(axis=0) / 255
+    return tints
