@@ -1,3 +1,4 @@
+import re
 import shutil
 import sys
 
@@ -31,7 +32,7 @@ def test_mlflow_gets_a_step_once_its_checkpoint_and_evaluation_are_in_and_catche
     tmp_path, server, experiment
 ):
     supervisor = launch(run := new_run(tmp_path / "walk", evaluate=EVALUATE, seeds=[0, 1], lr=0.5))
-    trial, uploader = Driven(supervisor), Uploader(run.location, "mlflow", Mlflow(), print)
+    trial, uploader = Driven(supervisor), Uploader(run.location, "mlflow", Mlflow(run.location), print)
 
     def sent(column="return_mean"):
         uploader.sync(is_last=False)
@@ -55,7 +56,7 @@ def test_mlflow_gets_a_step_once_its_checkpoint_and_evaluation_are_in_and_catche
 
     shutil.move(tmp_path / "walk", tmp_path / "moved")
     run = open_run(Location.parse(tmp_path / "moved")).with_changes({"lr": 0.25})
-    trial, uploader = Driven(supervisor := launch(run)), Uploader(run.location, "mlflow", Mlflow(), print)
+    trial, uploader = Driven(supervisor := launch(run)), Uploader(run.location, "mlflow", Mlflow(run.location), print)
     settle(supervisor)  # Before the trial's first report.
     assert sent("eval/return_mean") == [200, 600]
     trial.reach(800)
@@ -104,13 +105,59 @@ def test_a_missing_extra_is_named_before_anything_starts(tmp_path, monkeypatch):
         api.train({"env": "Pendulum-v1", "track": "wandb"}, tmp_path / "run")
 
 
-def test_the_first_format_of_the_tracking_folder_opens_a_damaged_one_is_empty_and_a_newer_one_is_refused(tmp_path):
+def test_metrics_reach_mlflow_though_it_cannot_store_files_and_those_follow_later(tmp_path, server, experiment, capsys):
+    (store := tmp_path / "store").write_text("A file, where a folder should be.")
+    server.add_experiment(experiment, store.as_uri())
+    settings = {"evaluate": EVALUATE | {"videos": 1}, "seeds": [0, 1, 2, 3], "track": ["mlflow"]}
+    supervisor = launch(run := new_run(tmp_path / "walk", **settings))
+    for key in "abcd":
+        Driven(supervisor, key).reach(800, evaluate=True)
+    settle(supervisor)
+    catch_up(run)
+    for seed in range(4):
+        found = server.runs(experiment)[f"seed-{seed}"]
+        assert (found["status"], server.history(found, "return_mean")) == ("FINISHED", [(800, 8)])
+    assert re.search(f"The metrics have arrived.*Not a directory: '{store}/", capsys.readouterr().err)
+    store.unlink()
+    Uploader(run.location, "mlflow", Mlflow(run.location), print).sync(is_last=True)
+    assert len(list(store.glob("*/artifacts/videos/800-seed0.mp4"))) == len(list(store.rglob("policy.*"))) == 4
+
+
+def test_a_copy_that_is_trained_further_gets_a_run_of_its_own(tmp_path, server, experiment):
+    def train_on(name, steps, lr):
+        run = open_run(Location.parse(tmp_path / name)).with_changes({"lr": lr})
+        supervisor = launch(run)
+        run.launches[-1]["changes"] = {"lr": lr}
+        run.save()
+        Driven(supervisor).reach(steps, save=True)
+        supervisor.close()
+        send(name)
+
+    def send(name):
+        location = Location.parse(tmp_path / name)
+        Uploader(location, "mlflow", Mlflow(location), print).sync(is_last=True)
+        return {name: [at for at, _ in server.history(run, "steps")] for name, run in server.runs(experiment).items()}
+
+    new_run(tmp_path / "walk")
+    train_on("walk", 100, 0.1)
+    shutil.copytree(tmp_path / "walk", tmp_path / "copy")
+    assert send("copy") == {"walk": [100]}
+    train_on("copy", 200, 0.2)
+    train_on("walk", 300, 0.3)
+    assert send("copy") == {"walk": [100, 300], "copy": [100, 200]}
+
+
+def test_the_formats_of_the_tracking_folder_open_a_damaged_one_is_empty_and_a_newer_one_is_refused(tmp_path):
     run = Location.parse(shutil.copytree(FIXTURES / "periodic-v1", tmp_path / "run"))
     (file,), destination = tmp_path.glob("run/tracking/wandb-*.json"), "None None longrein False"
-    assert (identity(run)[1], Ledger(run, "wandb", destination).entries["seed-0"].steps) == ("run", 512)
+    for version in (1, 2):
+        if version == 2:
+            shutil.copytree(FIXTURES / "tracking-v2", tmp_path / "run/tracking", dirs_exist_ok=True)
+        assert identity(run) == ("14356ff7d6844686a5cdced88859ac0a", "run")
+        assert Ledger(run, "wandb", destination).entries["seed-0"].steps == 512
     file.write_text('{"format_version": 1, "trials": []}')
     assert Ledger(run, "wandb", destination).entries == {}
-    file.write_text('{"format_version": 2}')
+    file.write_text('{"format_version": 3}')
     with pytest.raises(api.InputError, match="newer Longrein"):
         Ledger(run, "wandb", destination)
 

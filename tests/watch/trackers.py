@@ -1,12 +1,15 @@
-"""A real MLflow server on loopback, and a reader of the logs that W&B's client writes offline."""
+"""A real MLflow server on loopback, a stand-in for W&B's, and a reader of the logs that its client writes offline."""
 
+import gzip
 import json
 import os
 import signal
 import struct
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import requests
@@ -22,6 +25,10 @@ class MlflowServer:
 
     def __init__(self, port, folder):
         self.link, self._api, self._folder = Link("127.0.0.1", port), f"http://127.0.0.1:{port}/api/2.0/mlflow", folder
+
+    def add_experiment(self, name, artifact_location):
+        query = {"name": name, "artifact_location": artifact_location}
+        requests.post(f"{self._api}/experiments/create", json=query, timeout=60).raise_for_status()
 
     def runs(self, experiment):
         """By name, with `params` and `tags` as dicts."""
@@ -64,6 +71,48 @@ def mlflow_server(folder):
             yield MlflowServer(port, folder)
         finally:
             os.killpg(server.pid, signal.SIGKILL)
+
+
+class _WandbHandler(BaseHTTPRequestHandler):
+    """Keeps each run's history as the client sends it: as lines at an offset. One answer serves all other queries."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
+        if self.path.endswith("/file_stream"):
+            if sent := request.get("files", {}).get("wandb-history.jsonl"):
+                lines = self.server.histories.setdefault(self.path.split("/")[-2], [])
+                lines[sent["offset"] : sent["offset"] + len(sent["content"])] = sent["content"]
+            return self._answer({})
+        name = (request.get("variables") or {}).get("name")
+        lines, project = self.server.histories.get(name, []), {"name": "longrein", "entity": {"name": "me"}}
+        run = {"id": name, "name": name, "project": project, "config": "{}", "wandbConfig": '{"t": 1}'}
+        run |= {"historyLineCount": len(lines), "historyTail": json.dumps(lines[-1:]), "summaryMetrics": "{}"}
+        run |= {"eventsLineCount": 0, "logLineCount": 0, "eventsTail": "[]"}
+        data = {"viewer": {"id": "1", "entity": "me"}, "serverInfo": {"features": []}, "upsertBucket": {"bucket": run}}
+        data |= {"model": project | {"bucket": run if lines else None}, "createRunFiles": {"files": []}}
+        return self._answer({"data": data})
+
+    def _answer(self, content):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(content).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def wandb_server():
+    """Gives its address, and a function that lists the steps of each run's history."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _WandbHandler) as server:
+        server.histories = histories = {}
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            address = f"http://127.0.0.1:{server.server_port}"
+            yield address, lambda: [[json.loads(line)["_step"] for line in lines] for lines in histories.values()]
+        finally:
+            server.shutdown()
 
 
 def wandb_runs(folder):

@@ -59,6 +59,14 @@ class Evaluations:
         """List the steps of the stored policies, in order."""
         return self._steps_of(".safetensors")
 
+    def videos(self) -> dict[int, list[Location]]:
+        """List the stored videos by step, in the order of their seeds."""
+        names = filter(None, (re.fullmatch(r"(\d+)-seed(\d+)\.mp4", file.name) for file in self.folder.children()))
+        found: dict[int, list[Location]] = {}
+        for name in sorted(names, key=lambda name: (int(name[1]), int(name[2]))):
+            found.setdefault(int(name[1]), []).append(self.folder / name[0])
+        return found
+
     def recorded(self) -> set[int]:
         """List the steps that have a result, without reading each."""
         return {*self._steps_of(".json"), *self._first_version()}

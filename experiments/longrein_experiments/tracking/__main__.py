@@ -41,6 +41,14 @@ def _wait_for_predecessor(run: Location, name: str) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_EX)  # Held until this process ends.
 
 
+def _with_causes(error: BaseException) -> str:
+    """Describe an error, and each one behind it that it does not quote."""
+    text, cause = str(error) or repr(error), error.__cause__ or error.__context__
+    if cause and str(cause) not in text:
+        return f"{text} {type(cause).__name__}: {_with_causes(cause)}"
+    return text
+
+
 def _follow(run: Location, name: str) -> int:
     to_driver, is_ending = os.dup(1), threading.Event()
     os.dup2(2, 1)  # The trackers' libraries print too.
@@ -51,21 +59,22 @@ def _follow(run: Location, name: str) -> int:
 
     threading.Thread(target=_end_with_driver, args=[is_ending], daemon=True).start()
     _wait_for_predecessor(run, name)
-    uploader, failures = None, 0
+    uploader, failures, told = None, 0, set[type[Exception]]()
     while True:
         is_last = is_ending.is_set()
         try:
-            uploader = uploader or Uploader(run, name, resolve_name(TRACKERS[name])(), tell)
+            uploader = uploader or Uploader(run, name, resolve_name(TRACKERS[name])(run), tell)
             uploader.sync(is_last=is_last)
         except Exception as error:
-            reason = str(error)[:400] or repr(error)
-            if not failures:
-                tell(f"Warning: sending to {name} failed, which does not affect training. {reason}")
+            if type(error) not in told:
+                tell(f"Warning: sending to {name} failed, which does not affect training. {_with_causes(error)}")
+                told.add(type(error))
             failures += 1
         else:
             if failures:
                 tell(f"{name} has caught up.")
             failures = 0
+            told.clear()
         if is_last:
             return 1 if failures else 0
         is_ending.wait(min(_ROUND_SECONDS * (1 + failures), _LONGEST_PAUSE))

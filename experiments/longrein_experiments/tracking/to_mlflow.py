@@ -4,13 +4,15 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from longrein_base.storage import Location
 from longrein_experiments.runs.records import State
 from longrein_experiments.tracking.ledger import Entry, digest
-from longrein_experiments.tracking.protocol import DEFAULT_PROJECT, Label
+from longrein_experiments.tracking.protocol import DEFAULT_PROJECT, Label, Videos
 from longrein_training.history import Row
 from longrein_training.migrations import Flat
 
@@ -22,7 +24,9 @@ _BATCH_METRICS, _KEY_LENGTH, _VALUE_LENGTH = 1000, 250, 6000  # The server's lim
 
 
 class Mlflow:
-    def __init__(self) -> None:
+    is_offline = False
+
+    def __init__(self, run: Location) -> None:
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
         import mlflow
@@ -72,8 +76,8 @@ class MlflowTrial:
     def last_step(self) -> int:
         return int(self._client.get_run(self._id).data.metrics.get("steps", 0))
 
-    def send(self, rows: Sequence[Row], videos: Mapping[int, Sequence[Path]]) -> None:
-        """Send whole rows in each request, after their videos, so that the metric `steps` tells what has arrived."""
+    def send_rows(self, rows: Sequence[Row], videos: Videos) -> None:
+        """Send whole rows in each request, so that the metric `steps` tells what has arrived."""
         from mlflow.entities import Metric
 
         batch: list[Metric] = []
@@ -82,16 +86,19 @@ class MlflowTrial:
             if batch and len(batch) + len(row) > _BATCH_METRICS:
                 self._client.log_batch(self._id, batch, synchronous=True)
                 batch = []
-            for video in videos.get(steps, ()):
-                self._client.log_artifact(self._id, str(video), "videos")
             # Not the clock: a request that timed out may yet arrive, and the server drops only an exact repeat.
             milliseconds = self._start_time + round(1000 * row["seconds"])
             names = sorted(row, key=lambda name: name == "steps")  # Last, as the client splits a very long row.
             batch += [Metric(_key(name), float(row[name]), milliseconds, steps) for name in names]
         self._client.log_batch(self._id, batch, synchronous=True)
 
-    def send_policies(self, files: Sequence[Path]) -> None:
-        for file in files:
+    def send_files(self, videos: Videos, policies: Sequence[Path]) -> None:
+        stored = {file.path for file in self._client.list_artifacts(self._id, "videos")} if videos else set()
+        for video in (video for of_step in videos.values() for video in of_step):
+            if f"videos/{video.name}" not in stored:
+                with tempfile.TemporaryDirectory() as scratch:
+                    self._client.log_artifact(self._id, str(video.download(Path(scratch))), "videos")
+        for file in policies:
             self._client.log_artifact(self._id, str(file))
 
     def close(self, state: State) -> None:

@@ -19,7 +19,7 @@ from longrein_experiments.runs.metrics import read_rows
 from longrein_experiments.runs.reading import open_run, read_trial
 from longrein_experiments.runs.records import State, Trial
 from longrein_experiments.tracking.ledger import Ledger, digest, identity
-from longrein_experiments.tracking.protocol import Label, TrackedTrial, Tracker
+from longrein_experiments.tracking.protocol import FilesError, Label, TrackedTrial, Tracker, Videos
 from longrein_policy.file import read_policy, to_bytes
 from longrein_training.configure.checks import why_unread
 from longrein_training.configure.keys import flat_settings
@@ -47,7 +47,7 @@ class Uploader:
         unsettled = [name for name in names if name not in self._settled]
         for trial in concurrently(partial(read_trial, self._run), unsettled):
             try:
-                if trial and len(errors) < _MOST_ERRORS:
+                if trial and sum(not isinstance(error, FilesError) for error in errors) < _MOST_ERRORS:
                     self._update(trial, is_last)
             except Exception as error:
                 errors.append(error)
@@ -65,15 +65,21 @@ class Uploader:
         up_to = min(trial.saved_steps, min(unevaluated, default=math.inf) - 1)
         if state in ("done", "stopped") and unevaluated:
             state = "interrupted" if is_last else "running"
-        fingerprint, entry = digest(state, up_to, settings), self._ledger.entries[trial.name]
+        fingerprint, entry = digest(state, up_to, settings, self._tracker.is_offline), self._ledger.entries[trial.name]
         if fingerprint not in (entry.closed, self._sent.get(trial.name)):
             tracked = self._open.get(trial.name) or self._begin(trial, settings)
-            self._send_rows(trial, tracked, up_to)
-            if state in ("done", "stopped"):
-                self._send_policies(trial, tracked)
+            videos = {steps: files for steps, files in evaluations.videos().items() if steps <= up_to}
+            self._send_rows(trial, tracked, up_to, videos)
+            try:
+                self._send_files(trial, tracked, videos, with_policies=state in ("done", "stopped"))
+            except Exception as error:
+                raise FilesError("The metrics have arrived, but not the videos or policies.") from error
+            finally:
+                if state != "running":
+                    tracked.close(state)
+                    del self._open[trial.name]
+                    self._ledger.save()
             if state != "running":
-                tracked.close(state)
-                del self._open[trial.name]
                 entry.closed = fingerprint
                 self._ledger.save()
             self._sent[trial.name] = fingerprint
@@ -99,27 +105,22 @@ class Uploader:
         del read["seeds"]
         return redacted(read) | {"seed": trial.seed}
 
-    def _send_rows(self, trial: Trial, tracked: TrackedTrial, up_to: float) -> None:
+    def _send_rows(self, trial: Trial, tracked: TrackedTrial, up_to: float, videos: Videos) -> None:
         last, evaluations = tracked.last_step(), self._run.evaluations(trial)
         if up_to <= last:
             return
         results = evaluations.results(after=last)
         stored = with_results(read_rows(self._run, trial), results)  # After a resume, a result can precede any row.
-        rows = [_finite(row) for row in stored if last < row["steps"] <= up_to]
-        with tempfile.TemporaryDirectory() as scratch:
-            videos = {}
-            for steps in results.keys() & {int(row["steps"]) for row in rows}:
-                files = [evaluations.video(steps, video) for video in results[steps].videos]
-                videos[steps] = [file.download(Path(scratch)) for file in files if file.is_file()]
-            tracked.send(rows, videos)
+        tracked.send_rows([_finite(row) for row in stored if last < row["steps"] <= up_to], videos)
 
-    def _send_policies(self, trial: Trial, tracked: TrackedTrial) -> None:
-        files = [*(newest.policy for newest in self._run.checkpoints(trial)[:1]), self._run.best_policy(trial)]
+    def _send_files(self, trial: Trial, tracked: TrackedTrial, videos: Videos, with_policies: bool) -> None:
+        newest = self._run.checkpoints(trial)[:1] if with_policies else []
+        files = [file for checkpoint in newest for file in (checkpoint.policy, self._run.best_policy(trial))]
         with tempfile.TemporaryDirectory() as scratch:
             for file in files:  # Each is written anew, since one from an earlier version may hold secrets.
                 with suppress(InputError):  # It is missing or damaged.
                     Path(scratch, file.name).write_bytes(to_bytes(read_policy(file)))
-            tracked.send_policies(sorted(Path(scratch).iterdir()))
+            tracked.send_files(videos, sorted(Path(scratch).iterdir()))
 
 
 def _finite(row: Row) -> Row:
