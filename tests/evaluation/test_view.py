@@ -1,10 +1,12 @@
 """What `longrein view` does behind its page. tests/systems/test_view_page.py has the page itself."""
 
+import re
 import signal
 import socket
 import sys
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import msgpack
 import numpy as np
@@ -65,8 +67,22 @@ def test_the_tasks_own_command_comes_back_when_steering_ends():
     assert live.command().tolist() == [0.5, 0, 0]
 
 
+def test_the_go1_withstands_the_first_push_and_a_fall_is_told():
+    first_push = pytest.importorskip("longrein_experiments.viewing.page").FIRST_PUSH
+    live = live_of(load_policy(FIXTURES / "go1-walk.safetensors"))
+    for forward, left in [(1, 0), (0, 1), (-1, 0), (0, -1)]:
+        live.push(first_push * forward, first_push * left)
+        advance(live, 50)
+    assert (live.falls, live.last_ending) == (0, "")
+    live.push(0, 5)
+    advance(live, 50)
+    assert live.falls == 1
+    assert live.last_ending.startswith("fell at 4.")
+
+
 def test_a_push_adds_its_speed_once_along_the_robots_heading():
     live = live_of(puck_policy(), grip=0)  # Its joints are turned with it.
+    live.push(forward=1, left=1)  # As during a pause, no step follows.
     live.push(forward=2, left=-0.5)
     advance(live, 5)
     assert live.data.qvel == pytest.approx([2, -0.5])
@@ -98,7 +114,7 @@ def test_an_mjx_task_can_be_pushed_and_steered_and_compiles_its_step_once():
 def test_watching_a_run_takes_each_new_checkpoint_that_fits(capsys):
     run, source = make_run("run"), Location.parse("run")
     first = puck_policy(1)
-    follower = Follower(first, source, partial(load_source, source), make_env(first.env, {}))
+    follower = Follower(first, None, source, partial(load_source, source), make_env(first.env, {}))
     add_trial(run, 0, 0, 1, [first])
     follower.poll()
     assert follower.policy is first
@@ -108,16 +124,36 @@ def test_watching_a_run_takes_each_new_checkpoint_that_fits(capsys):
     follower.poll(), follower.poll()
     assert follower.policy.act([0.25, 0, 0])[0] == 0.5
     shown, kept = capsys.readouterr().err.splitlines()
-    assert shown == "Now showing step 5,000."
+    assert shown == "Now showing trial c1-s0 at step 5,000."
     assert kept.startswith("Warning: keeping the last policy. The policy does not fit")
 
 
-def test_watching_waits_for_a_runs_first_checkpoint(monkeypatch, capsys):
-    run = make_run("run")
-    add_trial(run, 0, 0, None, [], state="pending")
-    monkeypatch.setattr("time.sleep", lambda _: add_trial(run, 0, 0, 1, [puck_policy()]))
+def test_watching_warns_of_a_damaged_checkpoint_and_does_not_go_back_but_waits_for_an_unfinished_one(capsys):
+    run, source = make_run("run"), Location.parse("run")
+    add_trial(run, 0, 0, 1, [puck_policy(1), puck_policy(2)])
+    attempt = Path("run/checkpoints/c0-s0.0.0")
+    shown = load_source(source).policy
+    follower = Follower(shown, "c0-s0", source, partial(load_source, source), make_env(shown.env, {}))
+    (attempt / "checkpoint_000002").mkdir()
+    follower.poll()
+    assert capsys.readouterr().err == ""
+    (attempt / "checkpoint_000001/policy.safetensors").write_bytes(b"torn")
+    follower.poll(), follower.poll()
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert re.match("Warning: keeping the last policy.*checkpoint_000001 is damaged", warning)
+    assert follower.policy is shown
+
+
+def test_watching_waits_for_a_runs_folder_and_its_first_checkpoint(monkeypatch, capsys):
+    events = [
+        Path("run").mkdir,
+        lambda: add_trial(make_run("run"), 0, 0, None, [], state="pending"),
+        lambda: add_trial(make_run("run"), 0, 0, 1, [puck_policy()]),
+    ]
+    monkeypatch.setattr("time.sleep", lambda _: events.pop(0)())
     wait_for_checkpoint(Location.parse("run"))
-    assert capsys.readouterr().err.endswith("no good checkpoint yet. Waiting for one.\n")
+    reasons = ["does not exist", "holds no checkpoint", "has no good checkpoint"]
+    assert (events, capsys.readouterr().err.splitlines()) == ([], [f"run {reason} yet. Waiting." for reason in reasons])
 
 
 def test_what_cannot_be_shown_is_refused(monkeypatch):

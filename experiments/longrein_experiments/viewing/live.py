@@ -13,6 +13,7 @@ from longrein_policy.policy import Policy
 from longrein_training.envs.control_period import step_seconds
 from longrein_training.envs.guarded import Guarded
 from longrein_training.envs.held_command import HeldCommand
+from longrein_training.metrics import episode_success
 from longrein_training.process import seed_global_generators
 from longrein_training.rendering.camera import travelling_body
 from longrein_training.rendering.simulation import Simulation, simulation_of
@@ -36,7 +37,8 @@ class Live:
         if not simulation_of(env):
             raise InputError(f"{policy.env} has no MuJoCo model to show. `longrein evaluate` can render it.")
         self.policy, self.seed, self.dt = policy, seed, step_seconds(env)
-        self.last_episode = ""
+        self.last_ending, self.falls = "", 0
+        self.last_return: float | None = None
         self._state: Array | None = None
         self._env, self._task = env, env.unwrapped if isinstance(env.unwrapped, SingleTask) else None
         self._start()
@@ -64,11 +66,9 @@ class Live:
         self._task.held_command.value = command
 
     def push(self, forward: float, left: float) -> None:
-        """Apply a force that adds so many m/s to a free robot, along and across its heading."""
+        """Add so many m/s to a free robot at the next step, along and across its heading. Only the last push counts."""
         x, _, _, y = self.data.xmat[self.robot or 0, :4]
-        velocity = complex(forward, left) * np.exp(1j * np.arctan2(y, x))
-        masses = self.model.body_mass * (self.model.body_rootid == self.robot if self.robot else 1)
-        self.data.xfrc_applied[:, :2] += np.outer(masses, [velocity.real, velocity.imag]) / self.dt
+        self._push = complex(forward, left) * np.exp(1j * np.arctan2(y, x))
 
     def swap(self, policy: Policy) -> None:
         """Let another policy take over at once, from an empty hidden state."""
@@ -86,16 +86,20 @@ class Live:
             action, self._state = self.policy.step(episode.observation, self._state)
         except InputError as error:
             raise LongreinError(f"The observation at step {episode.length} is unusable. {error}") from None
-        _, _, terminated, done, _ = episode.step(action)
+        _, _, terminated, done, info = episode.step(action)
         is_steered = self._task and self._task.held_command.value is not None
         if episode.diverged:
             say(f"Warning: the episode of seed {self.seed} diverged at step {episode.length}: {episode.diverged.cause}")
-            self.last_episode = f"diverged after {self.seconds:.1f} s"
-        elif terminated or (done and not is_steered):
-            self.last_episode = f"{self.total_reward:,.1f} in {self.seconds:.1f} s"
+            ending = "diverged"
+        elif terminated:
+            ending = "succeeded" if episode_success(info) > 0 else "fell" if self.robot else "terminated"
+        elif done and not is_steered:
+            ending = "time limit"
         else:
             self._copy_state()
             return
+        self.last_ending, self.last_return = f"{ending} at {self.seconds:.1f} s", self.total_reward
+        self.falls += ending == "fell"
         self.reset()
 
     @property
@@ -107,7 +111,7 @@ class Live:
     def _start(self) -> None:
         """Start the episode of this seed exactly as `evaluate` does."""
         seed_global_generators(self.seed)
-        self._episode, self._state = Guarded(self._env, self.policy.inputs), None
+        self._episode, self._state, self._push = Guarded(self._env, self.policy.inputs), None, 0j
         self._episode.reset(self.seed)
         if self._episode.bad_start:
             raise LongreinError(f"The episode of seed {self.seed} cannot start: {self._episode.bad_start}")
@@ -124,6 +128,10 @@ class Live:
     def _apply_forces(self) -> None:
         """Apply the forces as an impulse, since a task may write `xfrc_applied` for pushes of its own."""
         model, data = self.model, self.data
+        if self._push:
+            masses = model.body_mass * (model.body_rootid == self.robot if self.robot else 1)
+            data.xfrc_applied[:, :2] += np.outer(masses, [self._push.real, self._push.imag]) / self.dt
+            self._push = 0j
         if not data.xfrc_applied.any():
             return
         joint_forces, accelerations = np.zeros((2, 1, model.nv))

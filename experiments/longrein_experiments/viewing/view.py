@@ -51,10 +51,12 @@ def view(
     (target,) = load_targets(select(origin, None), env_kwargs, None, import_options)
     with redacting_errors(target.policy.env_kwargs), user_code(f"Showing {target.env}"), target.make_env() as env:
         live = Live(target.policy, env, seed)
-        follower = Follower(target.policy, origin, partial(load_source, origin, env_kwargs, **import_options), env)
+        follower = Follower(
+            target.policy, target.trial, origin, partial(load_source, origin, env_kwargs, **import_options), env
+        )
         if watch:
             threading.Thread(target=_follow, args=[follower], daemon=True).start()
-        page = Page(live, _HOST, _FIRST_PORT if port is None else port)
+        page = Page(live, target, _HOST, _FIRST_PORT if port is None else port)
         try:
             on_ready(f"http://{_HOST}:{page.server.get_port()}")
             _run(live, page, follower)
@@ -83,6 +85,7 @@ def _run(live: Live, page: "Page", follower: Follower) -> NoReturn:
     while True:
         if follower.policy is not live.policy:
             live.swap(follower.policy)
+        page.trial = follower.trial
         page.take_input()
         is_running = not page.is_paused and bool(page.server.get_clients())
         if is_running:
