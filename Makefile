@@ -30,7 +30,7 @@ test-quick: setup
 test-manual: setup
 	$(WRAP) $(BIN)/pytest -q --durations=5 tests/manual
 
-# Real Slurm, Kubernetes and several hosts. It needs root and system packages, and names what is missing.
+# Real Slurm, Kubernetes, several hosts and a browser. It needs root and system packages, and names what is missing.
 test-systems: setup $(IMAGES)/train.json $(IMAGES)/serve.json
 	$(WRAP) $(BIN)/pytest -q --durations=0 --durations-min=10 tests/systems
 

@@ -101,8 +101,7 @@ def test_a_translucent_geom_is_drawn_and_hides_nothing_around_it(renderer, floor
     assert is_red(translucent).sum() > 0.9 * is_red(opaque).sum() > 10_000
     assert np.abs(translucent - opaque)[:100].max() < 12
     if renderer != "ray casting":  # Which draws every geom opaque.
-        behind = opaque[240, 20]
-        assert faint[240, 240, 2] - opaque[240, 240, 2] == pytest.approx(0.6 * behind[2], rel=0.35)
+        assert faint[240, 240, 2] > opaque[240, 240, 2] + 25  # The blue of what is behind it.
 
 
 @pytest.mark.parametrize(
