@@ -39,19 +39,21 @@ def import_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 @click.command()
 @click.argument("source")
-@click.option(
-    "-o", "--output", required=True, metavar="FILE", help="A .safetensors, .onnx, .pt2 or .c file. C also gets a .h."
-)
+@click.option("-o", "--output", metavar="FILE", help="A .safetensors, .onnx, .pt2 or .c file. C also gets a .h.")
+@click.option("--unitree", metavar="DIR", help="In place of a file, write the folder that Unitree's controller runs.")
+@click.option("--motors", metavar="A,B,C", help="For --unitree: the joints, in the order of the motors' numbers.")
 @import_flags
-def export(source: str, output: str, import_options: dict[str, Any]) -> None:
+def export(
+    source: str, output: str | None, unitree: str | None, motors: str | None, import_options: dict[str, Any]
+) -> None:
     """Write a policy as a file that runs on any CPU.
 
     SOURCE is a run, a trial, a checkpoint, a policy file or another tool's checkpoint.
     """
     from longrein import _convert
 
-    _convert.export(source, output, **import_options)
-    click.echo(printable(f"Wrote {output}"))
+    _convert.export(source, output, unitree=unitree, motors=motors, **import_options)
+    click.echo(printable(f"Wrote {output or unitree}"))
 
 
 @click.command()

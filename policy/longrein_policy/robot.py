@@ -15,7 +15,9 @@ from longrein_policy.layers import whole_numbers
 Control = Literal["position", "velocity", "force"]
 Quantity = Literal["angular_velocity", "gravity", "command", "joint_position", "joint_velocity", "last_action", "clock"]
 _SIZES = {"angular_velocity": 3, "gravity": 3, "command": 3, "clock": 2}
-_OPTIONAL_NUMBERS = (
+_NUMBERS = (
+    "scale",
+    "offset",
     "target_min",
     "target_max",
     "stiffness",
@@ -48,8 +50,8 @@ class Actuator:
 
     joint: str | None
     control: Control
-    scale: float
-    offset: float
+    scale: Any  # This and the offset are floats. Only an imported file may leave them unknown.
+    offset: Any
     target_min: float | None = None
     target_max: float | None = None
     stiffness: float | None = None
@@ -65,9 +67,9 @@ class Actuator:
             raise InputError(f"A joint's name must be text, not {str(self.joint)[:80]}.")
         if self.control not in get_args(Control):
             raise InputError(f"Unknown kind of control {str(self.control)[:80]!r}.")
-        given = [name for name in _OPTIONAL_NUMBERS if getattr(self, name) is not None]
-        for name in ("scale", "offset", *given):
-            object.__setattr__(self, name, _number(getattr(self, name), name))
+        for name in _NUMBERS:
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _number(getattr(self, name), name))
         if self.motor_id is not None:
             object.__setattr__(self, "motor_id", whole_numbers([self.motor_id], 0)[0])
         if self.target_range[0] > self.target_range[1]:
@@ -174,7 +176,8 @@ class Robot:
     @property
     def needs_format_3(self) -> bool:
         keys = ((group, key) for group, entries in self.as_json().items() for entry in entries for key in entry)
-        return any(group == "held" or key in _NEW_KEYS[group] for group, key in keys)
+        has_unknowns = any(None in (actuator.scale, actuator.offset) for actuator in self.actuators)
+        return has_unknowns or any(group == "held" or key in _NEW_KEYS[group] for group, key in keys)
 
     def check_fits(self, observation_size: int, action_size: int) -> None:
         if len(self.actuators) not in (0, action_size):

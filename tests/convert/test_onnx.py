@@ -209,6 +209,58 @@ def test_deploy_yaml_lists_its_gains_by_motor(saved, tmp_path, load):
     assert "clips angles to [-9, 9]" in told
 
 
+def test_mjlabs_scales_histories_and_clips_are_read(saved, load):
+    terms = {
+        "observation_names": "base_ang_vel,joint_vel,scan",
+        "observation_terms_scale": "0.250,0.050,1.0;2.0;3.0;4.0",
+    }
+    terms |= {
+        "observation_terms_history_length": "3.000,0.000,0.000",
+        "observation_terms_clip": "-inf;inf,-9;9,-inf;inf",
+    }
+    policy, told = load(saved(model(**MJLAB | terms)))
+    gyro = Part("base_ang_vel (the last 3, oldest first)", 0, 9, [0.25] * 9)
+    assert policy.robot.observation == (gyro, Part("joint_vel", 9, 2, [0.05] * 2), Part("scan", 11, 4, [1, 2, 3, 4]))
+    assert "clips joint_vel to [-9.0, 9.0]" in told
+
+
+def test_mjlabs_numbers_that_are_no_gains_are_not_shown_as_gains(saved, load):
+    policy, _ = load(saved(model(**MJLAB | {"joint_stiffness": "1.000,99.098", "joint_damping": "-0.000,6.309"})))
+    assert [(one.stiffness, one.damping) for one in policy.robot.actuators] == [(None, None), (99.098, 6.309)]
+    policy, told = load(saved(model(**MJLAB | {"joint_stiffness": "40.179,0.500", "joint_damping": "2.558,0.500"})))
+    assert not policy.robot.actuators
+    assert "knee seems to take a velocity" in told
+
+
+def test_where_deploy_yaml_contradicts_the_metadata_both_values_are_named(saved, tmp_path, load):
+    action = {"scale": [0.5, 0.5], "offset": [-0.1, 0.3]}
+    deploy = DEPLOY | {"stiffness": [99.1, 0, 41], "damping": [6.3, 0, 2.6], "actions": {"JointPositionAction": action}}
+    (tmp_path / "deploy.yaml").write_text(json.dumps(deploy))
+    _, told = load(saved(model(**MJLAB, observation_terms_scale="0.2,0.2,0.2,1,1,1")))
+    differences = [line.partition("another ")[2] for line in told.splitlines() if "another" in line]
+    assert differences == [
+        "stiffness than the ONNX metadata: hip 41 against 40.179.",  # The other numbers are only rounded.
+        "scale than the ONNX metadata: gyro (the last 3, oldest first) 0.2 against 1.",
+    ]
+
+
+def test_joint_ids_that_are_a_python_slice_are_read(saved, tmp_path, load):
+    text = yaml.safe_dump(DEPLOY).replace(
+        "    offset:", "    joint_ids: !!python/object/apply:builtins.slice [null, null, null]\n    offset:"
+    )
+    (tmp_path / "deploy.yaml").write_text(text)
+    assert "builtins.slice" in text
+    assert [one.motor_id for one in load(saved(model()))[0].robot.actuators] == [2, 0]
+
+
+def test_holosomas_gains_are_read_and_its_scale_stays_unknown(saved, tmp_path):
+    file = saved(model(dof_names='["hip", "knee"]', kp="[40.5, 99.0]", kd="[2.5, 6.25]"))
+    longrein.export(file, tmp_path / "policy.safetensors")
+    policy = longrein.load_policy(tmp_path / "policy.safetensors")
+    assert policy.robot.actuators[1] == Actuator("knee", "position", None, None, stiffness=99, damping=6.25)
+    assert summarize(policy)["format_version"] == 3
+
+
 def test_a_robot_that_does_not_fit_is_left_out_with_a_warning(saved, tmp_path, load):
     (tmp_path / "deploy.yaml").write_text(json.dumps(DEPLOY | {"joint_ids_map": [0, 1, 2], "observations": {}}))
     policy, told = load(saved(model(**MJLAB | {"joint_damping": "1,2,3", "observation_names": "scan,phase"})))

@@ -1,6 +1,6 @@
 """Export a policy as a file that another runtime can load. The file's extension chooses the format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import PurePosixPath
@@ -17,6 +17,15 @@ _FORMATS = {
     ".pt2": ("longrein_policy.exporters.to_torch", "torch", ("torch",)),
     ".c": ("longrein_policy.exporters.c", "", ()),
 }
+
+
+def unitree_writer() -> Callable[[Policy, Location, Sequence[str] | None], Policy]:
+    """Give the function that writes a folder for Unitree's controller."""
+    if not all(map(find_spec, ("onnx", "onnxruntime"))):
+        raise missing_extra("Writing a folder for Unitree's controller", "onnx")
+    from longrein_policy.exporters.to_unitree import write_folder
+
+    return write_folder
 
 
 def exporter_for(output: Location) -> Callable[[Policy], dict[Location, bytes]]:

@@ -14,6 +14,7 @@ from longrein_policy.policy import Policy
 from longrein_policy.probes import check_actions
 
 GUARD = "longrein_guard"  # Begins the name of each ONNX node that replaces a result for an unusable observation.
+CONTROLLER_KEY = "longrein_controller"  # An ONNX graph with this metadata has a controller's inputs and outputs.
 FIXED = "longrein_fixed"  # Begins the name of each ONNX node that takes an array of a layer with nothing to train.
 
 

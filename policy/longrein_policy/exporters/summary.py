@@ -54,7 +54,7 @@ def summarize_robot(policy: Policy) -> dict[str, Any] | None:
 
 def summary_text(policy: Policy) -> str:
     normalizer, period, origin = policy.normalizer, policy.control_period, dict(policy.origin)
-    keys = {"Assumed": "assumptions", "Warning": "warnings", "No robot": "no_robot"}
+    keys = {"Assumed": "assumptions", "Warning": "warnings", "Robot": "no_robot"}
     lists = {label: origin.pop(key, []) for label, key in keys.items()}
     clip = f", clipped to ±{normalizer.clip:g}" if normalizer and normalizer.clip else ""
     rows = [

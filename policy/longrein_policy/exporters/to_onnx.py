@@ -1,7 +1,7 @@
 """Export a policy as an ONNX graph of basic operators, which small runtimes have too."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, assert_never
 
 import numpy as np
@@ -42,7 +42,7 @@ from longrein_policy.policy import Policy
 _OPSET, _IR_VERSION = 17, 8  # Opset 17 is the first with LayerNormalization.
 
 
-class _Graph:
+class Builder:
     """Builds a graph: each call adds an operator, and returns the name of its result.
 
     Arguments that are not names become constants.
@@ -75,16 +75,16 @@ class _Graph:
         return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-def _gelu(g: _Graph, x: str, gate: str) -> str:
+def _gelu(g: Builder, x: str, gate: str) -> str:
     return g("Mul", g("Mul", x, 0.5), g("Add", gate, 1.0))
 
 
-def _gelu_tanh(g: _Graph, x: str, _: float) -> str:
+def _gelu_tanh(g: Builder, x: str, _: float) -> str:
     inner = g("Add", x, g("Mul", g("Mul", g("Mul", x, x), x), 0.044715))
     return _gelu(g, x, g("Tanh", g("Mul", inner, math.sqrt(2 / math.pi))))
 
 
-_ACTIVATIONS: dict[str, Callable[[_Graph, str, float], str]] = {
+_ACTIVATIONS: dict[str, Callable[[Builder, str, float], str]] = {
     "tanh": lambda g, x, _: g("Tanh", x),
     "relu": lambda g, x, _: g("Relu", x),
     "sigmoid": lambda g, x, _: g("Sigmoid", x),
@@ -113,40 +113,66 @@ _OPERATIONS = {
 
 def to_bytes(policy: Policy) -> bytes:
     inputs, outputs = names(policy)
-    g = _Graph()
+    g = Builder()
     features = [_features(g, spec) for spec in policy.inputs]
     x = g("Concat", *features, axis=1)
     past: list[str] = []
     if policy.history > 1:
         x, *past = _stack_history(g, policy, x, inputs[-1])
-    if normalizer := policy.normalizer:
-        x = g("Div", g("Sub", x, normalizer.mean), normalizer.std)
-        x = g("Clip", x, -normalizer.clip, normalizer.clip) if normalizer.clip else x
-    x, states = _layers(g, policy.layers, x, policy.history * policy.feature_width, inputs[-1], 0)
-    is_usable = _is_usable(g, policy, features, [x, *inputs[len(features) :]])
-    invalid = invalid_action(policy.head)
-    action = _action(g, policy.head, x)
-    # `Where` takes no narrow types.
-    wide = np.promote_types(invalid.dtype, np.float32) if invalid.dtype.kind == "f" else np.int64
-    action = g("Where", is_usable, g.cast(action, wide), invalid.astype(wide), name=f"{GUARD}_action")
-    g("Reshape", g.cast(action, invalid.dtype), [-1, *policy.head.shape], output=outputs[0])
+    x, states = network(g, policy, x, inputs[-1])
+    action, is_usable = guarded_action(g, policy, x, [*features, *inputs[len(features) :]], features)
+    g("Reshape", action, [-1, *policy.head.shape], output=outputs[0])
     if policy.state_size:
         g("Where", is_usable, g("Concat", *states, *past, axis=1), inputs[-1], name=f"{GUARD}_state", output=outputs[1])
 
     given = example(policy, 1)
-    taken = [np.zeros((1, *policy.head.shape), invalid.dtype), *given[len(policy.inputs) :]]
-    graph = helper.make_graph(g.nodes, "policy", _declare(inputs, given), _declare(outputs, taken), g.constants)
-    opsets = [helper.make_opsetid("", _OPSET)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="longrein")
-    helper.set_model_props(model, {"longrein": metadata(policy)})
-    data: bytes = model.SerializeToString()
+    taken = [np.zeros((1, *policy.head.shape), invalid_action(policy.head).dtype), *given[len(policy.inputs) :]]
+    ends = dict(zip(inputs, given, strict=True)), dict(zip(outputs, taken, strict=True))
+    data = serialized(g, *ends, batch="batch", properties={"longrein": metadata(policy)})
 
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
     check_graph(policy, lambda arrays: session.run(None, dict(zip(inputs, arrays, strict=True))), "ONNX Runtime")
     return data
 
 
-def _layers(g: _Graph, layers: Sequence[Layer], x: str, width: int, state: str, start: int) -> tuple[str, list[str]]:
+def network(g: Builder, policy: Policy, x: str, state: str) -> tuple[str, list[str]]:
+    """Add the normaliser and the layers, for the stacked features `x`. Return their output and their next states."""
+    if normalizer := policy.normalizer:
+        x = g("Div", g("Sub", x, normalizer.mean), normalizer.std)
+        x = g("Clip", x, -normalizer.clip, normalizer.clip) if normalizer.clip else x
+    return _layers(g, policy.layers, x, policy.history * policy.feature_width, state, 0)
+
+
+def guarded_action(g: Builder, policy: Policy, x: str, given: list[str], features: list[str]) -> tuple[str, str]:
+    """Add the head, and return the flat action and whether it is usable.
+
+    It is not if `x` or any of `given` is not finite, or if a discrete input's `features` have no category.
+    """
+    is_usable, invalid = _is_usable(g, policy, features, [x, *given]), invalid_action(policy.head)
+    wide = np.promote_types(invalid.dtype, np.float32) if invalid.dtype.kind == "f" else np.int64  # For `Where`.
+    action = g.cast(_action(g, policy.head, x), wide)
+    return g.cast(g("Where", is_usable, action, invalid.astype(wide), name=f"{GUARD}_action"), invalid.dtype), is_usable
+
+
+def serialized(
+    g: Builder, inputs: Mapping[str, Any], outputs: Mapping[str, Any], *, batch: str | int, properties: dict[str, str]
+) -> bytes:
+    """Make the model. Its inputs and outputs have the types and shapes of these arrays, with `batch` rows."""
+    declared = (
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), [batch, *array.shape[1:]])
+            for name, array in arrays.items()
+        ]
+        for arrays in (inputs, outputs)
+    )
+    graph = helper.make_graph(g.nodes, "policy", next(declared), next(declared), g.constants)
+    opsets = [helper.make_opsetid("", _OPSET)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="longrein")
+    helper.set_model_props(model, properties)
+    return bytes(model.SerializeToString())
+
+
+def _layers(g: Builder, layers: Sequence[Layer], x: str, width: int, state: str, start: int) -> tuple[str, list[str]]:
     """Add layers whose states lie in `state` from `start` on. Return their output and their next states."""
     states = []
     for layer in layers:
@@ -189,14 +215,7 @@ def _layers(g: _Graph, layers: Sequence[Layer], x: str, width: int, state: str, 
     return x, states
 
 
-def _declare(labels: list[str], arrays: list[Any]) -> list[Any]:
-    return [
-        helper.make_tensor_value_info(label, helper.np_dtype_to_tensor_dtype(array.dtype), ["batch", *array.shape[1:]])
-        for label, array in zip(labels, arrays, strict=True)
-    ]
-
-
-def _features(g: _Graph, spec: Input) -> str:
+def _features(g: Builder, spec: Input) -> str:
     flat = g("Reshape", spec.name, [-1, spec.size])
     if not spec.categories:
         return flat
@@ -204,18 +223,18 @@ def _features(g: _Graph, spec: Input) -> str:
     return g.cast(g("Equal", g("Gather", flat, elements, axis=1), values), np.float32)
 
 
-def _is_usable(g: _Graph, policy: Policy, features: list[str], others: list[str]) -> str:
+def _is_usable(g: Builder, policy: Policy, features: list[str], numbers: list[str]) -> str:
     """Test each row for finite values and known categories, since Clip, Relu, Max and ArgMax may all swallow a NaN."""
-    magnitudes = g("Abs", g("Concat", *features, *others, axis=1))
+    magnitudes = g("Abs", g("Concat", *numbers, axis=1))
     checks = [g("Less", magnitudes, math.inf)]
-    for spec, one_hot in zip(policy.inputs, features, strict=True):
+    for spec, one_hot in zip(policy.inputs, features, strict=False):
         if spec.categories:
             checks.append(g("Greater", g("ReduceSum", one_hot, [1]), spec.size - 0.5))
     passed = g("Concat", *(g.cast(check, np.float32) for check in checks), axis=1)
     return g.cast(g("ReduceMin", passed, axes=[1]), np.bool_)
 
 
-def _stack_history(g: _Graph, policy: Policy, features: str, state: str) -> tuple[str, str, str]:
+def _stack_history(g: Builder, policy: Policy, features: str, state: str) -> tuple[str, str, str]:
     """Return the stacked history, then the next state's earlier observations and its flag."""
     size = (policy.history - 1) * policy.feature_width
     has_begun = g.cast(g.columns(state, policy.state_size - 1, 1), np.bool_)
@@ -225,7 +244,7 @@ def _stack_history(g: _Graph, policy: Policy, features: str, state: str) -> tupl
     return stacked, g.columns(stacked, policy.feature_width, size), g.cast(g("Or", has_begun, True), np.float32)
 
 
-def _conv(g: _Graph, layer: Conv, x: str, width: int) -> str:
+def _conv(g: Builder, layer: Conv, x: str, width: int) -> str:
     frames = [g("Reshape", g.columns(x, start, layer.frame_size), [-1, *layer.stored_shape]) for start in layer.starts]
     frames = frames if layer.channels_first else [g("Transpose", frame, perm=[0, 3, 1, 2]) for frame in frames]
     weight = layer.weight.transpose(3, 2, 0, 1)
@@ -236,7 +255,7 @@ def _conv(g: _Graph, layer: Conv, x: str, width: int) -> str:
     return g("Concat", *passed, feature_map, axis=1)
 
 
-def _gru(g: _Graph, layer: GRU, x: str, state: str) -> tuple[str, str]:
+def _gru(g: Builder, layer: GRU, x: str, state: str) -> tuple[str, str]:
     n = layer.width
     from_input = g("Gemm", x, layer.input_weight, layer.input_bias)
     from_hidden = g("Gemm", state, layer.hidden_weight, layer.hidden_bias)
@@ -247,7 +266,7 @@ def _gru(g: _Graph, layer: GRU, x: str, state: str) -> tuple[str, str]:
     return state, state
 
 
-def _lstm(g: _Graph, layer: LSTM, x: str, state: str) -> tuple[str, str]:
+def _lstm(g: Builder, layer: LSTM, x: str, state: str) -> tuple[str, str]:
     n = layer.width
     from_hidden = g("MatMul", g.columns(state, 0, n), layer.hidden_weight)
     gates = g("Add", g("Gemm", x, layer.input_weight, layer.bias), from_hidden)
@@ -258,7 +277,7 @@ def _lstm(g: _Graph, layer: LSTM, x: str, state: str) -> tuple[str, str]:
     return hidden, g("Concat", hidden, cell, axis=1)
 
 
-def _action(g: _Graph, head: Head, x: str) -> str:
+def _action(g: Builder, head: Head, x: str) -> str:
     if not isinstance(head, BoxHead):
         positions = (g("ArgMax", g.columns(x, block.start, block.stop - block.start), axis=1) for block in head.blocks)
         return g("Add", g("Concat", *positions, axis=1), head.start)

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from longrein_base.errors import InputError, missing_extra
-from longrein_policy.exporters.signature import FIXED
+from longrein_policy.exporters.signature import CONTROLLER_KEY, FIXED
+from longrein_policy.exporters.unitree_layout import layout_of, trial_episode
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.importers.actor import Actor
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.files import OnnxFile, reading
-from longrein_policy.importers.robots import with_robot
+from longrein_policy.importers.robots import compare_with_deploy_yaml, with_robot
 from longrein_policy.importers.tools.own_exports import METADATA_KEY, rebuild
 from longrein_policy.importers.tracing.graph import Unknown
 from longrein_policy.importers.tracing.programs import nameless
@@ -39,11 +40,11 @@ def convert(tree: Any, job: Conversion) -> Actor | Policy:
         proto = read_model(tree.data, job.location)
     model = Model(proto)
     if METADATA_KEY in model.metadata:
-        return _own_export(model)
+        return _own_export(model, job)
     return with_robot(_actor(model, job), job, model.metadata)
 
 
-def _own_export(model: "Model") -> Policy:
+def _own_export(model: "Model", job: Conversion) -> Policy:
     weights = [
         (
             FIXED if node.name.startswith(FIXED) else node.op_type,
@@ -53,10 +54,17 @@ def _own_export(model: "Model") -> Policy:
     ]
     policy = rebuild(model.metadata[METADATA_KEY], weights)
     names = list(model.inputs)
-    states = {names[-1]: model.outputs[1]} if policy.state_size else {}
+    is_for_controller = CONTROLLER_KEY in model.metadata
+    states = {names[-1]: model.outputs[1]} if policy.state_size and not is_for_controller else {}
     for output in model.follow([model.outputs[0], *states.values()]).outputs.values():
         if isinstance(output, Unknown):
             raise output.refusal()
+    if is_for_controller and policy.robot:
+        compare_with_deploy_yaml(policy.robot, job)
+        job.notes += [f"Warning: {text}" for text in job.warnings]
+        observations, buffers = trial_episode(policy, layout_of(policy))
+        actions = model.run_episode(model.outputs[0], {}, {names[0]: buffers})[:, 0, : policy.head.width]
+        return _checked(policy, Probes(observations, actions.reshape(len(actions), *policy.head.shape)))
     sizes = [int(np.prod(model.shape(name))) for name in names if name not in states]
     if sizes != [spec.size for spec in policy.inputs]:
         raise InputError("its inputs are not those that its metadata describes.")

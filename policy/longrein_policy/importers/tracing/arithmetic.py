@@ -88,7 +88,7 @@ def _computed(name: str, *operands: Any) -> Any:
         case ("add" | "mul" | "div" | "max", x, Signal() as y):
             both = signals.stacked([signals.expanded(x, y.shape), y])
             return y.graph.add(Operation(_OPERATIONS[name]), both.elements, y.shape)
-        case ("sqrt" | "exp" | "sin", x):
+        case ("sqrt" | "exp" | "sin", Signal() as x):
             return x.graph.add(Operation(name), x.elements, x.shape)
         case "where", condition, x, y if not isinstance(condition, Signal):
             return signals.mixed([x, y], lambda first, second: np.where(condition, first, second))

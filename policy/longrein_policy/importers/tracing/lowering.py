@@ -173,7 +173,6 @@ def _with_head(layers: list[Layer], end: Array) -> Actor:
             return Actor(layers[:-1], "tanh", action_space=space if moves else None)
     layers = fused([*layers, *moves])
     if (end != unbounded).any():
-        return Actor(
-            layers, "clip", action_space=BoxHead("clip", *(end[side].astype(np.float32) for side in ("low", "high")))
-        )
+        space = BoxHead("clip", end["low"].astype(np.float32), end["high"].astype(np.float32))
+        return Actor(layers, "clip", action_space=space)
     return Actor(layers, "output")

@@ -50,7 +50,7 @@ def _gru(layer: GRU, x: Tensor, hidden: Tensor, resets_first: bool) -> Any:
 def is_next_state(x: Any) -> bool:
     """Tell whether all of a tensor is the next state of recurrent cells."""
     cells = x.graph.cells if isinstance(x, Signal) else []
-    return bool(cells) and np.isin(x.values, np.concatenate([cell.next_state["value"] for cell in cells])).all()
+    return bool(cells and np.isin(x.values, np.concatenate([cell.next_state["value"] for cell in cells])).all())
 
 
 def fed_back(inputs: Mapping[str, Signal], outputs: Mapping[str, Any]) -> tuple[dict[str, str], list[str]]:

@@ -297,9 +297,9 @@ class _Call:
                 return (first is second) == (name == "__is__")
             case "append", list() as values, value if not isinstance(value, list | dict):
                 return values.append(value)
-            case "_set_item", list() | dict() as values, key, value if not isinstance(value, list | dict):
-                return values.__setitem__(key, value)
-            case "linear", _Unsized() as x, weight, *_:
+            case "_set_item", list() | dict(), _, value if not isinstance(value, list | dict):
+                return arguments[0].__setitem__(*arguments[1:])
+            case "linear", _Unsized() as x, np.ndarray() as weight, *_:
                 self._learn_shapes([x], (1, weight.shape[-1]))
         if unsized := next((x for x in operands if isinstance(x, _Unsized)), None):
             raise InputError(

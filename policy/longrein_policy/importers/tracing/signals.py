@@ -104,7 +104,7 @@ def scattered(x: Tensor, index: tuple[Any, ...], updates: Any) -> Any:
     return mixed([x, updates], scatter)
 
 
-def reshaped(x: Tensor, shape: Sequence[int]) -> Any:
+def reshaped(x: Any, shape: Sequence[int]) -> Any:
     size, known = np.size(x), math.prod(int(n) for n in shape if n != -1)
     if isinstance(x, Signal) and known and (size % known if -1 in shape else size != known):
         raise MisfitError(known * (size // known + 1 if -1 in shape else 1), size)

@@ -69,7 +69,7 @@ def _contiguous(x: Tensor, **_: Any) -> Tensor:
     return x if (x.elements if isinstance(x, Signal) else x).flags.c_contiguous else x.copy()
 
 
-def _filled(shape: Any, value: Any, dtype: int | None = None, **_: Any) -> Tensor:
+def _filled(shape: Any, value: Any, dtype: int | None = None, **_: Any) -> Any:
     if dtype is not None and dtype not in TYPES:
         raise TypeError(dtype)
     return np.full(bounded(shape), value, TYPES[dtype] if dtype else np.int64 if type(value) is int else np.float32)
