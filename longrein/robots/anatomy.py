@@ -146,7 +146,24 @@ class Anatomy:
         """Tell whether a joint turns about the robot's sideways axis, as those that make a stride do."""
         return bool(abs(self._data.joint(joint).xaxis[1]) > 0.7)
 
-    def knee(self, foot: Foot, joints: Sequence[str], lift: float) -> tuple[str, float]:
+    def fold(self, foot: Foot, joints: Sequence[str], lift: float) -> Array:
+        """Give the motion of `joints` that lifts a foot: the knee bends, and a hip and an ankle keep the sole level."""
+        knee, bend = self._knee(foot, joints, lift)
+        chain = [name for name in foot.leg if name in joints and (name == knee or self.pitches(name))]
+        motions, place = {knee: bend}, chain.index(knee)
+        if 0 < place < len(chain) - 1:
+            for name in (chain[place - 1], chain[place + 1]):
+                motions[name] = -bend / 2 * np.sign(self._data.joint(name).xaxis @ self._data.joint(knee).xaxis)
+        return np.array([motions.get(name, 0.0) for name in joints])
+
+    def sag(self, joint: str, kp: float) -> float:
+        """Estimate how far a held joint lets the robot's centre of mass move under its weight, as a share of height."""
+        body, posed = self._model.joint(joint).bodyid[0], self._data.joint(joint)
+        lever = np.linalg.norm(np.cross(self._data.subtree_com[body] - posed.xanchor, posed.xaxis))
+        moment = self._model.body_subtreemass[body] * lever
+        return float(9.81 * moment**2 / kp / self.mass / self.height)
+
+    def _knee(self, foot: Foot, joints: Sequence[str], lift: float) -> tuple[str, float]:
         """Find which of `joints` shortens the foot's leg by `lift` with the least motion, and that motion."""
         model, data = self._model, mujoco.MjData(self._model)
 
@@ -164,13 +181,6 @@ class Anatomy:
                 if low <= self._pose[name] + motion <= high and length(name, motion) <= wanted:
                     return name, float(motion)
         raise InputError(f"No driven joint can lift {foot.body} by {lift:.2g} m. Give other 'joints' or less 'lift'.")
-
-    def sag(self, joint: str, kp: float) -> float:
-        """Estimate how far a held joint lets the robot's centre of mass move under its weight, as a share of height."""
-        body, posed = self._model.joint(joint).bodyid[0], self._data.joint(joint)
-        lever = np.linalg.norm(np.cross(self._data.subtree_com[body] - posed.xanchor, posed.xaxis))
-        moment = self._model.body_subtreemass[body] * lever
-        return float(9.81 * moment**2 / kp / self.mass / self.height)
 
     def _posed(self, spec: mujoco.MjSpec, everything_touches: bool) -> tuple[mujoco.MjModel, mujoco.MjData]:
         """Put a copy of the robot in its pose, sunk in a plane up to its trunk, whose contacts tell what is lowest."""

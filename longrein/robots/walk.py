@@ -35,7 +35,7 @@ class Walk(LeggedTask):
         "gait": 0.5,
         "foot_height": 1.0,
         "swing_load": -0.5,
-        "knees": -1.0,
+        "fold": -1.5,
         "slip": -0.6,
         "crossing": -3.0,
         "bounce": -1.5,
@@ -79,8 +79,8 @@ class Walk(LeggedTask):
         self.gait = np.array(gait or 0.5 * (y < 0 if self.is_biped else (x > x.mean()) == (y < 0)))
         self.stride_rate = stride_rate or round(0.4 * math.sqrt(GRAVITY / height), 2)
         self.lift = lift or height * (0.13 if self.is_biped else 0.27) * (1 if self.terrain.is_flat else 1.4)
-        knees, bends = zip(*(anatomy.knee(foot, joints.names, self.lift) for foot in anatomy.feet), strict=True)
-        self.knees, self.bends = [joints.names.index(name) for name in knees], np.array(bends)
+        folds = np.column_stack([anatomy.fold(foot, joints.names, self.lift) for foot in anatomy.feet])
+        self.folding = folds / np.square(folds).sum(0)  # Turns joint angles into how far each leg is folded.
         self.sides = np.sign(y) / np.abs(y).sum()
         self.pose_weights = np.array([1 if n in anatomy.legs and anatomy.pitches(n) else 5 for n in joints.names])
         self.scan_group = "height_scan" if scan else None if self.terrain.is_flat else "privileged_scan"
@@ -153,14 +153,15 @@ class Walk(LeggedTask):
         angles = self.joints.angles(sim) - self.joints.pose
         feet = to_local(sim.qpos[:, None, 3:7], self.feet.position(sim) - sim.qpos[:, None, :3])
         strictness = 1 if self.terrain.is_flat else 0.3  # Uneven ground asks for uneven postures.
+        insistence = 3 if self.is_biped else 1  # A biped would rather shuffle than risk a fall.
         return {
             "speed": np.exp(-speed_error / (0.35 * self.top_speed)),
             "yaw": np.exp(-yaw_error / 0.4),
-            "gait": (contact == (swing == 0)).mean(1),
+            "gait": insistence * (contact == (swing == 0)).mean(1),
             # These three have a slope while all feet are down. Without them, a biped only learns to stand.
-            "foot_height": 1 - 2 * np.minimum(np.abs(foot_heights / self.lift - swing), 1).mean(1),
-            "swing_load": np.clip(((swing > 0) * self.feet.force(sim)[..., 2]).sum(1) / self.weight, 0, 1),
-            "knees": strictness * (angles[:, self.knees] / self.bends - swing).var(1),
+            "foot_height": insistence * (1 - 2 * np.minimum(np.abs(foot_heights / self.lift - swing), 1).mean(1)),
+            "swing_load": insistence * np.clip(((swing > 0) * self.feet.force(sim)[..., 2]).sum(1) / self.weight, 0, 1),
+            "fold": insistence * strictness * (angles @ self.folding - swing).var(1),
             "slip": (contact * np.square(self.feet.velocity(sim)[..., :2]).sum(2)).sum(1) / (GRAVITY * self.height),
             "crossing": np.maximum(0.7 - feet[..., 1] @ self.sides, 0),  # The simplified legs pass through each other.
             "bounce": strictness * np.square(sim.qvel[:, 2]) / (GRAVITY * self.height),

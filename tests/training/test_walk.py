@@ -47,7 +47,7 @@ def test_a_quadruped_is_found_in_its_scene(dog):
     task = Walk(**dog)
     assert (task.anatomy.trunk, task.model.nq, task.gait.tolist()) == ("chassis", 19, [0, 0.5, 0.5, 0])
     assert task.height == pytest.approx(0.4 * np.cos(0.7) + 0.02)
-    assert [task.joints.names[index] for index in task.knees] == ["a_knee", "b_knee", "c_knee", "d_knee"]
+    assert [task.joints.names[index] for index in task.folding.nonzero()[0]] == [f"{leg}_knee" for leg in "abcd"]
     assert task.twins[0][:3].tolist() == [3, 4, 5]
     assert (task.twins[1] == 1).all()  # Its right roll joints turn the other way.
     assert {servo.force_limit for servo in task.joints.declared_robot().actuators} == {30}
@@ -59,6 +59,16 @@ def test_a_biped_in_a_urdf_drives_its_legs_and_welds_only_a_stiff_waist(human):
     assert (stiff.model.nv, soft.model.nv, Walk(**human, simplify=False).model.nv) == (14, 15, 15)
     assert [(servo.joint, servo.stiffness) for servo in stiff.joints.declared_robot().held] == [("waist", 300)]
     assert stiff.joints.declared_robot().actuators[0].force_limit == 80
+
+
+def test_the_fold_that_is_rewarded_lifts_a_bipeds_foot_straight_and_level(human):
+    task = Walk(**human)
+    sim, fold = started(task, 2).sim, task.anatomy.fold(task.anatomy.feet[0], task.joints.names, task.lift)
+    sim.qpos[:] = [[0, 0, 1, 1, 0, 0, 0, *task.joints.pose + share * fold] for share in (0, 1)]
+    sim.step(nstep=1)
+    sim.finish_step()
+    (left, right), (lifted, same) = task.feet.position(sim)
+    np.testing.assert_allclose([lifted - left, same - right], [[0, 0, task.lift], [0, 0, 0]], atol=0.01)
 
 
 @pytest.mark.parametrize("robot", ["dog", "human"])
@@ -163,7 +173,7 @@ def test_six_legs_need_a_gait(dog):
     Path(dog["model"]).write_text(quadruped(hips=[(x, y) for x in (1.5, 0, -1.5) for y in (1, -1)]))
     with pytest.raises(InputError, match="6 feet. Give 'gait'"):  # noqa: RUF043
         Walk(**dog)
-    assert len(Walk(**dog, gait=[0, 0.5, 0.5, 0, 0, 0.5]).knees) == 6
+    assert Walk(**dog, gait=[0, 0.5, 0.5, 0, 0, 0.5]).folding.shape == (18, 6)
 
 
 @pytest.mark.parametrize(
