@@ -102,7 +102,7 @@ class Anatomy:
 
     def __init__(self, spec: mujoco.MjSpec, pose: Mapping[str, float], feet: Patterns | None = None) -> None:
         self._pose = dict(pose)
-        model, data = self._posed(spec, everything_touches=True)
+        model, data = self._posed(spec)
         for name, angle in pose.items():
             low, high = model.joint(name).range
             if model.joint(name).limited and not low - 1e-3 <= angle <= high + 1e-3:
@@ -119,14 +119,14 @@ class Anatomy:
                     geom.contype = 1
                 self.guessed_soles += [geom.name for geom in geoms]
 
-        self._model, self._data = model, data = self._posed(spec, everything_touches=False)
+        self._model, self._data = model, data = self._posed(spec) if self.guessed_soles else (model, data)
         touching = model.body_weldid[model.geom_bodyid[data.contact.geom[:, 1]]]
         self.height = float(-data.contact.dist[np.isin(touching, bodies)].min(initial=0))
         if self.height <= 0 or data.contact.dist.min() < -(1 + _NEAR) * self.height:
             raise InputError("In this pose the robot does not stand on its feet. Give a standing 'pose', or 'feet'.")
         self.feet = [self._foot(body, touching == body) for body in bodies]
-        others = data.contact.geom[~np.isin(touching, bodies) & (data.contact.dist < (_NEAR - 1) * self.height), 1]
-        self.heels = [model.geom(index).name for index in others]  # They reach the ground, and are in no foot.
+        others = data.contact.geom[~np.isin(touching, bodies) & (data.contact.dist < -0.99 * self.height), 1]
+        self.heels = [model.geom(index).name for index in np.unique(others)]  # They reach the ground, and are in no foot.
         self.legs = [name for name in motor_joints(model) if any(name in foot.leg for foot in self.feet)]
 
     def joint_twins(self, joints: Sequence[str]) -> tuple[Array, Array] | None:
@@ -182,13 +182,13 @@ class Anatomy:
                     return name, float(motion)
         raise InputError(f"No driven joint can lift {foot.body} by {lift:.2g} m. Give other 'joints' or less 'lift'.")
 
-    def _posed(self, spec: mujoco.MjSpec, everything_touches: bool) -> tuple[mujoco.MjModel, mujoco.MjData]:
+    def _posed(self, spec: mujoco.MjSpec) -> tuple[mujoco.MjModel, mujoco.MjData]:
         """Put a copy of the robot in its pose, sunk in a plane up to its trunk, whose contacts tell what is lowest."""
         spec = spec.copy()
         for pair in spec.pairs:
             spec.delete(pair)
         for geom in spec.geoms:
-            geom.contype, geom.conaffinity = int(bool(everything_touches or geom.contype or geom.conaffinity)), 0
+            geom.contype, geom.conaffinity = int(bool(geom.contype or geom.conaffinity)), 0
         spec.worldbody.add_geom(type=_GEOM.mjGEOM_PLANE, size=[0, 0, 1], contype=0, conaffinity=1)
         model = spec.compile()
         data = mujoco.MjData(model)

@@ -92,7 +92,8 @@ class LeggedTask(MujocoTask):
         self.joints = Joints(spec, driven, kp=kp, kd=kd, pose=pose, scale=scales, max_delay=MAX_DELAY, **limits)
         held = {name: kp[name] for name in motors if name not in driven}
         self.held, self.welded = list(held), cheaper.stiff_joints(spec, anatomy, held) if simplify else []
-        self.joints.weld(spec, self.welded)
+        if self.welded:
+            self.joints.weld(spec, self.welded)
         if simplify and self.only_soles_touch:
             cheaper.keep_only_soles(spec, anatomy)
         self.terrain = Terrain(spec, terrain, cell=round(self.height, 1) or self.height, boxes=not simplify)
