@@ -30,6 +30,7 @@ from longrein_training.settings.schema import Settings
 Actions = Literal["zero", "random"]
 PAGE, VIDEO = "index.html", "check.mp4"
 _EPISODES, _MOST_STEPS, _VIDEO_SECONDS, _TIMED_STEPS = 5, 1000, 5, 20
+_MEASURES = (np.mean, np.std, np.min, np.max)
 
 
 @dataclass
@@ -144,7 +145,7 @@ def _range(extremes: list[Array] | None) -> tuple[float | None, float | None]:
 def _spread(values: Array) -> list[float | None]:
     """Give the mean, the standard deviation, the lowest and the highest of the values that are finite."""
     finite = values[np.isfinite(values)]
-    return [float(measure(finite)) if finite.size else None for measure in (np.mean, np.std, np.min, np.max)]
+    return [round(float(measure(finite)), 8) + 0.0 if finite.size else None for measure in _MEASURES]
 
 
 def _robot_text(spec: EnvSpec) -> str:

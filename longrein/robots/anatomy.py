@@ -126,7 +126,9 @@ class Anatomy:
             raise InputError("In this pose the robot does not stand on its feet. Give a standing 'pose', or 'feet'.")
         self.feet = [self._foot(body, touching == body) for body in bodies]
         others = data.contact.geom[~np.isin(touching, bodies) & (data.contact.dist < -0.99 * self.height), 1]
-        self.heels = [model.geom(index).name for index in np.unique(others)]  # They reach the ground, and are in no foot.
+        self.heels = [
+            model.geom(index).name for index in np.unique(others)
+        ]  # They reach the ground, and are in no foot.
         self.legs = [name for name in motor_joints(model) if any(name in foot.leg for foot in self.feet)]
 
     def joint_twins(self, joints: Sequence[str]) -> tuple[Array, Array] | None:

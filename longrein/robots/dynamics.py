@@ -21,8 +21,9 @@ def check_number(value: object, argument: str, low: float, high: float) -> None:
 
 def check_numbers(values: object, argument: str, count: int, meaning: str) -> None:
     """Refuse a task's argument that is neither None nor so many finite numbers."""
-    is_list = isinstance(values, list | tuple | np.ndarray) and len(values) == count
-    if values is not None and not (is_list and all(isinstance(one, Real) and abs(one) < 1e6 for one in values)):  # type: ignore[attr-defined]
+    items = list(values) if isinstance(values, list | tuple | np.ndarray) else []
+    are_numbers = all(isinstance(one, Real) and abs(float(one)) < 1e6 for one in items)
+    if values is not None and not (are_numbers and len(items) == count):
         raise InputError(f"{argument!r} must be [{meaning}], not {values!r}.")
 
 

@@ -16,7 +16,7 @@ from longrein_training.envs.actuators import actuators_on, force_range, gains, w
 from longrein_training.envs.tasks.simulations import Simulations
 
 Patterns = str | Sequence[str]  # Regular expressions, each for a whole name.
-ByPattern = float | Mapping[str, float]  # One number for all joints, or numbers by pattern. The last match wins.
+ByPattern = float | Mapping[str, float]  # One number for all joints, or numbers by pattern.
 _ONE_AXIS = (mujoco.mjtJoint.mjJNT_HINGE, mujoco.mjtJoint.mjJNT_SLIDE)
 
 
@@ -25,8 +25,8 @@ def matching(patterns: Patterns, names: Sequence[str], argument: str) -> list[st
     found = set()
     for pattern in patterns if isinstance(patterns, list | tuple) else [patterns]:
         try:
-            matches = [name for name in names if name == pattern or re.fullmatch(pattern, name)]
-        except (re.error, TypeError):
+            matches = [name for name in names if name == pattern or re.fullmatch(str(pattern), name)]
+        except re.error:
             raise InputError(f"In {argument!r}, {pattern!r} is no regular expression, such as '.*knee.*'.") from None
         if not matches:
             raise InputError(f"In {argument!r}, {pattern!r} matches the whole of none of these: {', '.join(names)}.")
@@ -34,16 +34,25 @@ def matching(patterns: Patterns, names: Sequence[str], argument: str) -> list[st
     return [name for name in names if name in found]
 
 
-def by_pattern(
-    values: ByPattern | None, names: Sequence[str], argument: str, least: float = -math.inf
-) -> dict[str, float]:
-    """Give a number for each name that `values` covers."""
-    found: dict[str, float] = {}
-    for pattern, value in values.items() if isinstance(values, Mapping) else [(".*", values)] * (values is not None):
-        if not isinstance(value, Real) or isinstance(value, bool) or not least <= float(value) < math.inf:
-            bound = f" of at least {least:g}" if math.isfinite(least) else ""
-            raise InputError(f"{argument!r} takes a number{bound}, or such numbers by pattern; not {value!r}.")
-        found |= dict.fromkeys(matching(pattern, names, argument), float(value))
+def by_pattern(values: ByPattern | None, names: Sequence[str], argument: str, least: float = -1e30) -> dict[str, float]:
+    """Give a number for each name that `values` covers. Of several patterns, the one that matches fewest names wins.
+
+    Their order cannot decide, since stored settings need not keep it.
+    """
+    if not isinstance(values, Mapping):
+        values = {} if values is None else {".*": values}
+    matches = {pattern: matching(pattern, names, argument) for pattern in values}
+    for value in values.values():
+        if not isinstance(value, Real) or isinstance(value, bool) or not least <= float(value) < 1e30:
+            kind = "a number" if least < 0 else "a number above 0" if least else "a number that is not negative"
+            raise InputError(f"{argument!r} takes {kind}, or such numbers by pattern; not {value!r}.")
+    found = {}
+    for name in names:
+        ranked = sorted((len(matched), values[pattern]) for pattern, matched in matches.items() if name in matched)
+        if len({value for count, value in ranked if count == ranked[0][0]}) > 1:
+            raise InputError(f"In {argument!r}, two patterns that are equally narrow give {name} different numbers.")
+        if ranked:
+            found[name] = float(ranked[0][1])
     return found
 
 

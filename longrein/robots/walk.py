@@ -74,9 +74,10 @@ class Walk(LeggedTask):
 
         self.command, self.push, self.is_biped = command, push, len(y) == 2
         self.top_speed = min(1.0, math.sqrt(height / 0.25))  # In m/s. A small robot is asked for less.
-        self.max_command = np.abs(max_command or [self.top_speed, self.top_speed / 2, 1.0])
+        self.max_command = np.abs([self.top_speed, self.top_speed / 2, 1.0] if max_command is None else max_command)
         # Two legs take turns, and of four the diagonal ones swing together.
-        self.gait = np.array(gait or 0.5 * (y < 0 if self.is_biped else (x > x.mean()) == (y < 0)))
+        is_second = y < 0 if self.is_biped else (x > x.mean()) == (y < 0)
+        self.gait = 0.5 * is_second if gait is None else np.array(gait)
         self.stride_rate = stride_rate or round(0.4 * math.sqrt(GRAVITY / height), 2)
         self.lift = lift or height * (0.13 if self.is_biped else 0.27) * (1 if self.terrain.is_flat else 1.4)
         folds = np.column_stack([anatomy.fold(foot, joints.names, self.lift) for foot in anatomy.feet])

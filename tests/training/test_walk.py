@@ -54,7 +54,7 @@ def test_a_quadruped_is_found_in_its_scene(dog):
 
 
 def test_a_biped_in_a_urdf_drives_its_legs_and_welds_only_a_stiff_waist(human):
-    stiff, soft = Walk(**human), Walk(**human | {"kp": {".*": 300, "waist": 20}})
+    stiff, soft = Walk(**human), Walk(**human | {"kp": {"waist": 20, ".*": 300}})
     assert (len(stiff.joints.names), stiff.welded, soft.welded) == (8, ["waist"], [])
     assert (stiff.model.nv, soft.model.nv, Walk(**human, simplify=False).model.nv) == (14, 15, 15)
     assert [(servo.joint, servo.stiffness) for servo in stiff.joints.declared_robot().held] == [("waist", 300)]
@@ -184,6 +184,8 @@ def test_six_legs_need_a_gait(dog):
         ({"model": __file__}, "MuJoCo cannot read the 'model'"),
         ({"kp": None}, "Give 'kp' for a_roll"),
         ({"kd": {".*_knee": 1}}, "Give 'kd' for a_roll"),
+        ({"kp": {".*": 9, "[ab]_hip": 1, "[bc]_hip": 2}}, "give b_hip different numbers"),
+        ({"kp": 0}, "'kp' takes a number above 0"),
         ({"kp": "stiff"}, "'kp' takes a number"),
         ({"kp": {"knee": 1}}, "'knee' matches the whole of none of these: a_roll"),
         ({"kp": {"*knee": 1}}, "no regular expression"),
