@@ -99,6 +99,11 @@ def test_a_first_axis_that_no_output_has_is_no_batch(saved, load, observations):
     np.testing.assert_allclose(load(file)[0].act(observations(15)), observations(15).mean(0) @ WEIGHT, 1e-5)
 
 
+def test_an_input_that_only_another_output_needs_may_be_of_any_kind(saved, load):
+    made = model("y = MatMul(x, w)  z = Tan(other)", "float[N,15] x, float[N,M] other", "float[N,2] y, float[N,M] z")
+    assert [spec.shape for spec in load(saved(made))[0].inputs] == [(15,)]
+
+
 def test_casts_of_a_new_opset_are_read_and_an_unknown_attribute_is_no_damage(saved, load, observations):
     body = 'c = Cast<to=1, round_mode="up">(x)  n = Constant<value_int=2>()  f = CastLike(n, c)  d = Mul(c, f)'
     policy, _ = load(saved(model(f"{body}  y = MatMul(d, w)", opset=24)))

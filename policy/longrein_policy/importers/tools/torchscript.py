@@ -53,6 +53,8 @@ def _attempt(program: Program, shapes: list[tuple[int, ...]]) -> Followed | Exce
         raise
     except (ValueError, IndexError) as error:
         return error
+    except (TypeError, AttributeError, KeyError) as error:
+        raise InputError(f"its forward has a form that Longrein cannot follow ({repr(error)[:200]}).") from None
 
 
 def _with_examples(program: Program, shapes: list[tuple[int, ...]]) -> Followed | Exception:

@@ -62,8 +62,13 @@ class Model:
         """
         nodes, names = self.needed(outputs)
         graph = Graph(sum(array.size for array in self.constants.values()) + self.model.ByteSize() // 4)
-        inputs = {name: graph.add(None, None, self.shape(name)) for name in names}
-        values: dict[str, Any] = {**self.constants, **inputs}
+        values: dict[str, Any] = dict(self.constants)
+        for name in names:
+            try:
+                values[name] = graph.add(None, None, self.shape(name))
+            except InputError as error:
+                values[name] = Unknown(name, str(error))
+        inputs = {name: values[name] for name in names if not isinstance(values[name], Unknown)}
         for node in nodes:
             operands = [values[name] if name else None for name in node.input]
             graph.spend(operands)
@@ -127,7 +132,7 @@ def _applied(node: onnx.NodeProto, operands: list[Any]) -> Any:
         return Unknown(name, str(error))
     except (ValueError, IndexError) as error:
         return Unknown(name, f"its shapes do not fit for one observation, at {name} ({str(error)[:200]}).")
-    except TypeError:
+    except (TypeError, AttributeError):
         return Unknown(f"{name} with {', '.join(entry.name for entry in node.attribute) or 'these inputs'}")
 
 

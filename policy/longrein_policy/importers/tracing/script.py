@@ -338,7 +338,7 @@ class _Call:
             result = OPERATORS[name](*arguments, **keywords)
         except InputError as error:
             return Unknown(name, str(error))
-        except TypeError:
+        except (TypeError, AttributeError):
             return Unknown(f"{name} with such arguments")
         self._graph.spend(result)
         if name in VIEWS:
