@@ -136,15 +136,22 @@ def test_a_copy_that_is_trained_further_gets_a_run_of_its_own(tmp_path, server, 
     def send(name):
         location = Location.parse(tmp_path / name)
         Uploader(location, "mlflow", Mlflow(location), print).sync(is_last=True)
-        return {name: [at for at, _ in server.history(run, "steps")] for name, run in server.runs(experiment).items()}
+        runs = server.all_runs(experiment)
+        return sorted((run["run_name"], [at for at, _ in server.history(run, "steps")]) for run in runs)
 
     new_run(tmp_path / "walk")
     train_on("walk", 100, 0.1)
     shutil.copytree(tmp_path / "walk", tmp_path / "copy")
-    assert send("copy") == {"walk": [100]}
+    assert send("copy") == [("walk", [100])]
     train_on("copy", 200, 0.2)
     train_on("walk", 300, 0.3)
-    assert send("copy") == {"walk": [100, 300], "copy": [100, 200]}
+    assert send("copy") == [("copy", [100, 200]), ("walk", [100, 300])]
+
+    shutil.copytree(tmp_path / "walk", tmp_path / "far")
+    train_on("walk", 400, 0.4)
+    (tmp_path / "walk").rename(tmp_path / "unseen")  # As from another machine.
+    train_on("far", 500, 0.5)
+    assert send("far")[1:] == [("walk", [100, 300, 400]), ("walk", [100, 300, 500])]
 
 
 def test_the_formats_of_the_tracking_folder_open_a_damaged_one_is_empty_and_a_newer_one_is_refused(tmp_path):

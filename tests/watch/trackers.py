@@ -31,19 +31,23 @@ class MlflowServer:
         requests.post(f"{self._api}/experiments/create", json=query, timeout=60).raise_for_status()
 
     def runs(self, experiment):
-        """By name, with `params` and `tags` as dicts."""
-        found = requests.get(f"{self._api}/experiments/get-by-name", {"experiment_name": experiment}, timeout=60).json()
-        if "experiment" not in found:
-            return {}
-        query = {"experiment_ids": [found["experiment"]["experiment_id"]]}
-        runs = requests.post(f"{self._api}/runs/search", json=query, timeout=60).json().get("runs", [])
-        by_name = {
-            run["info"]["run_name"]: run["info"]
-            | {part: {one["key"]: one["value"] for one in ones} for part, ones in run["data"].items()}
-            for run in runs
-        }
+        """By name."""
+        runs = self.all_runs(experiment)
+        by_name = {run["run_name"]: run for run in runs}
         assert len(by_name) == len(runs), "A trial has several runs."
         return by_name
+
+    def all_runs(self, experiment):
+        """With `params` and `tags` as dicts."""
+        found = requests.get(f"{self._api}/experiments/get-by-name", {"experiment_name": experiment}, timeout=60).json()
+        if "experiment" not in found:
+            return []
+        query = {"experiment_ids": [found["experiment"]["experiment_id"]]}
+        runs = requests.post(f"{self._api}/runs/search", json=query, timeout=60).json().get("runs", [])
+        return [
+            run["info"] | {part: {one["key"]: one["value"] for one in ones} for part, ones in run["data"].items()}
+            for run in runs
+        ]
 
     def history(self, run, column):
         query = {"run_id": run["run_id"], "metric_key": column, "max_results": 25_000}

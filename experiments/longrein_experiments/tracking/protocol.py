@@ -24,6 +24,7 @@ class FilesError(Exception):
 class Label:
     id: str  # The same through any number of launches, and wherever the folder is.
     name: str
+    history: tuple[str, ...]  # A digest of the run's launches up to each one, which copies share until they part.
 
 
 class TrackedTrial(Protocol):

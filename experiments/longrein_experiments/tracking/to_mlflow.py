@@ -18,7 +18,7 @@ from longrein_training.migrations import Flat
 
 # The client would retry for minutes, and a repeated request can make a second run. The uploader has rounds instead.
 _DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_DISABLE_TELEMETRY": "true"}
-_ID_TAG = "longrein.id"
+_ID_TAG, _HISTORY_TAG = "longrein.id", "longrein.history"
 _STATUS = {"done": "FINISHED", "stopped": "FINISHED", "failed": "FAILED"}
 _BATCH_METRICS, _KEY_LENGTH, _VALUE_LENGTH = 1000, 250, 6000  # The server's limits.
 
@@ -61,12 +61,16 @@ class Mlflow:
         return MlflowTrial(self._client, run.info.run_id, run.info.start_time)
 
     def _run_of(self, label: Label) -> Any:
+        """Find the run of this id that no copy of the folder has taken further, or else make one."""
         assert self._experiment
         wanted = digest(label.id)  # Only hexadecimal digits reach the query.
         found = self._client.search_runs([self._experiment], f"tags.`{_ID_TAG}` = '{wanted}'", order_by=["start_time"])
-        if found:
-            return found[0]
-        return self._client.create_run(self._experiment, run_name=label.name, tags={_ID_TAG: wanted})
+        for run in found:
+            if run.data.tags.get(_HISTORY_TAG, "") in label.history:
+                self._client.set_tag(run.info.run_id, _HISTORY_TAG, label.history[-1])
+                return run
+        tags = {_ID_TAG: wanted, _HISTORY_TAG: label.history[-1]}
+        return self._client.create_run(self._experiment, run_name=label.name, tags=tags)
 
 
 class MlflowTrial:

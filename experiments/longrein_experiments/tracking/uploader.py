@@ -8,7 +8,9 @@ import math
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 from longrein_base.errors import InputError
@@ -34,7 +36,8 @@ class Uploader:
 
     def __init__(self, location: Location, name: str, tracker: Tracker, tell: Callable[[str], None]) -> None:
         self._run, self._tracker, self._tell = open_run(location), tracker, tell
-        self._label, self._ledger = Label(*identity(location)), Ledger(location, name, tracker.destination)
+        history = tuple(accumulate(self._run.launches, digest, initial=""))
+        self._label, self._ledger = Label(*identity(location), history), Ledger(location, name, tracker.destination)
         self._open: dict[str, TrackedTrial] = {}
         self._sent: dict[str, str] = {}  # A digest of each open trial.
         self._settled: set[str] = set()
@@ -88,7 +91,8 @@ class Uploader:
 
     def _begin(self, trial: Trial, settings: Flat) -> TrackedTrial:
         is_group = bool(self._run.settings.sweep.params) or len(self._run.settings.seeds) > 1
-        label = Label(digest(self._label.id, trial.name), trial.name if is_group else self._label.name)
+        name = trial.name if is_group else self._label.name
+        label = replace(self._label, id=digest(self._label.id, trial.name), name=name)
         entry = self._ledger.entries[trial.name]
         self._open[trial.name] = self._tracker.open(label, self._label if is_group else None, settings, entry)
         entry.closed = ""
