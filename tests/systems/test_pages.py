@@ -76,7 +76,7 @@ def tab(tmp_path_factory):
 @pytest.mark.parametrize("make", [commands, grid, report, policies])
 def test_a_page_can_be_read_at_any_width_in_either_theme_and_its_videos_play(make, tab, tmp_path):
     page = make(tmp_path)
-    for width, theme in [(1100, "light"), (360, "dark"), (800, "dark"), (360, "light")]:
+    for width, theme in [(1100, "light"), (360, "dark"), (780, "dark"), (940, "light")]:
         tab.show(page.as_uri(), width, theme)
         wait_for(lambda: tab.run("[...document.querySelectorAll('video')].every(one => one.videoWidth > 0)"), 60)
         picture = tab.screenshot(tmp_path / f"{width}-{theme}.png", whole=True).mean(axis=2)

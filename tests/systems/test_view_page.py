@@ -56,8 +56,13 @@ class Panel:
         self.tab.run(f"{field(label)}.focus(); {field(label)}.select()")
         self.tab.type(text)
 
+    def picture(self, path):
+        """The scene fades in over several frames, which takes long without a GPU."""
+        wait_for(lambda: self.tab.run("[...document.querySelectorAll('canvas')].some(one => one.style.opacity == 1)"))
+        return self.tab.screenshot(path)
+
     def red_pixels(self, path):
-        picture = self.tab.screenshot(path)
+        picture = self.picture(path)
         return np.nonzero(picture[..., 0] > picture[..., 1] + 100)
 
 
@@ -135,7 +140,7 @@ def test_the_models_camera_stays_with_the_go1_and_a_fall_is_announced(tmp_path):
         panel.tab.click(field("Steer"))
         panel.tab.click(button("Reset"))
         panel.until("Episode", lambda text: float(text.split()[2]) > 5)  # It is now five metres from its start.
-        picture = panel.tab.screenshot(tmp_path / "page.png")
+        picture = panel.picture(tmp_path / "page.png")
         assert (picture[200:240, :180].max(2) < 235).mean() > 0.5  # Its trunk, where the floor would be white.
         panel.type_over("Strength m/s", "5")
         panel.tab.click(button("Left"))
@@ -175,7 +180,7 @@ class Hills(MujocoTask):
 
 def test_the_terrain_that_a_task_chooses_shows_with_a_robot_in_group_3_after_a_payload(tmp_path):
     def shows_all_colours():
-        picture = panel.tab.screenshot(tmp_path / "page.png")[:, :150]  # Left of the panel.
+        picture = panel.picture(tmp_path / "page.png")[:, :150]  # Left of the panel.
         others = np.maximum(np.roll(picture, 1, 2), np.roll(picture, 2, 2))
         return ((picture > others + 60).sum((0, 1)) > [200, 10_000, 200]).all()
 
