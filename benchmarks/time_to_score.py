@@ -62,12 +62,14 @@ def main() -> None:
             theirs.append(curve_of(args.other, settings))
             ours.append(curve_of(Path(__file__).parents[1], settings | read_assignments(args.set)))
         # The seeds' mean curve, in which no lucky stretch of one seed counts as reaching the score.
-        (their_seconds, target), (seconds, scores) = np.mean(theirs, 0)[-1], np.mean(ours, 0).T
+        (their_times, their_scores), (seconds, scores) = np.mean(theirs, 0).T, np.mean(ours, 0).T
+        target = their_scores[-1]
+        their_seconds = their_times[their_scores >= target][0]
         reached = seconds[scores >= target]
         when = f"after {reached[0]:.0f} s, {their_seconds / reached[0]:.2f} times as fast" if reached.size else "never"
         print(
-            f"{env}: the other ends at {target:,.0f} after {their_seconds:.0f} s. This reaches that {when}, "
-            f"and ends at {scores[-1]:,.0f} after {seconds[-1]:.0f} s.",
+            f"{env}: the other ends at {target:,.0f} after {their_times[-1]:.0f} s, and first reaches that after "
+            f"{their_seconds:.0f} s. This reaches it {when}, and ends at {scores[-1]:,.0f} after {seconds[-1]:.0f} s.",
             flush=True,
         )
 
