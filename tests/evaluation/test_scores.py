@@ -177,15 +177,16 @@ def test_a_trainers_checkpoint_is_evaluated_with_its_secrets(here):
 def test_a_tracker_gets_no_secret_even_from_a_released_policy(private_run):
     class Tracker:
         destination = where = ""
-        send = close = lambda *_: None
+        is_offline = False
+        send_rows = close = lambda *_: None
         last_step = lambda _: 0  # noqa: E731
 
         def open(self, trial, group, settings, entry):
             sent["settings"] = str(settings).encode()
             return self
 
-        def send_policies(self, files):
-            sent.update({file.name: file.read_bytes() for file in files})
+        def send_files(self, videos, policies):
+            sent.update({file.name: file.read_bytes() for file in policies})
 
     sent = {}
     shutil.copy(FIXTURES / "policy-v1-secret.safetensors", "run/trials/c0-s0/best.safetensors")

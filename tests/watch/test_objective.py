@@ -53,8 +53,13 @@ def test_a_resume_ranks_by_another_objective_and_refuses_one_that_the_metrics_la
 
 def test_stored_records_keep_their_scores_evaluations_and_the_step_of_a_change():
     run = open_run(Location.parse(FIXTURES / "records-v2"))
-    (trial,), (change,) = read_trials(run), changes_of(run, None)
-    assert (trial.last_score(run.objective), change.text, change.steps) == (4, "lr=0.125", {"seed-0": 800})
+    (trial,) = read_trials(run)
+    (change,) = changes_of(run, [trial], None)
+    assert (trial.last_score(run.objective), change.text, change.steps) == (
+        4,
+        "lr from 0.001 to 0.125",
+        {"seed-0": 800},
+    )
     assert [(row[ERROR], row["eval/length_mean"]) for row in read_rows(run, trial)] == [(9, 5), (4, 5)]
 
 
