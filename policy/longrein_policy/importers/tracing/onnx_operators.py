@@ -55,7 +55,7 @@ def _pad(x: Tensor, pads: Any, value: Any = 0.0, axes: Any = None, *, mode: str 
 def _range(*limits: Any) -> Array:
     start, end, step = (constant(limit, "shapes").item() for limit in limits)
     bounded([int(abs((end - start) / step)) if step else 2**62])
-    return np.arange(start, end, step, limits[0].dtype)
+    return np.arange(start, end, step, dtype=limits[0].dtype)
 
 
 def _rows(indices: Any) -> tuple[Array, ...]:
