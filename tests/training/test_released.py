@@ -72,7 +72,7 @@ def test_training_gives_the_pinned_weights_from_the_start_and_from_mid_episode(f
     assert running.policy().inputs == policy.inputs
 
 
-@pytest.mark.parametrize("folder", cases("rllib*", "sac-init-from", "sac-camera", "ppo-task", "distill"))
+@pytest.mark.parametrize("folder", cases("rllib*", "sac-init-from", "sac-camera", "ppo-task", "distill", "soap"))
 def test_a_trainer_loads_a_checkpoint_whole_and_goes_on_without_starting_ray(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started"))
     half = parts_of(folder)[2]
