@@ -170,7 +170,7 @@ def test_the_settings_are_those_that_applied_with_every_swept_value(tmp_path):
     lines = Page(write_report(tmp_path)).text.partition("<pre>")[2].splitlines()
     assert {"lr=0.001 | 0.01 | 0.1", "seeds=[3, 4]", "steps=800"} <= set(lines)
     sections = {line.partition(".")[0] for line in lines}
-    assert ("ppo" in sections, "sac" in sections) == (True, False)
+    assert sections & {"ppo", "sac", "legacy"} == {"ppo"}
 
 
 def test_bad_input_is_refused_and_a_users_own_report_is_kept(tmp_path):

@@ -23,7 +23,7 @@ def applied_settings(run: Run, trials: Sequence[Trial]) -> dict[str, str]:
     for first, *_ in by_configuration(trials).values():
         settings = run.settings_of(first)
         for key, value in (flat_settings(settings) | first.params).items():
-            if not (why_unread(settings, key) or key.startswith("sweep.")):
+            if not (why_unread(settings, key) or key.startswith(("sweep.", "legacy."))):
                 values.setdefault(key, []).append(value)
     for key, value in run.flat_settings.items():
         if key == "seeds" or (key.startswith("sweep.") and run.settings.sweep.params):
