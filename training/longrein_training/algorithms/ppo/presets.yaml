@@ -35,13 +35,16 @@ jax:
       network: {first_features: state} # The rest are contact forces, whose noise costs a third of the score.
       ppo: {rollout: 32, minibatch: 256, epochs: 8, gae_lambda: 0.8, initial_std: 0.3}
     Walker2d-v5:
+      steps: 550_000
       num_envs: 32
-      lr: 7.0e-4
-      ppo: {rollout: 64, minibatch: 256, epochs: 8, initial_std: 0.5}
+      optimizer: soap
+      lr: 1.2e-3
+      ppo: {rollout: 64, minibatch: 512, epochs: 8, initial_std: 0.5}
     Hopper-v5:
-      lr: 5.0e-4
+      steps: 550_000
+      optimizer: soap
       # With less noise or a farther horizon, it often learns only to stand still.
-      ppo: {rollout: 128, minibatch: 256, epochs: 8, initial_std: 1.0}
+      ppo: {rollout: 128, minibatch: 512, epochs: 8, initial_std: 1.0}
     Humanoid-v5:
       steps: 6_000_000
       num_envs: 64
