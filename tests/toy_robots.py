@@ -46,6 +46,7 @@ def biped(right_shin=0.3):
         return text + joint * bool(parent)
 
     parts = [link("pelvis", 4, ".1 .1 .1", "0 0 0"), link("waist", 8, ".1 .2 .3", "0 0 .2", "pelvis", at="0 0 .05")]
+    parts.append(link("neck", 0.5, ".1 .1 .1", "0 0 .05", "waist", at="0 0 .36"))
     for side, y, shin in (("left", 0.1, 0.3), ("right", -0.1, right_shin)):
         parts += [
             link(f"{side}_roll", 1, ".04 .04 .04", "0 0 0", "pelvis", "1 0 0", f"0 {y} -.05"),

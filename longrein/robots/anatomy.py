@@ -158,12 +158,9 @@ class Anatomy:
                 motions[name] = -bend / 2 * np.sign(self._data.joint(name).xaxis @ self._data.joint(knee).xaxis)
         return np.array([motions.get(name, 0.0) for name in joints])
 
-    def sag(self, joint: str, kp: float) -> float:
-        """Estimate how far a held joint lets the robot's centre of mass move under its weight, as a share of height."""
-        body, posed = self._model.joint(joint).bodyid[0], self._data.joint(joint)
-        lever = np.linalg.norm(np.cross(self._data.subtree_com[body] - posed.xanchor, posed.xaxis))
-        moment = self._model.body_subtreemass[body] * lever
-        return float(9.81 * moment**2 / kp / self.mass / self.height)
+    def load(self, joint: str) -> float:
+        """Give the share of the robot's mass that a joint carries."""
+        return float(self._model.body_subtreemass[self._model.joint(joint).bodyid[0]] / self.mass)
 
     def _knee(self, foot: Foot, joints: Sequence[str], lift: float) -> tuple[str, float]:
         """Find which of `joints` shortens the foot's leg by `lift` with the least motion, and that motion."""

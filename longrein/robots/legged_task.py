@@ -90,8 +90,8 @@ class LeggedTask(MujocoTask):
             cheaper.coarsen(spec, self.height, PERIOD)
         limits: dict[str, Any] = {"max_torque": max_torque, "max_speed": max_speed, "motor_ids": motor_ids}
         self.joints = Joints(spec, driven, kp=kp, kd=kd, pose=pose, scale=scales, max_delay=MAX_DELAY, **limits)
-        held = {name: kp[name] for name in motors if name not in driven}
-        self.held, self.welded = list(held), cheaper.stiff_joints(spec, anatomy, held) if simplify else []
+        self.held = [name for name in motors if name not in driven]
+        self.welded = cheaper.light_joints(spec, anatomy, self.held) if simplify else []
         if self.welded:
             self.joints.weld(spec, self.welded)
         if simplify and self.only_soles_touch:

@@ -1,14 +1,16 @@
 """Makes a maker's model cheaper to simulate, in the ways that change a gait little."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import mujoco
 import numpy as np
 
 from longrein.robots.anatomy import Anatomy, Foot
 
-_MOST_SAG = 0.02  # See `Anatomy.sag`.
+# A joint that carries more of the mass is never welded, however stiff. A pelvis can twist against a torso and its arms,
+# and a policy that has not met that shakes.
+_LIGHT = 0.05
 _CORNERS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
 
 
@@ -24,12 +26,12 @@ def coarsen(spec: mujoco.MjSpec, height: float, period: float) -> None:
         geom.condim = min(geom.condim, 3)
 
 
-def stiff_joints(spec: mujoco.MjSpec, anatomy: Anatomy, kp: Mapping[str, float]) -> list[str]:
-    """List those of the held joints in `kp` that give way so little that they may be welded."""
+def light_joints(spec: mujoco.MjSpec, anatomy: Anatomy, held: Sequence[str]) -> list[str]:
+    """List those of the held joints that carry so little that they may be welded."""
     if spec.tendons or spec.equalities:  # These may name any joint.
         return []
-    candidates = [name for name in kp if name not in anatomy.legs and len(spec.joint(name).parent.joints) == 1]
-    return [name for name in candidates if anatomy.sag(name, kp[name]) < _MOST_SAG]
+    candidates = [name for name in held if name not in anatomy.legs and len(spec.joint(name).parent.joints) == 1]
+    return [name for name in candidates if anatomy.load(name) < _LIGHT]
 
 
 def keep_only_soles(spec: mujoco.MjSpec, anatomy: Anatomy) -> None:

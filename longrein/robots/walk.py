@@ -154,7 +154,7 @@ class Walk(LeggedTask):
         angles = self.joints.angles(sim) - self.joints.pose
         feet = to_local(sim.qpos[:, None, 3:7], self.feet.position(sim) - sim.qpos[:, None, :3])
         strictness = 1 if self.terrain.is_flat else 0.3  # Uneven ground asks for uneven postures.
-        insistence = 3 if self.is_biped else 1  # A biped would rather shuffle than risk a fall.
+        insistence = 2 if self.is_biped else 1  # A biped would rather shuffle than risk a fall.
         return {
             "speed": np.exp(-speed_error / (0.35 * self.top_speed)),
             "yaw": np.exp(-yaw_error / 0.4),

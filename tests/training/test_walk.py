@@ -53,18 +53,19 @@ def test_a_quadruped_is_found_in_its_scene(dog):
     assert {servo.force_limit for servo in task.joints.declared_robot().actuators} == {30}
 
 
-def test_a_biped_in_a_urdf_drives_its_legs_and_welds_only_a_stiff_waist(human):
-    stiff, soft = Walk(**human), Walk(**human | {"kp": {"waist": 20, ".*": 300}})
-    assert (len(stiff.joints.names), stiff.welded, soft.welded) == (8, ["waist"], [])
-    assert (stiff.model.nv, soft.model.nv, Walk(**human, simplify=False).model.nv) == (14, 15, 15)
-    assert [(servo.joint, servo.stiffness) for servo in stiff.joints.declared_robot().held] == [("waist", 300)]
-    assert stiff.joints.declared_robot().actuators[0].force_limit == 80
+def test_a_biped_in_a_urdf_drives_its_legs_and_welds_only_what_is_light(human):
+    task = Walk(**human | {"kp": {"waist": 900, ".*": 300}})
+    robot = task.joints.declared_robot()
+    assert (len(robot.actuators), task.welded, robot.actuators[0].force_limit) == (8, ["neck"], 80)
+    assert (task.model.nv, Walk(**human, simplify=False).model.nv) == (15, 16)
+    assert [(servo.joint, servo.stiffness) for servo in robot.held] == [("waist", 900), ("neck", 300)]
 
 
 def test_the_fold_that_is_rewarded_lifts_a_bipeds_foot_straight_and_level(human):
     task = Walk(**human)
     sim, fold = started(task, 2).sim, task.anatomy.fold(task.anatomy.feet[0], task.joints.names, task.lift)
-    sim.qpos[:] = [[0, 0, 1, 1, 0, 0, 0, *task.joints.pose + share * fold] for share in (0, 1)]
+    sim.qpos[:, :7] = 0, 0, 1, 1, 0, 0, 0
+    task.joints.reset(sim, np.arange(2), np.outer([0, 1], fold))
     sim.step(nstep=1)
     sim.finish_step()
     (left, right), (lifted, same) = task.feet.position(sim)
@@ -118,7 +119,7 @@ def test_the_policy_reads_what_a_controller_supplies_and_says_what_each_input_me
         "projected_gravity": "gravity",
         "velocity_commands": "command",
     }
-    assert (policy.control_period, policy.history, len(policy.robot.held)) == (pytest.approx(0.02), 3, 1)
+    assert (policy.control_period, policy.history, len(policy.robot.held)) == (pytest.approx(0.02), 3, 2)
 
 
 def test_when_told_to_stand_a_quadrupeds_clock_is_zero_and_a_bipeds_runs_on(dog, human):
@@ -213,5 +214,5 @@ def test_the_examples_fit_unitrees_models(name, driven, feet):
     task = Walk(**arguments | {"model": UNITREE / f"{name}.xml"})
     runner = started(task)
     hold_still(runner, task, 15)
-    assert (task.model.nv - 6, task.feet.contact(runner.sim).sum(), task.frame_skip) == (driven, feet, 2)
+    assert (len(task.joints.names), task.feet.contact(runner.sim).sum(), task.frame_skip) == (driven, feet, 2)
     assert "Left and right are alike" in str(task)
