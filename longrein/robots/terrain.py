@@ -90,13 +90,15 @@ class Terrain:
         for (row, column), top in np.ndenumerate(self._tiles[0, ::_SAMPLES, ::_SAMPLES]):
             x, y = (np.array([column, row]) - _CELLS // 2) * self.cell
             size = np.array([self.cell, self.cell, top + self.cell]) / 2
-            _add_ground(spec, type=mujoco.mjtGeom.mjGEOM_BOX, size=size, pos=[x, y, top - size[2]])
+            box = _add_ground(spec, type=mujoco.mjtGeom.mjGEOM_BOX, size=size, pos=[x, y, top - size[2]])
+            box.rgba[:3] *= 1 + 0.2 * math.sin(6 * top / self.cell)  # Level faces would all look alike.
 
 
-def _add_ground(spec: mujoco.MjSpec, **shape: object) -> None:
+def _add_ground(spec: mujoco.MjSpec, **shape: object) -> mujoco.MjsGeom:
     """Add a geom that touches whatever touches anything, whatever the model's defaults are."""
     geom = spec.worldbody.add_geom(contype=_ANYTHING, conaffinity=_ANYTHING, condim=3, group=0, priority=0, **shape)
     geom.friction[0], geom.material, geom.rgba = 1, "", [0.55, 0.6, 0.66, 1]
+    return geom
 
 
 def _shapes(kind: object, cell: float) -> list[tuple[str, float]]:
