@@ -35,11 +35,9 @@ jax:
       network: {first_features: state} # The rest are contact forces, whose noise costs a third of the score.
       ppo: {rollout: 32, minibatch: 256, epochs: 8, gae_lambda: 0.8, initial_std: 0.3}
     Walker2d-v5:
-      steps: 550_000
       num_envs: 32
-      optimizer: soap
-      lr: 1.2e-3
-      ppo: {rollout: 64, minibatch: 512, epochs: 8, initial_std: 0.5}
+      lr: 7.0e-4
+      ppo: {rollout: 64, minibatch: 256, epochs: 8, initial_std: 0.5}
     Hopper-v5:
       steps: 550_000
       optimizer: soap
