@@ -44,7 +44,7 @@ def read_robot(file: str, trunk: str | None = None) -> tuple[mujoco.MjSpec, dict
 
     for pair in spec.pairs:  # Some models' feet touch their floor through such a pair alone.
         geoms = [spec.geom(pair.geomname1), spec.geom(pair.geomname2)]
-        if any(model.body(model.body_rootid[model.geom_bodyid[geom.id]]).name != trunk for geom in geoms):
+        if any(model.body(model.body_rootid[model.geom(geom.name).bodyid[0]]).name != trunk for geom in geoms):
             for geom in geoms:
                 geom.contype |= 1 << 30
             spec.delete(pair)
@@ -67,12 +67,12 @@ def _give_shapes(spec: mujoco.MjSpec) -> None:
     for geom in spec.geoms:
         geom.group, geom.rgba = 0, [0.75, 0.76, 0.8, 1]
     for body in spec.bodies[1:]:
-        axes = np.zeros(9)
-        mujoco.mju_quat2Mat(axes, model.body_iquat[body.id])
-        mass, inertia = model.body_mass[body.id], np.square(axes.reshape(3, 3)) @ model.body_inertia[body.id]
+        index, axes = model.body(body.name).id, np.zeros(9)  # An edit of the spec voids its own ids.
+        mujoco.mju_quat2Mat(axes, model.body_iquat[index])
+        mass, inertia = model.body_mass[index], np.square(axes.reshape(3, 3)) @ model.body_inertia[index]
         if not body.geoms and mass > 0:
             size = np.sqrt(np.maximum(1.5 * (inertia.sum() - 2 * inertia) / mass, 1e-6))
-            place = {"pos": model.body_ipos[body.id], "quat": [1, 0, 0, 0], "size": size}
+            place = {"pos": model.body_ipos[index], "quat": [1, 0, 0, 0], "size": size}
             looks = {"contype": 0, "conaffinity": 0, "mass": 0, "group": 0, "rgba": [0.3, 0.32, 0.36, 1]}
             body.add_geom(name=f"the inertia of {body.name}", type=_GEOM.mjGEOM_BOX, **place, **looks)
 

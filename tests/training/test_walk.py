@@ -170,6 +170,20 @@ def test_get_up_starts_in_any_pose_clear_of_the_ground_and_succeeds_only_standin
     assert reward[0] > reward[1] + 3
 
 
+def test_a_foot_without_geoms_stands_on_the_box_that_has_its_own_inertia(tmp_path):
+    def leg(side, y, mass):
+        return f"""<body pos="0 {y} 0"><joint name="{side}_hip" axis="0 1 0"/>{inertia.format(3)}
+          <body pos="0 0 -.3"><joint name="{side}_knee" axis="0 1 0"/>{inertia.format(2)}
+          <body name="{side}" pos="0 0 -.3"><joint axis="0 1 0"/>{inertia.format(mass)}</body></body></body>"""
+
+    inertia, file = '<inertial pos="0 0 0" mass="{}" diaginertia=".002 .002 .002"/>', tmp_path / "bare.xml"
+    trunk = f"<body><freejoint/>{inertia.format(9)}{leg('left', 0.1, 0.3)}{leg('right', -0.1, 1.2)}</body>"
+    file.write_text(f"<mujoco><worldbody>{trunk}</worldbody></mujoco>")
+    task = Walk(model=file, kp=50, kd=2, simplify=False)
+    sizes = [task.model.geom(name).size for name in task.anatomy.guessed_soles]
+    np.testing.assert_allclose(sizes, [[0.1] * 3, [0.05] * 3])
+
+
 def test_six_legs_need_a_gait(dog):
     Path(dog["model"]).write_text(quadruped(hips=[(x, y) for x in (1.5, 0, -1.5) for y in (1, -1)]))
     with pytest.raises(InputError, match="6 feet. Give 'gait'"):  # noqa: RUF043
