@@ -64,7 +64,7 @@ def test_a_step_that_diverged_has_no_advantage_and_no_gradient():
 
     def actor_grads(second_action):
         actions = np.float32([[1], [second_action]])
-        samples = Samples(obs, None, None, actions, np.zeros(2), np.array([7.0, 0]), None, ~diverged)
+        samples = Samples(obs, None, None, actions, np.zeros(2), 1, np.array([7.0, 0]), None, ~diverged)
         return ravel_pytree(jax.grad(ppo.actor_loss, has_aux=True)(params, samples, 0)[0])[0]
 
     assert actor_grads(0).any() and (actor_grads(0) == actor_grads(0.5)).all()
@@ -87,7 +87,7 @@ def test_the_actors_loss_subtracts_the_entropy_bonus_and_the_critic_learns_the_r
         np.array([[1.0], [2.0]], np.float32),
     )
     old_log_prob = np.array([-0.5, -2.0]) - np.log([1.5, 1.1])
-    batch = Samples(obs, None, None, raw_action, old_log_prob, np.array([1.0, -1.0]), np.array([2.0, 4.0]), 1)
+    batch = Samples(obs, None, None, raw_action, old_log_prob, 1, np.array([1.0, -1.0]), np.array([2.0, 4.0]), 1)
     loss, metrics = ppo.actor_loss(actor, batch, 0)
     entropy = 0.5 * np.log(2 * np.pi * np.e)
     assert (metrics["actor_loss"], metrics["entropy"]) == pytest.approx((-0.05, entropy), 1e-5)

@@ -33,6 +33,11 @@ class BlowUps:
         self._episode_peaks = np.zeros(envs)
         self._steps_since_doubled = np.zeros(envs, np.int64)
 
+    def start_from(self, reward: Array) -> None:
+        """Take the typical size of the first rollout's rewards as the peak. Later calls change nothing."""
+        if np.isnan(self._peak):
+            self._peak = float(np.median(np.abs(reward)))
+
     def judge(
         self,
         reward: Array,
@@ -46,8 +51,7 @@ class BlowUps:
         An environment may end a blow-up itself while it is still finite. `is_wild` tells that by the last observation.
         """
         size, episode_peaks = np.abs(reward), self._episode_peaks[envs]
-        if np.isnan(self._peak):
-            self._peak = float(np.median(size))
+        self.start_from(reward)
         is_record = size > _RECORD * self._peak
         had_record = episode_peaks > _RECORD * self._peak
         is_in_doubt = done.any() and (is_record.any() or had_record.any())

@@ -87,7 +87,9 @@ class RllibEngine:
             self._env_states[slot] = tally.state
             for ending in tally.endings:
                 self.divergences.record(slot, ending)
-        fragments = [healthy_part(episode, self._blow_ups) for episode in sampled.episodes if len(episode)]
+        episodes = [episode for episode in sampled.episodes if len(episode)]
+        self._blow_ups.start_from(np.concatenate([episode.get_rewards() for episode in episodes]))
+        fragments = [healthy_part(episode, self._blow_ups) for episode in episodes]
         if obs := [episode.get_observations(slice(0, len(episode))) for episode, _, _ in fragments if episode]:
             self.obs_normalizer.update(np.concatenate(obs))
         own_rates, seed = list(self.settings.rllib), int(rng.integers(2**31))
