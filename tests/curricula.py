@@ -152,7 +152,7 @@ class Lazy(Levels):
 
 
 class LateLazy(Levels):
-    """It first needs a derived value at an episode's end."""
+    """This environment first derives a value at an episode's end."""
 
     def __init__(self, goal=1.0):
         super().__init__()
@@ -218,7 +218,7 @@ class Heavier(gymnasium.Wrapper):
 
 
 def captured():
-    """Its counters are in a closure, behind a bound method and in a partial."""
+    """Make an environment whose counters are in a closure, behind a bound method and in a partial."""
     calls, levels = 0, Levels()
 
     def count(reward):

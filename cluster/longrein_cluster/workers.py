@@ -107,10 +107,8 @@ class RayWorkers(Workers):
         self._working, self._waiting = [], []
 
     def _start_all(self) -> None:
-        here, own = (
-            NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False),
-            self._on_own_cores,
-        )
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        own = self._on_own_cores
         self._working = [self._start(0, here, max(1, self._cpus // own)) for _ in range(own)]
         # Naming the strategy keeps them out of the trial's placement group.
         self._waiting = [self._start(1, "DEFAULT", 1) for _ in range(self._count - own)]

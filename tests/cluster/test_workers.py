@@ -1,4 +1,4 @@
-"""One trial on several Ray workers, which are lost, frozen and added."""
+"""Tests a trial whose Ray workers are lost, frozen and added."""
 
 import math
 import signal

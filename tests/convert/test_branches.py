@@ -64,7 +64,7 @@ class Experts(Net):
 
 
 class Window(Net):
-    """It reads its input as three frames, with a convolution and with a GRU."""
+    """This network reads its input as three frames, with a convolution and with a GRU."""
 
     def __init__(self):
         super().__init__()

@@ -119,7 +119,7 @@ class Forgetful(Net):
 
 
 class Started(Net):
-    """Its buffer does not start as zeros."""
+    """This network has a buffer that does not start as zeros."""
 
     def forward(self, x):
         self.std[:] = self.std / 2 + x[0]

@@ -129,7 +129,7 @@ def test_wide_terrain_shows_under_a_whole_robot(renderer, ground):
 
 
 class MovingGoal(MujocoTask):
-    """Its goal, a site or a geom, crosses the picture, grows and turns red."""
+    """This task's goal, a site or a geom, crosses the picture, grows and turns red."""
 
     def __init__(self, kind):
         self.kind, self.frame_skip = kind, 20

@@ -31,14 +31,14 @@ class MlflowServer:
         requests.post(f"{self._api}/experiments/create", json=query, timeout=60).raise_for_status()
 
     def runs(self, experiment):
-        """By name."""
+        """Give an experiment's runs by their names."""
         runs = self.all_runs(experiment)
         by_name = {run["run_name"]: run for run in runs}
         assert len(by_name) == len(runs), "A trial has several runs."
         return by_name
 
     def all_runs(self, experiment):
-        """With `params` and `tags` as dicts."""
+        """List an experiment's runs, with their `params` and `tags` as dicts."""
         found = requests.get(f"{self._api}/experiments/get-by-name", {"experiment_name": experiment}, timeout=60).json()
         if "experiment" not in found:
             return []

@@ -1,4 +1,4 @@
-"""One launch of a run: its trials run on a cluster until they end or a signal comes."""
+"""Runs a run's trials on a cluster, until they end or a signal comes."""
 
 import shlex
 import tempfile

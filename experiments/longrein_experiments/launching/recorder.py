@@ -30,7 +30,7 @@ Value = TypeVar("Value")
 
 @dataclass
 class Attempt:
-    """One start of a trial."""
+    """Holds what the driver knows of a trial from one start of its process to that process's end."""
 
     trial: Trial
     metrics: MetricFiles

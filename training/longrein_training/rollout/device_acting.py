@@ -18,7 +18,7 @@ from longrein_training.user_code import user_code
 
 @dataclass(frozen=True, eq=False)
 class DeviceActing:
-    """Its weights are the actor's parameters and the normaliser's statistics."""
+    """Acts within compiled code. The `weights` of a call are the actor's parameters and the normaliser's statistics."""
 
     actor: Actor[Any]
     head: BoxHead  # An MJX task takes actions in -1..1.

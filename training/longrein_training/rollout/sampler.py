@@ -14,7 +14,7 @@ from longrein_training.metrics import Totals, add_totals
 from longrein_training.obs.frames import FrameStore
 from longrein_training.rollout.acting import Acting, Collected, Position
 from longrein_training.rollout.episodes import EpisodeLog
-from longrein_training.rollout.shard import ShardSpec, quick_save, whole_save
+from longrein_training.rollout.shard import ShardSpec
 from longrein_training.rollout.workers import Calls, Workers
 from longrein_training.state import Subtree, flatten, unflatten
 from longrein_training.trial_spec import TrialSpec
@@ -167,9 +167,9 @@ def _shard_spec(trial: TrialSpec, source: PreparedEnv, acting: Acting, slots: ra
     settings, seed = trial.settings, trial.settings.seeds[0]
     open_envs = partial(source.open_shard, seed, slots) if settings.shards > 1 else lambda _: source.open(seed)
     if settings.overlap:  # A checkpoint then always holds the state from before a rollout.
-        save_start: Any = whole_save
+        save_start: Any = methodcaller("save")
     else:
-        save_start = None if trial.env.on_device else quick_save
+        save_start = None if trial.env.on_device else methodcaller("save", quick=True)
     return ShardSpec(open_envs, slots, acting, seed, trial.env.uses_global_generators, save_start)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from longrein_base.arrays import Array
-from longrein_training.envs.interface import Envs, HostEnvs, SavedShard
+from longrein_training.envs.interface import Envs, SavedShard
 from longrein_training.metrics import Totals
 from longrein_training.rollout.acting import Acting, Collected, Position
 from longrein_training.streams import of_shard, seed_global_generators
@@ -25,16 +25,8 @@ class ShardSpec:
     save_start: Callable[[Any], Mapping[str, Array]] | None
 
 
-def quick_save(envs: HostEnvs) -> Mapping[str, Array]:
-    return envs.save(quick=True)
-
-
-def whole_save(envs: Envs) -> Mapping[str, Array]:
-    return envs.save()
-
-
 class Shard:
-    """`steps` always counts those that the learner has taken in, of all shards together."""
+    """Steps, saves and restores a shard's environments. `steps` counts those of all shards that the learner has."""
 
     def __init__(self, spec: ShardSpec, threads: int) -> None:
         self._spec, self.envs = spec, spec.open_envs(threads)
