@@ -2,8 +2,8 @@
 
 git worktree add ../release COMMIT && python benchmarks/time_to_score.py ../release HalfCheetah-v5 Hopper-v5
 
-Each trial has one thread and a process of its own. Its clock starts after the first iteration, which compiles. Its final
-policy then plays ten episodes without noise. The results stay in --out, so the same command goes on after a stop.
+Each trial has one thread and a process of its own. Its clock starts after the first iteration, which compiles. Its
+final policy then plays ten episodes without noise. The results stay in --out, so the same command goes on after a stop.
 It exits 1 unless three in four tasks are 1.5 times as fast, and none is slower.
 """
 
@@ -53,7 +53,7 @@ def print_trial(settings: dict[str, Any]) -> None:
 
 
 def trials_of(checkout: Path, settings: dict[str, Any], seeds: list[int], out: Path) -> tuple[np.ndarray, list[float]]:
-    """Give the seeds' mean curve, in which no lucky stretch of one seed counts as reaching a score, and their scores."""
+    """Give the seeds' mean curve, in which one seed's lucky stretch counts for little, and their scores."""
     out.mkdir(parents=True, exist_ok=True)
     trials = []
     for seed in seeds:

@@ -11,6 +11,7 @@ import longrein
 from longrein_base.errors import InputError
 from longrein_policy.file import from_bytes, to_bytes
 from longrein_training.envs.interface import EnvRequest
+from longrein_training.rollout.acting import HostActing
 from longrein_training.rollout.shard import Shard
 from longrein_training.rollout.workers import OwnProcess
 from longrein_training.trainer import Training
@@ -71,6 +72,27 @@ def test_neither_where_the_shards_run_nor_a_resume_changes_a_bit(text, tmp_path)
     last = saved(advance(unbroken), tmp_path / "last")
     scattered.restore(middle)
     assert_same_state(saved(advance(scattered), tmp_path / "resumed"), last)
+
+
+@pytest.mark.parametrize("env", ["env=toy_tasks:Cart network.history=3", "env=troubled_envs:Match", IMAGES])
+def test_the_learner_lays_out_the_very_rows_that_the_shards_acted_on(env, monkeypatch):
+    acted, act = [], HostActing.__call__
+    monkeypatch.setattr(HostActing, "__call__", lambda *arguments: acted.append(act(*arguments)) or acted[-1])
+    sampler = (running := trainer(f"{env} {PPO} shards=2")).engine.sampler
+    finish, is_number, ends = sampler.finish, ~running.engine.algorithm.actor.view.layout.is_image, 0
+
+    def checked_finish():
+        nonlocal ends
+        rollout = finish()
+        expected = np.concatenate([np.concatenate([part.rollout.obs, part.rows[None]]) for part in acted[-2:]], 1)
+        found = np.concatenate([rollout.obs, sampler.rows[None]])
+        np.testing.assert_array_equal(found[..., is_number], expected[..., is_number])
+        ends += rollout.done.sum()
+        return rollout
+
+    sampler.finish = checked_finish
+    advance(running)
+    assert ends
 
 
 def test_each_shard_has_its_own_task_and_random_numbers_and_knows_the_steps_of_all():

@@ -1,12 +1,11 @@
 """Parameters together with their optimiser's state."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
 
 from longrein_training.nn.modules import Params
 from longrein_training.nn.soap import Bases, initial_bases, scale_by_soap
@@ -54,12 +53,6 @@ class TrainState(NamedTuple):
             params = self.ties.average(params)
         return TrainState(params, adam_state.mu, adam_state.nu, adam_state.count, bases, self.ties)
 
-    def train_state(self) -> "TrainState":
-        return self
-
-    def map(self, convert: Callable[[Any], Any]) -> "TrainState":
-        return TrainState(convert(self.params), convert(self.first_moment), convert(self.second_moment), self.step)
-
 
 def with_soap(state: State) -> State:
     """Let every network of an algorithm's initial state learn by SOAP."""
@@ -76,41 +69,3 @@ def _each_train_state(state: State, change: Callable[[TrainState], TrainState]) 
         return isinstance(part, TrainState)
 
     return jax.tree.map(lambda part: change(part) if is_train_state(part) else part, state, is_leaf=is_train_state)
-
-
-@jax.tree_util.register_pytree_node_class
-class FlatTrainState:
-    """Stands in for a TrainState in a loop of gradient steps, and holds each of its trees as one vector.
-
-    For a small network, one kernel for all of Adam's arithmetic is faster than one for each array.
-    """
-
-    def __init__(self, vectors: TrainState, unravel: Callable[[Any], Params]) -> None:
-        self._vectors, self._unravel = vectors, unravel
-
-    @staticmethod
-    def of(state: TrainState) -> "FlatTrainState | TrainState":
-        if state.bases is not None or state.ties:  # Both need the kernels in their shapes.
-            return state
-        return FlatTrainState(state.map(_ravel), ravel_pytree(state.params)[1])
-
-    @property
-    def params(self) -> Params:
-        return self._unravel(self._vectors.params)
-
-    def apply_gradients(self, grads: Params, adam: Adam) -> "FlatTrainState":
-        return FlatTrainState(self._vectors.apply_gradients(_ravel(grads), adam), self._unravel)
-
-    def train_state(self) -> TrainState:
-        return self._vectors.map(self._unravel)
-
-    def tree_flatten(self) -> tuple[tuple[TrainState], Callable[[Any], Params]]:
-        return (self._vectors,), self._unravel
-
-    @classmethod
-    def tree_unflatten(cls, unravel: Callable[[Any], Params], children: tuple[TrainState]) -> "FlatTrainState":
-        return cls(*children, unravel)
-
-
-def _ravel(tree: Params) -> Any:
-    return ravel_pytree(tree)[0]

@@ -67,7 +67,17 @@ class Layout:
 
     def following(self, rows: Array, newest: Array, episode_start: Array) -> Array:
         """Give the rows to act on after these, where a new episode may have begun."""
-        return newest if self.history == 1 else self.row(newest, self.next_past(rows), episode_start)
+        if self.history == 1:
+            return newest
+        following = np.concatenate([newest, rows.take(self._next_past, 1)], 1)
+        self._repeat_newest(following, episode_start)
+        return following
+
+    def fill_history(self, rows: Array, done: Array) -> None:
+        """Write the earlier steps into rows [time, env, width], of which the first is whole."""
+        for earlier, later, episode_start in zip(rows, rows[1:], done, strict=False):
+            later[:, self.step_width :] = earlier.take(self._next_past, 1)
+            self._repeat_newest(later, episode_start)
 
     def next_past(self, rows: AnyArray) -> AnyArray:
         """Give the earlier steps [..., past_width] of the rows that follow these."""
@@ -78,6 +88,9 @@ class Layout:
         if self.history == 1:
             return next_steps
         return rows.__array_namespace__().concat([next_steps, self.next_past(rows)], axis=-1)
+
+    def _repeat_newest(self, rows: Array, episode_start: Array) -> None:
+        rows[episode_start] = rows[episode_start].take(self.origins, 1)
 
     def _in_step(self, selection: Selection) -> Array:
         offered = self.groups + self.noisy if selection.with_noise else self.groups

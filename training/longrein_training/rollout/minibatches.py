@@ -11,7 +11,7 @@ from longrein_base.arrays import Array
 from longrein_training.devices import Devices
 from longrein_training.nn.models import Memory
 from longrein_training.nn.modules import Params
-from longrein_training.nn.optimizer import Adam, FlatTrainState, TrainState
+from longrein_training.nn.optimizer import Adam, TrainState
 from longrein_training.obs.view import Observations
 from longrein_training.rollout.collector import Rollout
 from longrein_training.trial_spec import TrialSpec
@@ -54,12 +54,12 @@ class Minibatches:
         """Take a gradient step for each row of `order`, and give the means of the loss's metrics."""
         samples = self._devices.replicate(samples)  # Minibatches then are the same on any number of devices.
 
-        def gradient_step(flat: FlatTrainState | TrainState, chosen: jax.Array) -> tuple[Any, Metrics]:
-            grads, metrics = jax.grad(loss, has_aux=True)(flat.params, self._minibatch(samples, chosen))
-            return self._devices.replicate(flat.apply_gradients(grads, optimizer)), metrics
+        def gradient_step(state: TrainState, chosen: jax.Array) -> tuple[TrainState, Metrics]:
+            grads, metrics = jax.grad(loss, has_aux=True)(state.params, self._minibatch(samples, chosen))
+            return self._devices.replicate(state.apply_gradients(grads, optimizer)), metrics
 
-        flat, metrics = jax.lax.scan(gradient_step, FlatTrainState.of(state), jnp.asarray(order))
-        return flat.train_state(), jax.tree.map(jnp.mean, metrics)
+        state, metrics = jax.lax.scan(gradient_step, state, jnp.asarray(order))
+        return state, jax.tree.map(jnp.mean, metrics)
 
     def _minibatch(self, samples: Samples, chosen: jax.Array) -> Samples:
         def take(part: Any) -> Any:

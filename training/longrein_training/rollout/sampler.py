@@ -14,6 +14,7 @@ from longrein_training.metrics import Totals, add_totals
 from longrein_training.obs.frames import FrameStore
 from longrein_training.rollout.acting import Acting, Collected, Position
 from longrein_training.rollout.episodes import EpisodeLog
+from longrein_training.rollout.exchange import Packing, joined
 from longrein_training.rollout.shard import ShardSpec
 from longrein_training.rollout.workers import Calls, Workers
 from longrein_training.state import Subtree, flatten, unflatten
@@ -88,7 +89,8 @@ class Sampler:
             raise arrived
         assert arrived
         parts, metrics = zip(*arrived, strict=True)
-        rollout, rows, hidden_state, success, diverged, _ = _joined(parts, self._slots)
+        collected = joined(parts, self._slots, self._layout) if len(parts) > 1 else parts[0]
+        rollout, rows, hidden_state, success, diverged, _ = collected
         for step in zip(rollout.reward, rollout.done, success, diverged, strict=True):
             self.episodes.record(*step)
         if self.frame_store.is_used:
@@ -166,27 +168,10 @@ def _name_of_shard(index: int) -> str:
 def _shard_spec(trial: TrialSpec, source: PreparedEnv, acting: Acting, slots: range) -> ShardSpec:
     settings, seed = trial.settings, trial.settings.seeds[0]
     open_envs = partial(source.open_shard, seed, slots) if settings.shards > 1 else lambda _: source.open(seed)
+    if settings.shards > 1:
+        acting = Packing(acting, trial.obs.layout.step_width)
     if settings.overlap:  # A checkpoint then always holds the state from before a rollout.
         save_start: Any = methodcaller("save")
     else:
         save_start = None if trial.env.on_device else methodcaller("save", quick=True)
     return ShardSpec(open_envs, slots, acting, seed, trial.env.uses_global_generators, save_start)
-
-
-def _joined(parts: Sequence[Collected], slots: Sequence[range]) -> Collected:
-    """Join the shards' rollouts, but for their frames. One shard's stays as it is, on the device if it is there."""
-    if len(parts) == 1:
-        return parts[0]
-    rollouts, rows, hidden_states, successes, diverged, _ = zip(*parts, strict=True)
-    diverged_by_slot = [
-        {own[env]: episode for own, episodes in zip(slots, step, strict=True) for env, episode in episodes.items()}
-        for step in zip(*diverged, strict=True)
-    ]
-    return Collected(
-        RawRollout._make(np.concatenate(arrays, 1) for arrays in zip(*rollouts, strict=True)),
-        np.concatenate(rows),
-        np.concatenate(hidden_states),
-        np.concatenate(successes, 1),
-        diverged_by_slot,
-        {},
-    )
