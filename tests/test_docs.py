@@ -1,14 +1,17 @@
 """The manual is true to the code. `make docs` writes its reference pages anew."""
 
-import json
+import copy
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import click
 import pytest
 
+from longrein._cli.convert import _IMPORT_FLAGS
 from longrein._cli.group import cli
+from longrein_training.configure.defaults import describe_default
 from longrein_training.configure.keys import FIELDS, FIXED
 from longrein_training.engines.rllib.options import OPTIONS
 from trainers import settings
@@ -20,25 +23,32 @@ TOP = click.Context(
 )
 
 
+def introduction_of(name, end):
+    """The part of a reference page that is written by hand."""
+    return (ROOT / "docs" / name).read_text().partition(end)[0]
+
+
 def commands_page():
-    parts = [
-        "# Commands\n\nEach section is the command's `--help`. Exit code 0 means done, 2 bad input, 1 a failure, and "
-        "128 plus the signal an\ninterruption. Progress goes to stderr and results to stdout.\n"
-    ]
+    parts = [introduction_of("commands.md", "\n## ")]
     for name in cli.list_commands(TOP):
-        command = cli.get_command(TOP, name)
+        command = copy.copy(cli.get_command(TOP, name))
+        own = [option for option in command.params if option.name not in _IMPORT_FLAGS]
+        command.epilog = "It also takes the import options." if own != command.params else None
+        command.params, command.add_help_option = own, False
         parts.append(f"## {name}\n\n```text\n{command.get_help(click.Context(command, TOP, name))}\n```\n")
     return "\n".join(parts)
 
 
 def settings_page():
-    def row(key, field):
-        default = "needed" if field.is_required() else "`" + json.dumps(field.default).strip('"') + "`"
-        meaning = field.description.replace("|", r"\|")
-        return f"| `{key}` | {default} | {'no' if key in FIXED else 'yes'} | {meaning} |\n"
-
-    introduction, rule, _ = (ROOT / "docs/settings.md").read_text().partition("|---|---|---|---|\n")
-    return introduction + rule + "".join(row(key, field) for key, field in FIELDS.items())
+    header = "| Key | Default | Resume | Meaning |\n|---|---|---|---|\n"
+    rows, plain = [], []
+    for key, field in FIELDS.items():
+        default, meaning = describe_default(key), field.description.replace("|", r"\|")
+        rows.append(f"| `{key}` | {default} | {'no' if key in FIXED else 'yes'} | {meaning} |\n")
+        if describe_default(key, "none") != default:
+            plain.append(f"`{key}={describe_default(key, 'none')}`")
+    ending = textwrap.fill(f"With `preset=none`, these take the place of the defaults above: {', '.join(plain)}.", 120)
+    return f"{introduction_of('settings.md', header)}{header}{''.join(rows)}\n{ending}\n"
 
 
 REFERENCES = {"commands.md": commands_page, "settings.md": settings_page}
@@ -47,6 +57,19 @@ REFERENCES = {"commands.md": commands_page, "settings.md": settings_page}
 @pytest.mark.parametrize("name", REFERENCES)
 def test_a_reference_page_is_true_to_the_code(name):
     assert (ROOT / "docs" / name).read_text() == REFERENCES[name](), "Run `make docs`."
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_the_page_of_settings_shows_what_a_run_gets(algo):
+    run, page = settings(f"env=LunarLander-v3 algo={algo}"), (ROOT / "docs/settings.md").read_text()
+    assert run.num_envs != FIELDS["num_envs"].default
+    assert re.search(rf"^\| `num_envs` \|[^|]* {algo}: {run.num_envs};", page, re.M)
+    assert f"| `{algo}.rollout` | {run.algorithm.rollout} |" in page
+
+
+def test_the_page_on_converting_lists_every_import_option():
+    page = (ROOT / "docs/convert.md").read_text()
+    assert [name for name in _IMPORT_FLAGS if f"| `--{name.replace('_', '-')}" not in page] == []
 
 
 def test_the_rllib_page_lists_every_option():

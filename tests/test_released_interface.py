@@ -9,10 +9,12 @@ import json
 import re
 from pathlib import Path
 
+import click
 import pytest
 import yaml
 
 import longrein
+from longrein._cli.group import cli
 
 RELEASES = sorted(Path(__file__).parent.glob("fixtures/interface-*.json"))
 
@@ -41,16 +43,17 @@ def python_interface():
 
 
 def interface(root):
-    """The reference pages are generated from the code, and test_docs.py keeps them true."""
-    commands = re.findall(r"^## (\w+)\n(.*?)^```$", (root / "docs/commands.md").read_text(), re.M | re.S)
+    """The page of settings is generated from the code, and test_docs.py keeps it true."""
+    top = click.Context(cli, help_option_names=["-h", "--help"])
     paths = yaml.safe_load((importlib.resources.files("longrein_serving") / "openapi.yaml").read_text())["paths"]
     return {
         "python": python_interface(),
         "flags": [
             f"{command} {flag}"
-            for command, text in commands
-            for flags in re.findall(r"^  (-[\w-]+(?:(?:,| /) -[\w-]+)*)", text, re.M)
-            for flag in re.findall(r"-[\w-]+", flags)
+            for command in cli.list_commands(top)
+            for option in cli.get_command(top, command).get_params(top)
+            for flag in option.opts + option.secondary_opts
+            if flag.startswith("-")
         ],
         "settings": re.findall(r"^\| `([\w.]+)` \| .* \| (?:yes|no) \|", (root / "docs/settings.md").read_text(), re.M),
         "routes": [f"{method} {path}" for path in paths for method in ("get", "post") if method in paths[path]],

@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
 def _list_settings(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if wanted:
+        from longrein_training.configure.defaults import describe_default
         from longrein_training.configure.keys import FIELDS
 
         for key, field in FIELDS.items():
-            click.echo(f"{key}{'' if field.is_required() else f'={field.default}'}\n    {field.description}")
+            click.echo(f"{key} ({describe_default(key)})\n    {field.description}")
         context.exit()
 
 

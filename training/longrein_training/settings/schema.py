@@ -79,8 +79,8 @@ class NetworkSettings(Section):
     critic_hidden: Sizes | None = setting(None, "The critic's widths, where they differ from `hidden`.", fixed=True)
     conv: Convolutions | None = setting(
         None,
-        "[channels, kernel, stride] for each convolution of every array with an image's shape. [] flattens them all. "
-        f"Default: {DEFAULT_CONV} for those of uint8, and the others are flattened.",
+        "[channels, kernel, stride] for each convolution over an image; [] flattens images. "
+        f"Default: {DEFAULT_CONV}, for uint8 images only.",
         fixed=True,
     )
     activation: Annotated[Literal["tanh", "relu", "elu", "swish", "gelu", "leaky_relu"], Word] = setting(
@@ -94,7 +94,7 @@ class NetworkSettings(Section):
         1, "The policy sees this many of the last observations, and keeps them in its own state.", fixed=True
     )
     symmetric: bool | Literal["auto"] = setting(
-        False, "Tie mirrored weights, by the task's `mirror`. If that does not hold, true is refused, and auto warns."
+        False, "Tie left and right weights by the task's `mirror`. auto does so only if the task is symmetric."
     )
     actor_obs: Groups | None = setting(
         None, "The observation groups that the policy sees. Default: all but those named privileged*.", fixed=True
@@ -127,7 +127,7 @@ class HealthSettings(Section):
 
 
 class CheckpointSettings(Section):
-    every: Interval = setting("60s", "A duration such as 60s, 5m or 1h, or a number of steps.")
+    every: Interval = setting("60s", "How often to save: a duration such as 60s, 5m or 1h, or a number of steps.")
     keep: Count = setting(3, "How many of the newest good checkpoints are kept, beside each stage's last.")
 
 
@@ -137,7 +137,7 @@ class ResourceSettings(Section):
         "auto", "GPUs for each trial: 0, a fraction, or a whole number. auto takes up to one if the cluster has any."
     )
     workers: Size | Literal["auto"] = setting(
-        "auto", "Processes that collect, on any nodes. auto takes one for each shard, as far as there are cores."
+        "auto", "Processes that collect rollouts. auto takes one for each shard, if there are enough cores."
     )
     learner_threads: Size | Literal["auto"] = setting(
         "auto",
@@ -154,7 +154,7 @@ class SweepSettings(Section):
     params: dict[str, Any] = setting(
         {}, "Settings to vary. A list is a grid; {uniform|loguniform|randint|choice: [...]} is drawn.", fixed=True
     )
-    samples: Size = setting(1, "Draws for each point of the grid. With Optuna, configurations in all.")
+    samples: Size = setting(1, "Draws for each point of the grid. With Optuna, the number of configurations.")
     search: Annotated[Literal["random", "optuna"], Word] = setting("random", "random or optuna.", fixed=True)
     early_stop: Annotated[Literal["none", "asha"], Word] = setting("none", "none or asha.", fixed=True)
 
@@ -195,8 +195,8 @@ class Settings(Section):
     )
     preset: Annotated[str, Word] = setting(
         "auto",
-        "auto is tuned for time, and thrifty (SAC) for few steps. gpu (PPO) is Playground's own for its task, "
-        "which auto takes on a GPU. none gives these defaults.",
+        "auto is tuned for wall time, and thrifty (SAC) for few steps. gpu (PPO) has Playground's own settings, "
+        "and auto takes it on a GPU. none applies no preset.",
         fixed=True,
     )
     steps: Count = setting(1_000_000, "Environment steps for each trial, rounded up to a whole iteration.")
@@ -222,7 +222,7 @@ class Settings(Section):
     health: HealthSettings = HealthSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
-    objective: Column = setting("return_mean", "The column that says which is better. A leading minus sign minimises.")
+    objective: Column = setting("return_mean", "The metric that ranks policies. A leading minus sign minimises it.")
     track: Trackers = setting([], "Trackers that the run is sent to: mlflow, wandb or both.")
     resources: ResourceSettings = ResourceSettings()
     sweep: SweepSettings = SweepSettings()

@@ -40,5 +40,5 @@ class EvaluateSettings(Section):
         "Evaluate the deterministic policy this often, and at the end: a number of steps, or a duration such as 5m.",
     )
     episodes: Size = setting(10, "Episodes of each evaluation, always with the seeds 0, 1, ...")
-    videos: Whole = setting(1, "How many of them are rendered to videos.")
-    env_kwargs: dict[str, Any] = setting({}, "Arguments for the environment in evaluations, laid over `env_kwargs`.")
+    videos: Whole = setting(1, "How many of those episodes are rendered.")
+    env_kwargs: dict[str, Any] = setting({}, "Changes to `env_kwargs` that apply only in evaluations.")
