@@ -65,7 +65,7 @@ def exchange(envs: int, shards: int, rounds: int) -> tuple[float, int, int]:
     """Give the seconds to send the weights and take in the joined rollout, the bytes out, and those back."""
     from longrein_cluster.workers import RayWorkers
 
-    workers = repeating(RayWorkers(shards, 0, 1))
+    workers = repeating(RayWorkers(shards, 0, 1, hang_seconds=600))
     engine = opened(workers, num_envs=envs, shards=shards)
     collector, params = engine.collector, engine.state.actor.params
     noise = np.zeros((*collector.shape, engine.algorithm.distribution.size), np.float32)
@@ -78,6 +78,7 @@ def exchange(envs: int, shards: int, rounds: int) -> tuple[float, int, int]:
     workers.results = lambda: (answers := results(), sizes.append(len(cloudpickle.dumps(answers))))[0]
     collector.collect(params, noise)
     engine.close()
+    workers.close()
     return taken, sizes[0], sizes[1]
 
 

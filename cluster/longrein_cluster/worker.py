@@ -17,7 +17,7 @@ from longrein_training.rollout.workers import Calls
 
 @ray.remote(concurrency_groups={"answering": 1})
 class ShardWorker:
-    def __init__(self, threads: int, hang_seconds: float | None, marker: str) -> None:
+    def __init__(self, threads: int, hang_seconds: float, marker: str) -> None:
         if marker:
             print(marker, file=sys.stderr, flush=True)
         process.hide_gpus()

@@ -13,7 +13,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from longrein_base.errors import LongreinError, ProcessLostError
 from longrein_cluster.worker import ShardWorker
-from longrein_training.health import watchdog
 from longrein_training.rollout.shard import ShardSpec
 from longrein_training.rollout.workers import Calls, Workers
 
@@ -32,23 +31,20 @@ class _Worker:
 
 
 class RayWorkers(Workers):
-    def __init__(self, on_own_cores: int, elsewhere: int, cpus: int, marker: str = "") -> None:
+    def __init__(self, on_own_cores: int, elsewhere: int, cpus: int, hang_seconds: float, marker: str = "") -> None:
         """Start workers that share the trial's `cpus` cores, and others that each wait for a core of their own.
 
         Those that wait tell an autoscaler what is needed, and the trial goes on without them meanwhile.
         """
-        self._hang_seconds, self._count, self._marker = watchdog.limit(), on_own_cores + elsewhere, marker
-        self._on_own_cores, self._cpus = on_own_cores, cpus
-        self._working: list[_Worker] = []
-        self._waiting: list[_Worker] = []
-        self._start_all()
+        self._hang_seconds, self._count, self._marker = hang_seconds, on_own_cores + elsewhere, marker
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self._working = [self._start(0, here, max(1, cpus // on_own_cores)) for _ in range(on_own_cores)]
+        self._waiting = [self._start_elsewhere() for _ in range(elsewhere)]
         self._specs: Sequence[ShardSpec] = ()
         self._running: dict[Any, _Worker] = {}  # By the reference to its result.
         self._moves: list[tuple[int, _Worker, _Worker]] = []
 
     def open(self, specs: Sequence[ShardSpec]) -> None:
-        if not self._working + self._waiting:
-            self._start_all()
         self._specs = specs
         self._get([worker.answer for worker in self._working])
         while self._admit(_START_SECONDS):
@@ -70,15 +66,18 @@ class RayWorkers(Workers):
                 self._running[worker.actor.run.remote(own, new)] = worker
 
     def results(self) -> dict[int, Any]:
+        answers: dict[Any, Any] = {}
         unfinished, since = list(self._running), time.monotonic()
-        while unfinished := ray.wait(unfinished, num_returns=len(unfinished), timeout=_LOOK_SECONDS)[1]:
-            self._get([ref for ref in self._running if ref not in unfinished])  # A loss need not wait for the others.
-            for ref in unfinished:
-                self._check_answers(self._running[ref], since)
-        answers, self._running = self._get(list(self._running)), {}
-        if error := next((answer for answer in answers if isinstance(answer, LongreinError)), None):
+        while unfinished:
+            finished, unfinished = ray.wait(unfinished, timeout=_LOOK_SECONDS)
+            answers |= zip(finished, self._get(finished), strict=True)  # While the others still work.
+            if not finished:
+                for ref in unfinished:
+                    self._check_answers(self._running[ref], since)
+        in_order, self._running = [answers[ref] for ref in self._running], {}
+        if error := next((answer for answer in in_order if isinstance(answer, LongreinError)), None):
             raise error
-        return dict(sorted(result for answer in answers for result in answer.items()))
+        return dict(sorted(result for answer in in_order for result in answer.items()))
 
     def plan_moves(self) -> list[int]:
         self._moves = []
@@ -99,19 +98,19 @@ class RayWorkers(Workers):
             target.shards.append(index)
             target.unopened.add(index)
 
-    def close(self) -> None:
+    def close_shards(self) -> None:
         closing = [worker.actor.close.remote(worker.shards) for worker in self._working]
         ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
+        for worker in self._working:
+            worker.shards, worker.unopened = [], set()
+
+    def close(self) -> None:
         for worker in self._working + self._waiting:
             ray.kill(worker.actor)
         self._working, self._waiting = [], []
 
-    def _start_all(self) -> None:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        own = self._on_own_cores
-        self._working = [self._start(0, here, max(1, self._cpus // own)) for _ in range(own)]
-        # Naming the strategy keeps them out of the trial's placement group.
-        self._waiting = [self._start(1, "DEFAULT", 1) for _ in range(self._count - own)]
+    def _start_elsewhere(self) -> _Worker:
+        return self._start(1, "DEFAULT", 1)  # Naming the strategy keeps it out of the trial's placement group.
 
     def _start(self, cpus: int, strategy: Any, threads: int) -> _Worker:
         options = {"num_cpus": cpus, "scheduling_strategy": strategy}
@@ -125,17 +124,22 @@ class RayWorkers(Workers):
         answers = [worker.answer for worker in self._waiting]
         if not ray.wait(answers, timeout=seconds)[0]:
             return False
-        started = set(ray.wait(answers, num_returns=len(answers), timeout=0)[0])
-        self._working += [worker for worker in self._waiting if worker.answer in started]
-        self._waiting = [worker for worker in self._waiting if worker.answer not in started]
-        return True
+        answered, before = set(ray.wait(answers, num_returns=len(answers), timeout=0)[0]), len(self._working)
+        for worker in [worker for worker in self._waiting if worker.answer in answered]:
+            self._waiting.remove(worker)
+            try:
+                ray.get(worker.answer)
+                self._working.append(worker)
+            except ray.exceptions.RayActorError:  # Its node went before it held anything.
+                self._waiting.append(self._start_elsewhere())
+        return len(self._working) > before
 
     def _check_answers(self, worker: _Worker, waiting_since: float) -> None:
         """Give up a frozen worker, which Ray takes for alive. If only its environment hangs, it ends by itself."""
         now = time.monotonic()
         if ray.wait([worker.answer], timeout=0)[0]:
             worker.answer, worker.last_answered = worker.actor.answer.remote(), now
-        elif self._hang_seconds and now - max(worker.last_answered, waiting_since) > 2 * self._hang_seconds:
+        elif now - max(worker.last_answered, waiting_since) > 2 * self._hang_seconds:
             raise ProcessLostError(f"A worker has not answered for {2 * self._hang_seconds:.0f} s.")
 
     def _get(self, refs: list[Any]) -> list[Any]:

@@ -70,3 +70,5 @@ class GetUp(LeggedTask):
     def uprightness(self, sim: Simulations) -> Array:
         """Give 1 for a robot whose trunk is level, and -1 for one that is upside down."""
         return -gravity_direction(sim.qpos[:, 3:7])[:, 2]
+
+    mirror = LeggedTask.mirror  # It still holds for the hooks above.

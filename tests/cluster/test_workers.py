@@ -2,6 +2,7 @@
 
 import math
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -14,7 +15,7 @@ from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.kinds import prepare_env
 from trainers import settings
 
-SHARDED = "shards=4 overlap=true"
+SHARDED = 'shards=4 overlap=true stages=[{"until":128,"gamma":0.8}]'
 
 
 @pytest.mark.parametrize(
@@ -36,17 +37,20 @@ def test_workers_take_the_trials_own_cores_first_and_share_them_only_on_request(
 
 
 @pytest.mark.parametrize(
-    ("given", "cores", "advice"),
+    ("given", "step_seconds", "cores", "advice"),
     [
-        ("num_envs=256", 24, "give shards=16."),
-        ("num_envs=256 shards=8", 24, None),
-        ("num_envs=256", 4, None),
-        ("num_envs=2", 64, None),
+        ("num_envs=256", 1e-4, 24, "give shards=16."),
+        ("num_envs=256", 1e-5, 24, "give shards=4."),
+        ("num_envs=16", 1e-5, 24, None),
+        ("num_envs=256 shards=8", 1e-4, 24, None),
+        ("num_envs=256", 1e-4, 4, None),
+        ("num_envs=2", 1, 64, None),
     ],
 )
-def test_a_trial_that_leaves_most_cores_idle_is_told_the_shards_to_give(given, cores, advice):
+def test_a_trial_that_leaves_most_cores_idle_is_told_the_shards_to_give(given, step_seconds, cores, advice):
     wanted = settings(f"env=Pendulum-v1 {given}")
-    said = advice_on_shards(make_trial_spec(wanted, prepare_env(EnvRequest(wanted)).spec), cores, 0)
+    env = replace(prepare_env(EnvRequest(wanted)).spec, step_seconds=step_seconds)
+    said = advice_on_shards(make_trial_spec(wanted, env), cores, 0)
     assert said.endswith(advice) if advice else said is None
 
 

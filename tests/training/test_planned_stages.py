@@ -77,3 +77,11 @@ def test_a_presets_stages_yield_to_the_users_settings_and_to_a_trained_actor():
     assert first_stage({"env_kwargs": {"command_config": {"a": [1, 1, 1]}}}) == (0.025, {"a": [1, 1, 1]})
     assert first_stage({"sweep.params.ppo.entropy": [0, 1]})[0] == 0.007
     assert first_stage({"init_from": "trained"}) == first_stage({"stages": []}) == (0.007, None)
+
+
+@pytest.mark.parametrize("share", [1e-9, 0.1, 1, 2])
+def test_a_short_run_shortens_a_presets_stages_and_so_comes_to_the_task_itself(share):
+    whole = resolve(JOYSTICK)
+    given = resolve(JOYSTICK | {"steps": max(1, round(share * whole.steps))})
+    expected = [stage["until"] * min(share, 1) for stage in whole.stages]
+    assert [stage["until"] for stage in given.stages] == pytest.approx(expected, abs=2)

@@ -252,9 +252,10 @@ def test_any_typed_value_is_read_or_refused_with_our_own_error(text):
 def test_every_preset_and_example_is_valid():
     for algo, algorithm in ALGORITHMS.items():
         for engine, presets in algorithm.presets.items():
-            for preset, env, entry in ((name, *item) for name, entries in presets.items() for item in entries.items()):
+            for preset, key, entry in ((name, *item) for name, entries in presets.items() for item in entries.items()):
+                env, exact = key.removeprefix("exactly "), presets[preset].get(f"exactly {key}", {})
                 resolved = resolve({"env": env, "algo": algo, "engine": engine, "preset": preset})
-                expected = dotted(entry)
+                expected = dotted(entry) | dotted(exact)
                 if expected.get("network.first_features") == "state":
                     expected["network.first_features"] = {"Ant-v5": 27, "Humanoid-v5": 45}[env]
                 assert expected.items() <= flat_settings(resolved).items()

@@ -1,5 +1,6 @@
 """Shards and `overlap`, without Ray. tests/cluster/test_workers.py has the real workers."""
 
+import random
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from longrein_training.rollout.acting import HostActing
 from longrein_training.rollout.shard import Shard
 from longrein_training.rollout.workers import OwnProcess
 from longrein_training.trainer import Training
+from toy_tasks import Cart
 from trainers import advance, assert_same_state, restored, saved, settings, trainer
 from troubled_envs import Match
 
@@ -93,6 +95,19 @@ def test_the_learner_lays_out_the_very_rows_that_the_shards_acted_on(env, monkey
     sampler.finish = checked_finish
     advance(running)
     assert ends
+
+
+class Drawing(Cart):
+    def __init__(self):
+        super().__init__()
+        self.generators = [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
+
+
+def test_a_tasks_own_generators_differ_between_shards_also_after_a_resume_has_copied_them(tmp_path):
+    text = f"env={__name__}:Drawing {PPO}"
+    checkpoint = saved(advance(trainer(f"{text} shards=2"), 30), tmp_path / "two")
+    for running in (trainer(f"{text} shards=6"), advance(restored(trainer(f"{text} shards=6"), checkpoint), 60)):
+        assert len({one.random() for envs in shards_of(running) for one in envs.task.generators}) == 6 * 3
 
 
 def test_each_shard_has_its_own_task_and_random_numbers_and_knows_the_steps_of_all():

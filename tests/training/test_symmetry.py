@@ -10,11 +10,13 @@ import longrein
 from longrein.robots import Go1Walk
 from longrein_base.errors import InputError
 from longrein_policy.layers import Activation, Dense
+from longrein_training.envs.interface import EnvRequest
+from longrein_training.envs.kinds import prepare_env
 from longrein_training.envs.mujoco.mirror import check_mirror
 from longrein_training.nn.optimizer import Adam
 from longrein_training.obs.mirror import Reflection
 from longrein_training.obs.statistics import RunningMeanStd
-from trainers import advance, saved, stored_obs, trainer
+from trainers import advance, saved, settings, stored_obs, trainer
 
 XML = """<mujoco><worldbody><body>
   <joint name="x" type="slide" axis="1 0 0"/><joint name="y" type="slide" axis="0 1 0"/><geom size="0.1" mass="0.01"/>
@@ -175,6 +177,24 @@ def test_where_ties_would_be_wrong_true_is_refused_and_auto_trains_untied_with_a
     assert running.told[-1].endswith(str(refusal.value).partition(": ")[2])
 
 
+def test_auto_does_not_trust_an_inherited_mirror_where_a_subclass_changes_the_task():
+    def is_tied(task, symmetric):
+        given = settings(f"{PPO} network.symmetric={symmetric}")
+        return not isinstance(prepare_env(EnvRequest(given, maker=task)).spec.mirror, str)
+
+    class Slight(Puck):
+        def reward(self, sim, action):
+            return super().reward(sim, action) + 1e-3 * action[:, 0]
+
+    class Watched(Puck):
+        def metrics(self, sim):
+            return {"time": sim.time}
+
+    assert not is_tied(Slight, "auto")
+    assert is_tied(Slight, "true")
+    assert is_tied(Watched, "auto")
+
+
 class Limping(Go1Walk):
     def reward(self, sim, action):
         return super().reward(sim, action) | {"limp": -0.01 * self.feet.contact(sim)[:, 0]}
@@ -200,6 +220,12 @@ class Forgetful(Go1Walk):
 def test_an_observation_that_is_too_wide_to_check_is_not_tied():
     task = type("Wide", (Puck,), {"observe": lambda self, sim: np.zeros((sim.nsim, 2000))})()
     assert "observes 2,000 values" in check_mirror(task)
+
+
+def test_a_subclass_of_the_go1_gets_the_steps_that_untied_weights_need():
+    exact, subclass = settings("env=longrein.robots:Go1Walk"), settings(f"env={__name__}:Limping")
+    assert subclass.steps > 2 * exact.steps
+    assert subclass.network == exact.network
 
 
 def test_the_go1s_mirror_holds():

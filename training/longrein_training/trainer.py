@@ -144,7 +144,10 @@ class Training:
             self._tell(f"Warning: {warning}")
 
     def close(self) -> None:
-        self.engine.close()
+        try:
+            self.engine.close()
+        finally:
+            self._workers.close()
 
     def _open(self, planned: int) -> None:
         """Open the environments and the engine, with the settings that hold after so many of the `stages`."""

@@ -78,7 +78,7 @@ class RayCluster:
 
 
 def _worker_room(spare_cores: int, trials: int, is_embedded: bool) -> WorkerRoom:
-    """Let workers wait for nodes that may join. Among several trials, those nodes are left to the trials."""
+    """Let workers wait for nodes that may join. Unless an autoscaler adds enough for all, several trials come first."""
     if has_autoscaler():
         return WorkerRoom(math.inf, math.inf)
     return WorkerRoom(spare_cores, math.inf if trials == 1 and not is_embedded else spare_cores)

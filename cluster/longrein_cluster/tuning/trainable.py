@@ -21,6 +21,8 @@ from longrein_training.algorithms import ALGORITHMS
 from longrein_training.checkpoint import Checkpoint
 from longrein_training.engines import ENGINES
 from longrein_training.envs.interface import EnvRequest
+from longrein_training.health import watchdog
+from longrein_training.settings.fields import seconds
 from longrein_training.settings.schema import Settings
 
 if TYPE_CHECKING:
@@ -99,7 +101,8 @@ def open_training(
     cpus, gpus = (max(1, int(resources.head_cpus)), resources.required_resources.get("GPU", 0)) if resources else (1, 0)
     on_own_cores, elsewhere = room.counts(settings, cpus)
     # They start now, to do their imports while this process does its own.
-    workers = RayWorkers(on_own_cores, elsewhere, cpus, marker) if on_own_cores + elsewhere > 1 else None
+    hang_seconds = watchdog.limit() or seconds(settings.health.hang_timeout)
+    workers = RayWorkers(on_own_cores, elsewhere, cpus, hang_seconds, marker) if on_own_cores + elsewhere > 1 else None
 
     process.share_gpu()
     if not ray.get_gpu_ids():

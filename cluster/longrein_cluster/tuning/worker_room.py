@@ -10,7 +10,7 @@ from longrein_training.trial_spec import TrialSpec
 _MOST_TO_A_CORE = 8  # Workers, where more are asked for than there are cores. That suits a simulator that waits.
 _MANY_CORES = 8  # One process makes good use of fewer.
 _FAR_MORE = 4
-_FEWEST_ENVS = 4  # In a shard that is suggested.
+_SHORTEST_ROLLOUT = 0.04  # Seconds, of a shard that is suggested. A shorter one would mostly wait for the exchange.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def advice_on_shards(trial: TrialSpec, cores: float, gpus: float) -> str | None:
     is_on_gpu = trial.env.on_device and gpus and settings.shards == 1
     if cores < _MANY_CORES or is_on_gpu or trial.env.changes_a_class or not ENGINES[settings.engine].shards:
         return None
-    most = int(min(cores, settings.num_envs // _FEWEST_ENVS))
+    most = int(min(cores, settings.iteration_steps * trial.env.step_seconds / _SHORTEST_ROLLOUT))
     shards = max((count for count in range(1, most + 1) if settings.num_envs % count == 0), default=1)
     if shards < _FAR_MORE * settings.shards:
         return None

@@ -11,11 +11,13 @@ from longrein_training.algorithms import ALGORITHMS
 from longrein_training.configure.checks import check_combination
 from longrein_training.configure.keys import SECTIONS, AllSettings, dotted, nested
 from longrein_training.configure.lineage import inherited_names
-from longrein_training.configure.schedule import leaving_to_user, stage_settings
+from longrein_training.configure.schedule import leaving_to_user, shortened, stage_settings
 from longrein_training.configure.state_features import with_state_counted
 from longrein_training.engines import ENGINES
 from longrein_training.migrations import Flat
 from longrein_training.settings.schema import Settings
+
+_EXACTLY = "exactly "  # Before a preset's pattern, it leaves out subclasses.
 
 
 def resolve(
@@ -33,7 +35,10 @@ def resolve(
     if settings.preset == "auto" and _gpu_preset(settings) and has_gpu(settings):
         return resolve(given | {"preset": "gpu"})
     preset = _preset(settings, inherited_names(settings, maker) if may_import else [])
-    return validate(preset | {"stages": leaving_to_user(preset.get("stages", []), given)} | given)
+    stages = leaving_to_user(preset.get("stages", []), given)
+    if stages and "steps" in given:
+        stages = shortened(stages, settings.steps / preset["steps"])
+    return validate(preset | {"stages": stages} | given)
 
 
 def validate(flat: Flat) -> Settings:
@@ -77,11 +82,9 @@ def _preset(settings: Settings, inherited: list[str]) -> Flat:
         )
     flat: Flat = {}
     for pattern, entry in presets[settings.preset].items():
-        if fnmatchcase(settings.env, pattern):
+        names = [settings.env] if pattern.startswith(_EXACTLY) else [settings.env, *inherited]
+        if any(fnmatchcase(name, pattern.removeprefix(_EXACTLY)) for name in names):
             flat |= dotted(entry)
-        elif any(fnmatchcase(name, pattern) for name in inherited):
-            # A subclass may observe other things, so nothing is left out of its observation.
-            flat |= {key: value for key, value in dotted(entry).items() if key != "network.first_features"}
     return flat
 
 

@@ -48,3 +48,9 @@ def leaving_to_user(stages: list[dict[str, Any]], given: Flat) -> list[dict[str,
 
     kept = [{key: value for key, value in stage.items() if not is_theirs(key)} for stage in stages]
     return kept if any(map(changes_of, kept)) else []
+
+
+def shortened(stages: list[dict[str, Any]], share: float) -> list[dict[str, Any]]:
+    """Fit a preset's stages into a `share` of its steps, so that a short run also comes to the task itself."""
+    share = min(share, 1)
+    return [stage | {"until": max(round(stage["until"] * share), least)} for least, stage in enumerate(stages, 1)]

@@ -128,7 +128,7 @@ class JaxEngine:
 
     def close(self) -> None:
         self._other_thread.shutdown()
-        self.sampler.workers.close()
+        self.sampler.workers.close_shards()
 
     def _save_stage(self) -> dict[str, Array]:
         """Give the state that belongs to one task, such as a replay buffer."""

@@ -40,6 +40,7 @@ class EnvSpec:
     noisy: tuple[Input, ...] = ()  # Groups that an observation has again after `inputs`, with noise for the actor.
     # With `network.symmetric`: the task's mirror, or why it has none that holds.
     mirror: Mirror | str = field(default="only a longrein.MujocoTask has a mirror(obs, action).", compare=False)
+    step_seconds: float = field(default=40e-6, compare=False)  # Of one environment: measured, or else a small robot's.
     task: Mapping[str, str] = field(default_factory=dict, compare=False)  # Its identity: see identity/.
 
 

@@ -12,7 +12,7 @@ class Workers(Protocol):
     """Runs calls on shards, one set of calls at a time."""
 
     def open(self, specs: Sequence[ShardSpec]) -> None:
-        """Open the shards. After `close`, this can be called again with others."""
+        """Open the shards. After `close_shards`, this can be called again with others."""
 
     def describe(self) -> str:
         """Tell the user where the shards are, as in "on 4 workers"."""
@@ -28,7 +28,10 @@ class Workers(Protocol):
     def move(self) -> None:
         """Close those shards, and open them anew where they now belong."""
 
-    def close(self) -> None: ...
+    def close_shards(self) -> None: ...
+
+    def close(self) -> None:
+        """End the processes. They outlive a stage, so that all keep the code that they imported at the start."""
 
 
 class OwnProcess(Workers):
@@ -58,6 +61,10 @@ class OwnProcess(Workers):
     def move(self) -> None:
         """Nothing moves within one process."""
 
-    def close(self) -> None:
-        for shard in self.shards:
+    def close_shards(self) -> None:
+        shards, self.shards = self.shards, []
+        for shard in shards:
             shard.close()
+
+    def close(self) -> None:
+        """There is no other process to end."""

@@ -1,5 +1,5 @@
-# By engine and `preset`. Every entry whose pattern matches `env`, or a base of its class, applies, in order. The
-# user's own settings come last.
+# By engine and `preset`. Every entry whose pattern matches `env`, or a base of its class, applies, in order.
+# "exactly" leaves out subclasses, which may observe other things. The user's own settings come last.
 jax:
   auto:
     "*":
@@ -32,8 +32,9 @@ jax:
       num_envs: 32
       lr: 4.0e-4
       gamma: 0.98
-      network: {first_features: state} # The rest are contact forces, whose noise costs a third of the score.
       ppo: {rollout: 32, minibatch: 256, epochs: 8, gae_lambda: 0.8, initial_std: 0.3}
+    exactly Ant-v5:
+      network: {first_features: state} # The rest are contact forces, whose noise costs a third of the score.
     Walker2d-v5:
       num_envs: 32
       lr: 7.0e-4
@@ -46,20 +47,24 @@ jax:
       steps: 6_000_000
       num_envs: 64
       lr: 5.0e-4
-      network: {hidden: [256, 128], activation: elu, first_features: state} # The rest follow from it, or are noisy.
+      network: {hidden: [256, 128], activation: elu}
       ppo: {rollout: 64, minibatch: 512, epochs: 5, gae_lambda: 0.92, initial_std: 0.5}
+    exactly Humanoid-v5:
+      network: {first_features: state} # The rest follow from it, or are noisy.
     Swimmer-v5:
       num_envs: 16
       gamma: 0.9999
       ppo: {rollout: 256, minibatch: 512, epochs: 5, gae_lambda: 0.98}
     "longrein.robots*:Go1Walk":
-      steps: 1_600_000
+      steps: 4_500_000
       num_envs: 256
       optimizer: soap
       lr: 1.0e-3
       gamma: 0.97
       network: {hidden: [128, 128], activation: elu, history: 3, symmetric: auto}
       ppo: {rollout: 16, minibatch: 1024, epochs: 4, gae_lambda: 0.9, entropy: 0.002, initial_std: 0.3, target_kl: 0.05}
+    "exactly longrein.robots*:Go1Walk":
+      steps: 1_600_000 # Enough with tied weights, which a subclass may not get.
     "longrein.robots*:Walk":
       steps: 2_000_000
       num_envs: 256

@@ -1,5 +1,5 @@
-# By engine and `preset`. Every entry whose pattern matches `env`, or a base of its class, applies, in order. The
-# user's own settings come last.
+# By engine and `preset`. Every entry whose pattern matches `env`, or a base of its class, applies, in order.
+# "exactly" leaves out subclasses, which may observe other things. The user's own settings come last.
 jax:
   auto:
     "*":
@@ -36,6 +36,7 @@ jax:
     Ant-v5:
       <<: *scalar
       gamma: 0.98
+    exactly Ant-v5:
       network: &no_forces {first_features: state} # The rest are contact forces, which are noisy.
     "playground:Go1Getup":
       steps: 3_000_000
@@ -74,6 +75,7 @@ jax:
       gamma: 0.98
     Ant-v5:
       gamma: 0.98
+    exactly Ant-v5:
       network: *no_forces
 
 rllib:

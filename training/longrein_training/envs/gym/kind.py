@@ -78,7 +78,7 @@ def batched(made: Env, request: EnvRequest) -> PreparedEnv:
     make = partial(load, name, env_kwargs, maker=request.maker)
     has_time_limit = any(isinstance(wrapper, gymnasium.wrappers.TimeLimit) for wrapper in wrappers_of(made))
     spec = replace(spec, route=route, warnings=tuple(warnings), has_time_limit=has_time_limit)
-    spec = replace(spec, uses_global_generators=draws, changes_a_class=changes_class)
+    spec = replace(spec, uses_global_generators=draws, changes_a_class=changes_class, step_seconds=step_seconds)
     found = Findings(draws, own.setup)
     return PreparedEnv(
         spec,

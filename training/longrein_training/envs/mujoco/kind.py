@@ -9,7 +9,7 @@ from longrein_policy.inputs import Input
 from longrein_training import process
 from longrein_training.envs.interface import EnvRequest, PreparedEnv
 from longrein_training.envs.loading import Env, load
-from longrein_training.envs.mujoco.mirror import check_mirror
+from longrein_training.envs.mujoco.mirror import check_mirror, doubt_about_mirror
 from longrein_training.envs.mujoco.noise import half_widths
 from longrein_training.envs.mujoco.runner import TaskRunner
 from longrein_training.envs.mujoco.single import TaskEnv
@@ -55,7 +55,10 @@ def batched(task: MujocoTask, request: EnvRequest, make: Callable[..., MujocoTas
     noisy = tuple(half_widths(task, inputs)) if settings.engine == "jax" else ()  # A TaskEnv adds it in place.
     spec = replace(spec, inputs=inputs, noisy=noisy, warnings=warnings, uses_global_generators=draws)
     if settings.network.symmetric:
-        spec = replace(spec, mirror=check_mirror(task, threads))
+        mirror = check_mirror(task, threads)
+        if settings.network.symmetric == "auto" and not isinstance(mirror, str):
+            mirror = doubt_about_mirror(task) or mirror
+        spec = replace(spec, mirror=mirror)
     spec = replace(spec, changes_a_class=changes_class)
     twin = twin_of(partial(make, settings.env, settings.env_kwargs, maker=request.maker))
     return PreparedEnv(

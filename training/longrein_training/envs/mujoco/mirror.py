@@ -1,6 +1,7 @@
 """Reads a task's `mirror`, and tests it against the task's own dynamics and rewards."""
 
 from collections.abc import Mapping, Sequence
+from inspect import isfunction
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ _MAX_VALUES = 1024  # Of an observation. The check's time grows with their squar
 _SIGNIFICANT = 6  # Standard errors. A symmetric task exceeds this in a statistic with a chance below 3e-8.
 # No real robot is exactly symmetric. Smaller differences than these pass, in units of the standard deviations.
 _NOTABLE_MEAN, _NOTABLE_PRODUCT = 0.3, 0.2
+# What `__init__` does to the model shows in the statistics.
+_NEUTRAL_METHODS = ("__init__", "__str__", "metrics")
 
 
 class _Signals(NamedTuple):
@@ -48,6 +51,20 @@ class _Signals(NamedTuple):
         """Standardise each signal together with its mirror image."""
         rms = self.reflection.pool(RunningMeanStd.create(len(self.names)).update(self.values))
         return self._replace(values=((self.values - rms.mean) / np.where(rms.std, rms.std, 1)).clip(-4, 4).astype("f4"))
+
+
+def doubt_about_mirror(task: MujocoTask) -> str | None:
+    """Say so if a subclass changes what the task does, and only inherits its mirror. Statistics miss a mild bias."""
+    classes = type(task).__mro__
+    owner = next(kind for kind in classes if "mirror" in vars(kind))
+    for kind in classes[: classes.index(owner)]:
+        for name, value in vars(kind).items():
+            if isfunction(value) and hasattr(owner, name) and name not in _NEUTRAL_METHODS:
+                return (
+                    f"{kind.__name__} changes {name}(), and only inherits the mirror of {owner.__name__}. If it still "
+                    "treats left and right alike, give network.symmetric=true."
+                )
+    return None
 
 
 def check_mirror(task: MujocoTask, threads: int = 1) -> Mirror | str:

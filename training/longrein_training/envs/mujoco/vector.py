@@ -12,10 +12,11 @@ from longrein_training.envs.interface import SavedShard, Step, chosen_envs
 from longrein_training.envs.mujoco.noise import half_widths
 from longrein_training.envs.mujoco.runner import TaskRunner
 from longrein_training.envs.own_state import OwnState
+from longrein_training.envs.own_state.plain_data import GENERATORS
 from longrein_training.envs.tasks.task import MujocoTask
 from longrein_training.health.rule import DivergedEpisode, is_finite, may_skip, not_finite, raised
 from longrein_training.metrics import MetricLog, Totals, success_in, totals_of
-from longrein_training.streams import Stream, of_shard, stream
+from longrein_training.streams import Stream, of_shard, set_apart, stream
 
 
 class MujocoEnvs:
@@ -57,11 +58,13 @@ class MujocoEnvs:
     def reset(self) -> Array:
         self._actions.clear()
         self._own.renew_setup(self.sim.arrays())
+        self._set_generators_apart()
         self._obs = self._start_episodes(np.arange(self.sim.nsim))
         return self._with_noise(self._obs)[0]
 
     def step(self, actions: Array) -> Step:
         if not self._actions:
+            self._set_generators_apart()  # In each rollout, as a resume may have copied one shard's to several.
             self._origins = {name: array.copy() for name, array in self.sim.arrays().items()}
         self._actions.append(actions)
         self._lengths += 1
@@ -128,6 +131,12 @@ class MujocoEnvs:
 
     def _stream(self, purpose: Stream, counter: int) -> np.random.Generator:
         return stream(self._seed, purpose, counter, *of_shard(self._slots))
+
+    def _set_generators_apart(self) -> None:
+        if self._slots.start:
+            for part in self._own.objects:
+                if isinstance(part, GENERATORS):
+                    set_apart(part, self._slots)
 
     def _advance(self, actions: Array) -> tuple[Array, Array, Array, Mapping[str, Array], dict[int, str]]:
         """Step, and return observations, rewards, `terminated`, metrics, and why any simulation diverged."""

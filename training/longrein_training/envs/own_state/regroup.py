@@ -16,22 +16,22 @@ Choose = Callable[[Sequence[Any]], Any]
 def regrouped(earlier: Sequence[Json], fresh: Json, earlier_count: int, choose: Choose) -> Json:
     """Give a written value for a new shard: the first earlier shard's, with the simulations' own items chosen anew.
 
-    An array or a list has an item for each simulation if it was as long as an earlier shard, and is of another length
-    in `fresh`, which is the value that the new shard's task sets up.
+    An array or a list has an item for each simulation if it was as long as an earlier shard, and is as long as the new
+    shard in `fresh`, the value that its task sets up, if there is one.
     """
     first = earlier[0]
     if not all(isinstance(one, list) and len(one) == len(first) for one in earlier):
         return first
-    if all(_length(one) == earlier_count for one in earlier) and _length(fresh) != earlier_count:
+    count = len(choose([np.arange(earlier_count)] * len(earlier)))
+    if all(_length(one) == earlier_count for one in earlier) and _length(fresh) in (None, count):
         match first:
             case ["new", number, "array", descr, _, order, _]:
                 array = choose([_array(*one[3:]) for one in earlier])
                 return ["new", number, "array", descr, array.shape, order, as_text(array.tobytes(order))]
             case ["new", number, "view", descr, shape, *place]:
-                count = len(choose([np.arange(earlier_count)] * len(earlier)))
                 return ["new", number, "view", descr, [count, *shape[1:]], *place]
-            case ["new", number, "list", limit, _]:
-                return ["new", number, "list", limit, choose([_objects(one[4]) for one in earlier]).tolist()]
+            case ["new", number, "list", None, _]:
+                return ["new", number, "list", None, choose([_objects(one[4]) for one in earlier]).tolist()]
     guides = fresh if isinstance(fresh, list) and len(fresh) == len(first) else [None] * len(first)
     return [regrouped(items, guide, earlier_count, choose) for *items, guide in zip(*earlier, guides, strict=True)]
 
