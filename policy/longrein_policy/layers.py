@@ -22,7 +22,7 @@ def _sigmoid(x: Array) -> Array:
 
 
 def _elu(x: Array, alpha: float) -> Array:
-    return np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0))  # Several times faster than np.where.
+    return np.maximum(x, 0) + alpha * (np.exp(np.minimum(x, 0)) - 1)  # np.where and np.expm1 are far slower.
 
 
 def _softplus(x: Array) -> Array:

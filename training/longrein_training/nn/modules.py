@@ -14,6 +14,13 @@ from longrein_policy import layers as file
 Params = dict[str, Any]  # A tree of arrays, as Flax keeps them: {"layers_0": {"kernel": ..., "bias": ...}, ...}
 
 _CACHED_VALUES = 2**19
+
+
+def _elu(x: jax.Array, alpha: float = 1.0) -> jax.Array:
+    """Compute ELU with `exp`, which on a CPU is faster than the `expm1` of JAX's own."""
+    return jnp.where(x > 0, x, alpha * (jnp.exp(jnp.where(x > 0, 0, x)) - 1))
+
+
 _ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
     "tanh": jnp.tanh,
     "relu": nn.relu,
@@ -25,7 +32,7 @@ _ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
     "selu": nn.selu,
     "gelu": partial(nn.gelu, approximate=False),
     "gelu_tanh": nn.gelu,
-    "elu": nn.elu,
+    "elu": _elu,
     "leaky_relu": nn.leaky_relu,
     "clip": lambda x, limit: jnp.clip(x, -limit, limit),
 }
