@@ -2,8 +2,8 @@
 
 python benchmarks/sac_step.py --group 8
 
-The products are read from the update itself. Each is timed in a compiled loop, with and without XLA's YNNPACK kernels, and
-the faster counts. It needs a quiet machine, and exits 1 unless the products are four fifths of the step.
+The products are read from the update itself. Each is timed in a compiled loop, with and without XLA's YNNPACK kernels,
+and the faster counts. It needs a quiet machine, and exits 1 unless the products are four fifths of the step.
 """
 
 import argparse
