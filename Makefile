@@ -3,8 +3,9 @@ BIN := .venv/bin
 # A command that the tests are run through, such as a network sandbox.
 WRAP ?=
 IMAGES := .images
+SOURCE := longrein base cluster experiments policy serving training
 
-.PHONY: setup test test-quick test-manual test-systems lint demo docs constraints
+.PHONY: setup bytecode test test-quick test-manual test-systems lint demo docs constraints
 
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PYTEST = $(WRAP) $(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder --ignore=tests/systems --ignore=tests/manual
@@ -20,14 +21,18 @@ setup: .venv/.dev
 	$(INSTALL) '.[dev]'
 	touch $@
 
-test: setup
+# The tests start hundreds of processes, which could each compile the source anew.
+bytecode: setup
+	$(BIN)/python -m compileall -q $(SOURCE)
+
+test: bytecode
 	$(PYTEST) --durations=15
 
-test-quick: setup
+test-quick: bytecode
 	$(PYTEST) -m 'not ray and not slow'
 
 # The manual's commands and snippets, and the notebook. They use the default ports, so they run one at a time.
-test-manual: setup
+test-manual: bytecode
 	$(WRAP) $(BIN)/pytest -q --durations=5 tests/manual
 
 # Real Slurm, Kubernetes, several hosts and a browser. It needs root and system packages, and names what is missing.
@@ -35,7 +40,7 @@ test-systems: setup $(IMAGES)/train.json $(IMAGES)/serve.json
 	$(WRAP) $(BIN)/pytest -q --durations=0 --durations-min=10 tests/systems
 
 # The Dockerfiles' steps, in clean roots. They download packages, so they run outside WRAP.
-$(IMAGES)/%.json: $(shell git ls-files infra/docker longrein base cluster experiments policy serving training) pyproject.toml constraints.txt | setup
+$(IMAGES)/%.json: $(shell git ls-files infra/docker $(SOURCE)) pyproject.toml constraints.txt | setup
 	cd tests && ../$(BIN)/python -m systems.images $*
 
 lint: setup

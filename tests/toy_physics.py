@@ -3,11 +3,14 @@
 import jax
 import jax.numpy as jnp
 import mujoco
+import warp
 from ml_collections import config_dict
 from mujoco import mjx
 from mujoco.mjx import step as step_by_name
 from mujoco_playground import MjxEnv, State
 from mujoco_playground._src import mjx_env
+
+warp.config.optimization_level = 0  # Optimising Warp's kernels takes minutes, and the tests take a few steps.
 
 XML = """
 <mujoco>

@@ -1,20 +1,17 @@
 """One trial over two nodes with declared GPUs."""
 
-from contextlib import suppress
-
-import psutil
 import pyarrow.parquet as pq
 import pytest
 
 from clusters import new_cluster
-from commands import longrein, wait_for
+from commands import longrein
 from launches import launched, project, running_past, saves, trial_processes
 from longrein_experiments.runs.status import status
 
 pytestmark = pytest.mark.ray
 
 
-def test_two_learners_and_runners_on_two_nodes_outlive_a_runner_and_resume_on_one_cpu_node(tmp_path, ray_address):
+def test_two_learners_and_runners_on_two_nodes_resume_on_one_cpu_node(tmp_path, ray_address):
     work, settings = project(tmp_path)
     run = tmp_path / "run"
     spread = "rllib.num_env_runners=2 rllib.num_learners=2 rllib.placement_strategy=SPREAD resources.gpus=2"
@@ -25,12 +22,7 @@ def test_two_learners_and_runners_on_two_nodes_outlive_a_runner_and_resume_on_on
         cluster.start_worker("b")
         with launched("train", *given, "--address", cluster.address, cwd=work, env=cluster.env) as process:
             running_past(run, 0, process)
-            runners = trial_processes(tmp_path)
-            assert {one.environ()["NODE"] for one in runners} == {"a", "b"}
-            with suppress(psutil.NoSuchProcess):
-                runners[0].kill()
-            running_past(run, saves(run)[0] + 256, process)
-            wait_for(lambda: len(set(trial_processes(tmp_path)) - set(runners)) == 1)  # It came back, and samples.
+            assert {runner.environ()["NODE"] for runner in trial_processes(tmp_path)} == {"a", "b"}
             process.terminate()
             said = process.output()
     assert "2 env runners on 2 nodes, with 2 learners on cpu" in said

@@ -61,6 +61,7 @@ saved(advance(running), folder / "resumed")
     ids=["ppo-mujoco", "ppo-memory-replayed", "sac", "sac-distributional", "ppo-soap-symmetric"],
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_a_new_process_on_one_core_ends_with_the_bits_of_an_unbroken_run(tmp_path, text, half):
     unbroken = advance(trainer(text, cpus=2), half)
     saved(unbroken, tmp_path / "half")

@@ -47,7 +47,8 @@ def folders(tmp_path_factory):
     made = {name: tmp_path_factory.mktemp(name) for name in CASES}
     for name, text in CASES.items():
         saved(advance(trainer(text), 64), made[name] / "first-on-one")
-    env = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "PYTHONPATH": str(Path(__file__).parents[1])}
+    flags = f"{os.getenv('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
+    env = {"XLA_FLAGS": flags, "PYTHONPATH": str(Path(__file__).parents[1])}
     arguments = [part for name, text in CASES.items() for part in (made[name], text)]
     subprocess.run([sys.executable, "-c", ON_FOUR, *arguments], env={**os.environ, **env}, check=True)
     return made

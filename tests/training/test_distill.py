@@ -30,6 +30,7 @@ def score(policy, env):
     return np.mean([run_episode(policy, env, seed, 99).total_reward for seed in range(20)])
 
 
+@pytest.mark.usefixtures("optimized")
 def test_a_student_with_a_camera_learns_from_a_teacher_who_is_told_the_state():
     teacher = linear(Input((1,), ("privileged_side",)), [[1]], BoxHead("clip", [-1], [1]))
     run = f"env=toy_images:TwoCameras network.actor_obs=a_left network.critic_obs=a_left steps=3000 {DISTILL}"
@@ -38,6 +39,7 @@ def test_a_student_with_a_camera_learns_from_a_teacher_who_is_told_the_state():
     assert score(student, TwoCameras()) > 2.7
 
 
+@pytest.mark.usefixtures("optimized")
 def test_a_recurrent_student_learns_discrete_actions_from_a_teacher_with_a_history():
     teacher = linear(Input((1,)), [[-1, 1]] * 4, ChoiceHead((2,)), history=4)
     run = f"env=toy_envs:Recall network.memory=gru lr=0.01 steps=6000 {DISTILL}"
@@ -45,6 +47,7 @@ def test_a_recurrent_student_learns_discrete_actions_from_a_teacher_with_a_histo
     assert score(student, Recall()) == score(teacher, Recall()) == 1
 
 
+@pytest.mark.usefixtures("optimized")
 def test_the_student_gives_the_teachers_actions_within_the_environments_own_bounds():
     head = BoxHead("tanh", [-0.1, 20], [0.1, 30], "float64")
     teacher = replace(linear(Input((2,)), np.zeros((2, 2)), head), layers=(Dense([[0, 0], [0.01, -0.02]], [-10, 20]),))

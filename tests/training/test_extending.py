@@ -30,6 +30,7 @@ except longrein.InputError as error:
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_an_algorithm_is_one_folder_and_one_line(tmp_path):
     algorithms = shutil.copytree(Path(longrein_training.__file__).parent, tmp_path / "longrein_training") / "algorithms"
     (algorithms / "reinforce").mkdir()

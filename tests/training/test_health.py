@@ -184,6 +184,7 @@ def test_one_bad_model_among_many_is_rare_and_a_late_outbreak_is_common():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_rare_instability_costs_under_a_tenth_of_the_return():
     text = "env=troubled_envs:Servo num_envs=32 steps=60000 env_kwargs.rate="
     stable, unstable = (advance(trainer(f"{text}{rate}")) for rate in (0, 0.004))

@@ -353,6 +353,7 @@ SAC |= {"sac": {"warmup": 64, "batch": 64}, "steps": 10_000, "lr_schedule": "con
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_sac_learns_a_moved_target_and_keeps_its_buffer_through_edits_that_train_nothing_new(project, tmp_path):
     def trained(source, steps, folder, changes=None):
         running = longrein.Trainer.load(source, changes, env="match:Match") if source else longrein.Trainer(SAC)

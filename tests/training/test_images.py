@@ -42,6 +42,7 @@ def score(policy, env):
         (f"{SAC} steps=1200 sac.buffer=200", "channels first"),
     ],
 )
+@pytest.mark.usefixtures("optimized")
 def test_a_policy_is_learnt_from_pixels_alone(algo, layout):
     wanted = settings(f"env=toy_images:Spot gamma=0.5 lr=3e-3 {algo}")
     running = advance(trainer(wanted.model_copy(update={"env_kwargs": {"layout": layout}})))

@@ -22,6 +22,7 @@ def score(policy, env):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_a_stack_of_float_vectors_is_no_image_and_is_learnt():
     policy = advance(trainer(f"env=unusual_envs:stacked {LEARN} steps=20000")).policy()
     assert policy.inputs[0].image is None
@@ -72,6 +73,7 @@ def test_an_input_that_is_zero_but_for_rounding_moves_no_action():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("unit", "other"), [(1e-6, 1e8), (1e-12, 1e-9)])
+@pytest.mark.usefixtures("optimized")
 def test_an_input_is_learnt_in_any_unit(unit, other):
     policy = advance(
         trainer(f"env=unusual_envs:Shown env_kwargs.unit={unit} env_kwargs.other_unit={other} {LEARN}")
@@ -87,6 +89,7 @@ def blind():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("std", "clip", "share"), [(None, 10, 1), (1e-4, 10, 1), (1e-4, 10, 0.3), (1e-6, None, 1)])
+@pytest.mark.usefixtures("optimized")
 def test_init_from_learns_from_an_input_that_was_constant_for_its_source(blind, std, clip, share):
     """Other tools, and stored policies, give such an input a tiny deviation and leave its weights random."""
     if std:

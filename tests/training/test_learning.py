@@ -21,6 +21,7 @@ SMALL_SAC = "algo=sac sac.batch=32 sac.warmup=128 network.hidden=32 lr=1e-2"
 
 @pytest.mark.parametrize(("truncates", "values"), [(False, [1.5, 1]), (True, [2, 2])])
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_ppos_critic_learns_the_known_values(truncates, values):
     """Two steps of reward 1 at gamma 0.5. Under a time limit the observation is constant, as if it never ended."""
     env = f"env=toy_envs:{'Toy' if truncates else 'Counter'} env_kwargs.length=2 env_kwargs.truncates={truncates}"
@@ -33,6 +34,7 @@ def test_ppos_critic_learns_the_known_values(truncates, values):
 @pytest.mark.parametrize("critic", ["scalar", "distributional"])
 @pytest.mark.parametrize(("truncates", "values"), [(False, [1.5, 1]), (True, [2, 2])])
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_sacs_critics_learn_the_known_values_from_several_steps(critic, truncates, values):
     """The same values, with next to no entropy bonus."""
     env = f"env=toy_envs:{'Toy' if truncates else 'Counter'} env_kwargs.length=2 env_kwargs.truncates={truncates}"
@@ -51,6 +53,7 @@ def test_sacs_critics_learn_the_known_values_from_several_steps(critic, truncate
 
 @pytest.mark.parametrize("algo", ["steps=20000", "algo=sac steps=3000"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_defaults_learn_an_awkward_environment_within_its_bounds(algo):
     """The environment itself asserts that each action is in its float64 space."""
     policy = advance(trainer(f"env=toy_envs:Awkward {algo}")).policy()
@@ -61,6 +64,7 @@ def test_defaults_learn_an_awkward_environment_within_its_bounds(algo):
 
 @pytest.mark.parametrize("actions", ACTION_SPACES)
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_ppo_learns_every_kind_of_action_from_every_kind_of_observation(actions):
     env = f"env=toy_envs:Nested env_kwargs.actions={actions} network.actor_obs=seen,pair network.critic_obs=secret"
     policy = from_bytes(to_bytes(advance(trainer(f"{env} {SMALL_PPO} steps=3000")).policy()), "policy")
@@ -82,6 +86,7 @@ def test_a_policy_takes_the_whole_observation_but_heeds_only_the_first_features(
 
 @pytest.mark.parametrize(("memory", "score"), [("gru", 1), ("lstm", 1), ("none", 0.5)])
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_only_a_policy_with_memory_recalls_the_cue(memory, score):
     """A rollout of 15 steps makes episodes straddle updates."""
     policy = advance(

@@ -29,6 +29,7 @@ def test_an_adaptive_rate_moves_when_the_kl_is_off_by_a_factor_of_two(lr, kls, e
     assert rate.at(0) == pytest.approx(expected)
 
 
+@pytest.mark.usefixtures("optimized")
 def test_it_brings_a_wild_kl_to_its_target_where_a_constant_rate_earns_one_warning():
     adaptive, constant = (
         advance(trainer(f"{PPO} lr=0.05 ppo.target_kl=0.001 steps=5120 lr_schedule={name}"))

@@ -101,6 +101,7 @@ def test_a_resume_keeps_a_prize_that_waits_for_its_episodes_end(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("unit", "length"), [(1e-12, 10), (1, 1)])
+@pytest.mark.usefixtures("optimized")
 def test_ppo_prefers_a_rare_prize_that_is_worth_more_in_any_unit(unit, length):
     running = advance(
         trainer(f"env=unusual_envs:Lottery env_kwargs.unit={unit} env_kwargs.length={length} steps=30000 seeds=1")
@@ -113,6 +114,7 @@ def test_ppo_prefers_a_rare_prize_that_is_worth_more_in_any_unit(unit, length):
     "algo",
     ["steps=16000 ppo.rollout=8 ppo.minibatch=64 lr=3e-3", "algo=sac steps=2400 sac.warmup=200 network.hidden=32"],
 )
+@pytest.mark.usefixtures("optimized")
 def test_blow_ups_that_span_rollouts_cost_little_of_the_return(algo):
     running = advance(trainer(f"env=unusual_envs:Explosive gamma=0.5 {algo}"))
     assert running.progress()["diverged"] >= 3
@@ -122,6 +124,7 @@ def test_blow_ups_that_span_rollouts_cost_little_of_the_return(algo):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["observation", "reward"])
+@pytest.mark.usefixtures("optimized")
 def test_training_shrugs_off_one_value_of_a_million(trouble, monkeypatch):
     monkeypatch.setattr(Spike, "steps", 0)
     text = "steps=8192 num_envs=8 lr=3e-3"
@@ -133,6 +136,7 @@ def test_training_shrugs_off_one_value_of_a_million(trouble, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
+@pytest.mark.usefixtures("optimized")
 def test_sac_learns_from_rewards_in_any_unit(unit):
     small = "steps=2400 sac.warmup=200 network.hidden=32 gamma=0.5 lr=5e-3"
     policy = advance(trainer(f"env=unusual_envs:paid_in env_kwargs.unit={unit} algo=sac {small}")).policy()

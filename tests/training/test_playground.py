@@ -128,6 +128,7 @@ def test_overrides_reach_the_model_and_do_not_stay_behind():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_cartpole_learns_and_is_filmed_on_the_cpu():
     running = advance(trainer("env=playground:CartpoleBalance env_kwargs.episode_length=200 steps=250000"))
     env = make_env("playground:CartpoleBalance", {"episode_length": 200})

@@ -199,6 +199,7 @@ def test_with_overlap_a_rollout_comes_from_the_actor_of_one_update_ago():
     np.testing.assert_allclose(importance, np.minimum(ratio, 2), rtol=1e-4)
 
 
+@pytest.mark.usefixtures("optimized")
 def test_a_student_learns_from_its_teacher_in_shards_with_overlap():
     learning = "env=troubled_envs:Match num_envs=8 shards=2 overlap=true network.hidden=16 lr=1e-2 gamma=0.1"
     teacher = advance(trainer(f"{learning} ppo.rollout=16 ppo.minibatch=64 ppo.epochs=4 steps=4000")).policy()

@@ -58,6 +58,7 @@ def test_a_class_from_the_script_trains_with_prints_and_breakpoints_and_no_ray(t
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
 def test_the_manuals_example_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page, names = (Path(__file__).parents[2] / "docs/trainer.md").read_text(), {"__name__": "__main__"}
