@@ -181,6 +181,23 @@ class LazyTask(Servo):
         return np.full(sim.nsim, self.table[0])
 
 
+class RandomLazyTask(Servo):
+    """It draws each simulation's payload in its first reset, and a slope in its first step."""
+
+    def __init__(self, goal=1.0):
+        super().__init__()
+        self.goal, self.payload, self.slope = goal, None, None
+
+    def reset(self, sim, ids, rng):
+        super().reset(sim, ids, rng)
+        if self.payload is None:
+            self.payload = self.goal * rng.uniform(1, 2, sim.nsim)
+
+    def after_step(self, sim):
+        if self.slope is None:
+            self.slope = self.goal * sim.rng.uniform(1, 2)
+
+
 class InLibraries(Levels):
     """Its levels are in other libraries' objects, and first rise after the check."""
 

@@ -138,6 +138,14 @@ def test_a_new_stage_derives_anew_what_the_task_sets_up_on_first_use(env):
     assert (run(changed, 6)[..., -2] == -4).all()
 
 
+def test_a_new_stage_draws_anew_what_a_task_draws_once_by_a_changed_argument():
+    first, changed = opened("RandomLazyTask"), opened("RandomLazyTask", goal=-1.0)
+    run(first, 20)
+    changed.restore(state_of(first), 40)
+    changed.reset()
+    assert [*changed.task.payload, changed.task.slope] == [*-first.task.payload, -first.task.slope]
+
+
 def test_large_constants_are_not_stored():
     envs = opened("LevelTask")
     run(envs, 2)

@@ -89,9 +89,9 @@ class TaskRunner:
             self._check_metrics(metrics)
         return reward, terminated, {**metrics, **terms} if terms else metrics
 
-    def dry_run(self) -> spaces.Space[Any]:
+    def dry_run(self, rng: np.random.Generator | None = None) -> spaces.Space[Any]:
         """Run the task once, which binds the fields that it reads, and return its observation space."""
-        self.start_episodes(np.arange(self._count), np.random.default_rng(0))
+        self.start_episodes(np.arange(self._count), rng or np.random.default_rng(0))
         actions = self._task.action_space
         self.advance(np.stack([np.clip(0, actions.low, actions.high)] * self._count))
         space = self._space_of(self._task.observe(self.sim))

@@ -38,10 +38,11 @@ class MujocoEnvs:
         self._runner = TaskRunner(task, count, threads, training=True)
         self.sim = self._runner.sim
         self._own, self._twin = OwnState(task), twin
-        with self._own.reverted_afterwards():
-            self._runner.dry_run()
-            self._own.note_setup(self.sim.arrays())
         self.sim.make_rng = lambda: self._stream(Stream.TASK_STEPS, self.sim.steps)
+        with self._own.reverted_afterwards():  # It draws as the first real step will, to know what that sets up.
+            self._set_generators_apart()
+            self._runner.dry_run(self._stream(Stream.RESETS, 0))
+            self._own.note_setup(self.sim.arrays())
         noise = half_widths(task, inputs)
         is_noisy = np.repeat([group in noise for group in inputs], [group.size for group in inputs])
         self._noisy_columns = np.flatnonzero(is_noisy)
