@@ -38,3 +38,11 @@ class Cart(longrein.MujocoTask):
 
     def metrics(self, sim):
         return {"lifetime": sim.persistent["lifetime"], "steps": sim.steps, "training": sim.training}
+
+
+class Merging(Cart):
+    """It lays `reward_weights` over its own. Its attribute `labels` has nothing to do with that argument."""
+
+    def __init__(self, reward_weights=None, labels=None):
+        super().__init__({"effort": -1.0, "goal": 2.0} | (reward_weights or {}))
+        self.labels = {}

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import longrein
+from longrein_training.configure.resolve import validate
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.identity import changes_between, identify_anew, identify_arguments, prepare_task
 from longrein_training.identity.model import model_values
@@ -219,6 +220,22 @@ def test_an_argument_at_its_default_is_the_same_as_none(reader, env, at_default,
     assert changes_between(none, default, dict) == changes_between(default, none, dict) == []
     assert changes_between(none, changed, dict) == changes_between(changed, none, dict) == ["env_kwargs"]
     assert changes_between(identify_arguments({}), default, dict) == []  # As a checkpoint of format 2 knows it.
+
+
+@pytest.mark.parametrize(
+    ("env", "at_default", "other"),
+    [
+        ("toy_tasks:Merging", {"reward_weights": {"effort": -1}}, {"reward_weights": {"effort": -2}}),
+        ("toy_tasks:Merging", {"reward_weights": {}}, {"labels": {"a": 1}}),
+        ("toy_mjx:Counter", {"episode_length": 1000}, {"episode_length": 999}),
+    ],
+)
+def test_an_entry_that_the_task_merges_with_its_own_defaults_is_no_change_at_its_default(env, at_default, other):
+    none, default, changed = (
+        identify_anew(validate({"env": env, "env_kwargs": given}), instances=1) for given in ({}, at_default, other)
+    )
+    assert changes_between(none, default, dict) == changes_between(default, none, dict) == []
+    assert changes_between(none, changed, dict) == changes_between(changed, default, dict) == ["env_kwargs"]
 
 
 def test_a_model_is_the_same_whichever_principal_axes_rounding_chose():

@@ -112,6 +112,13 @@ def default_arguments(env: str, maker: EnvMaker | None = None) -> dict[str, Any]
     return defaults
 
 
+def laid_over(env_kwargs: Any, changes: Any) -> Any:
+    """Apply changes to arguments. A nested argument keeps the entries that the changes do not name."""
+    if not (isinstance(env_kwargs, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**env_kwargs, **{name: laid_over(env_kwargs.get(name), value) for name, value in changes.items()}}
+
+
 def reads_at_import(env: str) -> Reads:
     """Give what the environment's module loaded when it was imported, if Longrein was the one to import it."""
     return _reads_at_import.get(module_name(env), Reads())

@@ -53,6 +53,11 @@ def takes_overrides(kind: Any) -> bool:
     return is_mjx(kind) and {"config", "config_overrides"} <= inspect.signature(kind).parameters.keys()
 
 
+def config_of(env: Any) -> dict[str, Any]:
+    """Give an MJX task's config with its overrides, to which Playground has no public way. Any other has none."""
+    return env._config.to_dict() if is_mjx(env) and hasattr(env, "_config") else {}
+
+
 def registered_randomizer(env: str) -> Randomizer:
     with redirect_stdout(io.StringIO()):
         found = env.startswith(PREFIX) and _playground().registry.get_domain_randomizer(env.removeprefix(PREFIX))

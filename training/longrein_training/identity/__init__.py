@@ -10,9 +10,10 @@ from types import FunctionType
 import gymnasium
 
 from longrein_base.redaction import redacted
+from longrein_training.envs import playground
 from longrein_training.envs.interface import EnvMaker, EnvRequest, PreparedEnv
 from longrein_training.envs.kinds import prepare_env
-from longrein_training.envs.loading import default_arguments, load, module_name, reads_at_import, wrappers_of
+from longrein_training.envs.loading import default_arguments, laid_over, load, module_name, reads_at_import, wrappers_of
 from longrein_training.envs.reads import recording_reads
 from longrein_training.identity.code import CODE, user_code_of
 from longrein_training.identity.model import LOOKS, MODEL, model_values
@@ -21,7 +22,7 @@ from longrein_training.settings.schema import Settings
 
 Task = Mapping[str, str]  # A digest for each part of a task, by the part's name.
 ARGUMENTS = "env_kwargs"
-_GIVEN, _DEFAULT, _FILE = "the argument ", "the default of ", "the file "
+_GIVEN, _DEFAULT, _MERGED, _FILE = "the argument ", "the default of ", "the merged value of ", "the file "
 _INSTANCES = 10  # A model that is drawn from two variants then passes for an edited one once in 2,000 resumes.
 _SECONDS = 5  # An environment that is slow to make gets fewer instances.
 
@@ -46,8 +47,9 @@ def identify(settings: Settings, made: object, maker: EnvMaker | None = None) ->
     code = user_code_of(named, [function.partition(":")[0] for function in functions], [maker, *layers])
     classes = [type(layer).__name__ for layer in layers if type(layer).__module__ != "gymnasium.wrappers.common"]
     parts = {"env": canonical_json([classes, _bound_to(maker)])} | code | model_values(layers[-1])
-    defaults = identify_arguments(default_arguments(settings.env, maker), _DEFAULT)
-    return identify_arguments(settings.env_kwargs) | defaults | _digests(parts)
+    given, defaults = settings.env_kwargs, default_arguments(settings.env, maker)
+    arguments = identify_arguments(given) | identify_arguments(defaults, _DEFAULT)
+    return arguments | identify_arguments(_merged(layers[-1], given, defaults), _MERGED) | _digests(parts)
 
 
 def identify_arguments(arguments: Mapping[str, object], prefix: str = _GIVEN) -> dict[str, str]:
@@ -74,7 +76,7 @@ def changes_between(before: Task, now: Task, again: Callable[[], Task]) -> list[
 
     Only the parts that both have are compared. A module that is added or dropped changes the one that imports it.
     """
-    compared = [part for part in now if part in before and not part.startswith((_GIVEN, _DEFAULT))]
+    compared = [part for part in now if part in before and not part.startswith((_GIVEN, _DEFAULT, _MERGED))]
     changed = [part for part in compared if before[part] != now[part]]
     if _arguments_differ(before, now):  # The arguments may have shaped the model and the wrappers.
         return [ARGUMENTS, *(part for part in changed if part in loaded_parts(now))]
@@ -96,8 +98,26 @@ def _arguments_differ(before: Task, now: Task) -> bool:
     def value(task: Task, name: str) -> str | None:
         return task.get(_GIVEN + name) or task.get(_DEFAULT + name) or both.get(_DEFAULT + name)
 
+    def is_merged_alike(name: str) -> bool:
+        return _MERGED + name in before and before[_MERGED + name] == now.get(_MERGED + name)
+
     names = [part.removeprefix(_GIVEN) for part in both if part.startswith(_GIVEN)]
-    return any(value(before, name) != value(now, name) for name in names)
+    return any(value(before, name) != value(now, name) and not is_merged_alike(name) for name in names)
+
+
+def _merged(env: object, given: Mapping[str, object], defaults: Mapping[str, object]) -> dict[str, object]:
+    """Find the arguments that an environment has laid over defaults of its own, as a task does with `reward_weights`.
+
+    An MJX task keeps the results in its config, and any other in dicts that have the arguments' names.
+    """
+    if not (held := playground.config_of(env)):
+        attributes = {name: inspect.getattr_static(env, name, None) for name in {**defaults, **given}}
+        held = {name: value for name, value in attributes.items() if isinstance(value, dict)}
+    return {
+        name: value
+        for name, value in held.items()
+        if canonical_json(laid_over(value, given.get(name, value))) == canonical_json(value)
+    }
 
 
 def _bound_to(maker: EnvMaker | None) -> object:
