@@ -110,7 +110,7 @@ class Trainer:
         """Replay `first_diverged` in a new environment. Yield that and its observation at the start and each step."""
         if not (episode := self.first_diverged):
             raise InputError("No episode of this trial has diverged.")
-        settings = self._trainer.settings
+        settings = self._trainer.trial.settings
         with make_env(settings.env, settings.env_kwargs, maker=self._maker, physics=settings.asked_physics) as env:
             yield from replay(env, episode)
 

@@ -1,4 +1,4 @@
-"""What the user sees: our messages go to stderr, and Ray's chatter goes to a log file."""
+"""Sends our messages to stderr, and Ray's chatter to a log file."""
 
 import io
 import os
@@ -26,12 +26,12 @@ def _text_stream(descriptor: int, *, closefd: bool) -> TextIO:
 
 
 def terminal() -> TextIO:
-    """The user's stderr, also while `chatter_to` is in force."""
+    """Give the user's stderr, also while `chatter_to` is in force."""
     return _diverted[0] if _diverted else sys.stderr
 
 
 def printable(text: str) -> str:
-    """The text without control characters, which a file's content could use to drive the terminal."""
+    """Escape a text's control characters, which a file's content could use to drive the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and the SIGHUP of a closed terminal, treated alike."""
+"""Treats Ctrl-C, SIGTERM and the SIGHUP of a closed terminal alike."""
 
 import signal
 import threading
@@ -29,7 +29,7 @@ def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def ctrl_c_deferred() -> Iterator[None]:
-    """A first Ctrl-C takes effect when the block has ended, and a second at once."""
+    """Hold back a first Ctrl-C until the block has ended. A second takes effect at once."""
     usual = signal.getsignal(signal.SIGINT)
     if not callable(usual) or threading.current_thread() is not threading.main_thread():
         yield

@@ -17,12 +17,14 @@ from evaluation.kit import by_hand
 from launches_without_ray import TINY, working_in
 from longrein_base.errors import InputError, Interrupted
 from longrein_base.storage import Location
-from longrein_experiments.evaluation.periodic import Outcome
+from longrein_experiments.evaluation.periodic import Outcome, evaluate_policy
 from longrein_experiments.runs.edits import set_scores_apart
 from longrein_experiments.runs.evaluations import Evaluations, Result
 from longrein_experiments.runs.reading import open_run, read_trials
 from longrein_experiments.runs.stored_settings import checkpoint_at
-from longrein_policy.file import read_policy
+from longrein_policy.file import read_policy, to_bytes
+from longrein_training.configure.resolve import resolve
+from trainers import trainer
 from watch.driven import EVALUATE, Driven, launch, new_run, policy_at, settle
 
 RETURN = "eval/return_mean"
@@ -296,9 +298,13 @@ def test_the_last_policy_is_evaluated_when_a_trial_is_stopped_early_or_ends_with
     assert (read_trials(run)[0].state, evaluated(run)[-1]) == ("done", (448, -1))
 
 
-def test_an_evaluations_entry_of_a_nested_argument_keeps_the_others(tmp_path):
-    given = {"env_kwargs.weights.a": 1, "env_kwargs.weights.b": 2, "evaluate.env_kwargs.weights.b": 3}
-    assert new_run(tmp_path, **given).settings.evaluation_changes == {"weights": {"a": 1, "b": 3}}
+def test_an_evaluations_entry_of_a_nested_argument_keeps_the_others_that_the_policy_was_trained_with():
+    given = {"env": "toy_tasks:Cart", "env_kwargs.weights": {"effort": 1, "goal": 5}}
+    given["stages"] = [{"until": 99, "env_kwargs.weights.effort": 2}]
+    given |= {"evaluate.videos": 0, "evaluate.env_kwargs.weights": {"alive": 3, "goal": 0}}
+    running = trainer(resolve(given))
+    outcome = evaluate_policy(to_bytes(running.policy()), running.settings)
+    assert outcome.result.columns[RETURN] == 7 * (2 * 4 + 3)
 
 
 def test_where_the_best_evaluated_policy_was_deleted_the_next_takes_its_place(tmp_path):

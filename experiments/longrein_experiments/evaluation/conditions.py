@@ -77,13 +77,6 @@ def applied(env_kwargs: Mapping[str, Any], condition: Condition) -> dict[str, An
     return changed
 
 
-def laid_over(env_kwargs: Any, changes: Any) -> Any:
-    """Apply changes to arguments. A nested argument keeps the entries that the changes do not name."""
-    if not (isinstance(env_kwargs, Mapping) and isinstance(changes, Mapping)):
-        return changes
-    return {**env_kwargs, **{name: laid_over(env_kwargs.get(name), value) for name, value in changes.items()}}
-
-
 def labels_of(conditions: Sequence[Condition]) -> list[Condition]:
     """Redact the conditions for files and pages. Values that hold secrets get numbers, so that they stay apart."""
     labels = [redacted(condition) for condition in conditions]

@@ -15,7 +15,7 @@ from longrein_base.errors import InputError
 from longrein_base.redaction import redacted, redacted_names, redacting_errors, restored
 from longrein_base.storage import Location
 from longrein_experiments.console import say
-from longrein_experiments.evaluation.conditions import Condition, applied, labels_of, laid_over
+from longrein_experiments.evaluation.conditions import Condition, applied, labels_of
 from longrein_experiments.evaluation.edits import installed_packages
 from longrein_experiments.evaluation.episodes import check_fit
 from longrein_experiments.evaluation.targets import EvalTarget
@@ -28,7 +28,7 @@ from longrein_policy.policy import Policy
 from longrein_training.checkpoint import MANIFEST, Checkpoint
 from longrein_training.configure.resolve import validate
 from longrein_training.envs.importable import check_importable_env
-from longrein_training.envs.loading import CALLABLE, is_provided
+from longrein_training.envs.loading import CALLABLE, is_provided, laid_over
 from longrein_training.rendering.renderer import can_render
 from longrein_training.rendering.simulation import simulation_of
 from longrein_training.settings.schema import Settings

@@ -46,7 +46,7 @@ def _evaluate_in(scratch: Location, policy: bytes, settings: Settings) -> Outcom
     file.write_bytes(policy)
     (target,) = load_targets(
         [("The policy", file)],
-        settings.evaluation_changes,
+        settings.evaluate.env_kwargs,
         max_steps=None,
         import_options={"env": settings.env},
         skip_errors=settings.health.skip_errors,

@@ -19,6 +19,7 @@ from longrein_training.configure.trial import make_trial_spec
 from longrein_training.envs.importable import check_importable_env
 from longrein_training.envs.interface import EnvRequest, EnvSpec
 from longrein_training.envs.kinds import make_env
+from longrein_training.envs.loading import laid_over
 from longrein_training.health.watchdog import shown_if_slow
 from longrein_training.identity import prepare_task
 from longrein_training.migrations import Flat
@@ -67,7 +68,7 @@ def _env_key(settings: Settings) -> str:
 def _check_evaluation(settings: Settings) -> None:
     if settings.evaluate.every and settings.evaluate.env_kwargs:
         try:
-            make_env(settings.env, settings.env_kwargs | settings.evaluation_changes).close()
+            make_env(settings.env, laid_over(settings.env_kwargs, settings.evaluate.env_kwargs)).close()
         except InputError as error:
             raise InputError(f"With 'evaluate.env_kwargs': {error}") from None
 

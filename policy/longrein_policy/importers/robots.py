@@ -88,7 +88,7 @@ def _compare_scales(job: Conversion, deployed: Sequence[Part], stated: Sequence[
 
 
 def _warn_of_differences(job: Conversion, what: str, pairs: Sequence[tuple[Any, Any, Any]], is_rounded: bool) -> None:
-    """`pairs` hold a name, its value in deploy.yaml and its value in the metadata."""
+    """Warn where deploy.yaml and the metadata differ. Each pair holds a name, and its value in each of them."""
     differences = [
         f"{str(name)[:80]} {ours:g} against {theirs:g}"
         for name, ours, theirs in pairs

@@ -37,13 +37,6 @@ def _whole_above_one(value: float) -> float:
     return value
 
 
-def _laid_over(below: Any, above: Any) -> Any:
-    """Merge nested dicts, with the entries of `above` winning."""
-    if not (isinstance(below, dict) and isinstance(above, dict)):
-        return above
-    return below | {name: _laid_over(below.get(name), value) for name, value in above.items()}
-
-
 class AlgorithmSettings(Section):
     """What the section of every algorithm has."""
 
@@ -241,11 +234,6 @@ class Settings(Section):
     def asked_physics(self) -> str:
         """Give `physics`, or jax if that is auto and Playground's own argument `impl` asks for JAX."""
         return "jax" if self.physics == "auto" and self.env_kwargs.get("impl") == "jax" else self.physics
-
-    @property
-    def evaluation_changes(self) -> dict[str, Any]:
-        """Give `evaluate.env_kwargs`, where a nested argument keeps the entries that only `env_kwargs` gives."""
-        return {name: _laid_over(self.env_kwargs.get(name), value) for name, value in self.evaluate.env_kwargs.items()}
 
     @property
     def learner_threads(self) -> int:
