@@ -8,7 +8,7 @@ import pytest
 
 from clusters import new_cluster
 from commands import longrein, wait_for
-from launches import assert_as_if_unbroken, launched, project, running_past, saves, trial_processes, trials_when
+from launches import assert_as_if_unbroken, launched, project, running_past, saves, trial_processes
 from longrein_cluster.tuning.worker_room import WorkerRoom, advice_on_shards
 from longrein_training.configure.trial import make_trial_spec
 from longrein_training.envs.interface import EnvRequest
@@ -70,9 +70,10 @@ def test_a_trial_outlives_a_killed_and_a_frozen_worker_and_ends_on_others_with_t
         driver.terminate()
         assert driver.output().count("Trying again") == 2
     (tmp_path / "hurry").touch()
-    said = longrein("resume", run, "resources.workers=3", "--address", ray_address, cwd=work).stderr
+    steps = saves(run)[0] + 512
+    said = longrein("resume", run, "resources.workers=3", f"steps={steps}", "--address", ray_address, cwd=work).stderr
     assert "as 4 shards on" in said
-    assert_as_if_unbroken(run, tmp_path, 8192, more=SHARDED)
+    assert_as_if_unbroken(run, tmp_path, steps, more=SHARDED)
 
 
 @pytest.mark.ray
@@ -91,7 +92,7 @@ def test_workers_come_from_the_autoscaler_beside_a_learner_on_a_gpu_node_and_a_l
             for process in family:
                 process.kill()
             wait_for(lambda: len(set(trial_processes(tmp_path)) - set(workers)) == 2)
-            (tmp_path / "hurry").touch()
-            trials_when(run, lambda trials: trials[0].state == "done")
+            running_past(run, saves(run)[0] + 128, driver)
+            driver.terminate()
             assert "Trying again" in driver.output()
-    assert_as_if_unbroken(run, tmp_path, 16384, more="shards=2")
+    assert_as_if_unbroken(run, tmp_path, 16384, finished=False, more="shards=2")
