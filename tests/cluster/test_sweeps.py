@@ -75,6 +75,17 @@ def test_optuna_closes_in_on_the_optimum_from_the_records_alone(optimum):
     assert suggested_trials(run, trials[:20])[0].params == trials[20].params
 
 
+def test_optuna_is_not_steered_by_the_scores_of_trials_that_were_stopped_in_an_easier_stage():
+    sweep = {"params": {"gamma": {"uniform": [0, 1]}}, "search": "optuna", "samples": 30, "early_stop": "asha"}
+    run, trials = planned(sweep=sweep, stages=[{"until": 50_000, "env_kwargs.g": 1}]), []
+    while new := suggested_trials(run, trials):
+        (trial,), trials = new, trials + new
+        is_bad = trial.params["gamma"] < 0.5
+        trial.state, trial.steps = ("stopped", 25_000) if is_bad else ("done", 200_000)
+        trial.return_mean = trial.params["gamma"] + 10 * is_bad
+    assert sum(trial.state == "done" for trial in trials[-10:]) >= 8
+
+
 def test_optuna_never_repeats_a_configuration():
     run, trials = planned(sweep={"params": {"lr": [1, 2, 3, 4]}, "search": "optuna", "samples": 4}), []
     while new := suggested_trials(run, trials):

@@ -132,7 +132,7 @@ class Training:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go on from a checkpoint. If the task has changed, the next step starts a stage and drops the buffer."""
-        planned = self.settings.stage_at(checkpoint.steps - self.settings.iteration_steps)
+        planned = self.settings.stage_before(checkpoint.steps)
         if planned != self._planned:
             self._reopen(planned)
         saved, self._is_recording = checkpoint.arrays(), False

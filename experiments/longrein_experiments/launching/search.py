@@ -1,5 +1,6 @@
 """Decides which trials a run has. That follows from its records alone, so a resume goes on with the search."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -49,17 +50,29 @@ def suggested_trials(run: Run, trials: Sequence[Trial]) -> list[Trial]:
     sampler = optuna.samplers.TPESampler(seed=len(groups), n_startup_trials=_RANDOM_SUGGESTIONS)
     study = optuna.create_study(direction="minimize" if run.objective.minimises else "maximize", sampler=sampler)
     for seeds in groups.values():
-        ended = [trial for trial in seeds if trial.state in ("done", "stopped") and not trial.is_outdated]
-        scores = scores_of(ended, run.objective)
-        if scores and all(trial.state in ("done", "stopped", "failed") for trial in seeds):
+        if (score := _final_score(run, seeds)) is not None:
             params = {k: choices[k].index(v) if k in choices else v for k, v in seeds[0].params.items()}
-            study.add_trial(optuna.trial.create_trial(params=params, distributions=forms, value=fmean(scores)))
+            study.add_trial(optuna.trial.create_trial(params=params, distributions=forms, value=score))
     for attempt in range(_MOST_ATTEMPTS):  # A configuration that ran before would give the same result.
         params = {key: choices[key][at] if key in choices else at for key, at in study.ask(forms).params.items()}
         if all(params != seeds[0].params for seeds in groups.values()):
             break
         study.sampler = optuna.samplers.RandomSampler(seed=len(groups) * _MOST_ATTEMPTS + attempt)
     return _seeds(run, max(groups, default=-1) + 1, params, flat_settings(run.swept_settings(params)))
+
+
+def _final_score(run: Run, seeds: Sequence[Trial]) -> float | None:
+    """Give a configuration's mean score on today's task, once all its seeds have ended.
+
+    One that was stopped early in one of the `stages` gets the worst, since that stage may be easier than the task.
+    """
+    ended = [trial for trial in seeds if trial.state in ("done", "stopped") and not trial.is_outdated]
+    if not ended or any(trial.state not in ("done", "stopped", "failed") for trial in seeds):
+        return None
+    stage_before, last = run.settings.stage_before, run.settings.stage_before(run.settings.steps)
+    if not (ended := [trial for trial in ended if trial.state == "done" or stage_before(trial.steps) >= last]):
+        return math.inf if run.objective.minimises else -math.inf
+    return fmean(scores) if (scores := scores_of(ended, run.objective)) else None
 
 
 def _distribution(kinds: Any, axis: Axis) -> Any:

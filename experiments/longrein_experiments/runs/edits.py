@@ -25,7 +25,7 @@ def task_changes(run: Run, trials: Sequence[Trial], checked: Sequence[TrialSpec]
         of_env = [index for index, spec in enumerate(checked) if spec.settings.env == settings.env]
         if not (checkpoint and of_env):
             continue
-        settings = in_stage(settings, settings.stage_at(checkpoint.steps - settings.iteration_steps))
+        settings = in_stage(settings, settings.stage_before(checkpoint.steps))
         index = next((index for index in of_env if checked[index].settings.env_kwargs == settings.env_kwargs), None)
         if index is None:  # A search or a stage chose its arguments, so its model has not been made here.
             code = {part: digest for part, digest in checked[of_env[0]].env.task.items() if part.startswith(CODE)}

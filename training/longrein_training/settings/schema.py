@@ -247,6 +247,10 @@ class Settings(Section):
         """Count the `stages` that have ended after so many steps."""
         return sum(stage["until"] <= steps for stage in self.stages)
 
+    def stage_before(self, steps: int) -> int:
+        """Count the `stages` that had ended when the iteration began that led to so many steps."""
+        return self.stage_at(steps - self.iteration_steps)
+
     @property
     def iteration_steps(self) -> int:
         return self.num_envs * self.algorithm.rollout
