@@ -202,6 +202,18 @@ def test_one_trial_shows_its_evaluations_from_early_to_late_and_the_step_of_a_ch
     assert not re.search("IQM|interquartile|interval", page.text)
 
 
+def test_a_planned_stage_is_marked_and_named_under_its_videos(tmp_path):
+    given = {"stages": [{"until": 200, "env_kwargs.g": 4}, {"until": 700, "lr": 0}], "num_envs": 1, "ppo.rollout": 100}
+    supervisor = launch(run := new_run(tmp_path, evaluate=EVALUATE | {"episodes": 1, "videos": 1}, **given))
+    trial = Driven(supervisor)
+    for steps in (200, 400):
+        trial.reach(steps, evaluate=True, save=True)
+    settle(supervisor)
+    page = Page(write_report(run.location))
+    assert re.findall("At step .*?</li>", page.text) == ["At step 200: the end of stage 1 (env_kwargs.g=4)</li>"]
+    assert ["g=4" in caption for caption in page.captions("From early to late")] == [True, False]
+
+
 def test_an_edit_of_the_task_is_marked(tmp_path):
     run = make_run(tmp_path / "run")
     trial = add_trial(run, 0, 0, 1, [POLICY])

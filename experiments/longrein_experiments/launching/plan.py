@@ -22,8 +22,8 @@ from longrein_experiments.runs.reading import read_trials
 from longrein_experiments.runs.records import SETTINGS_FILE, Run, Trial
 from longrein_experiments.runs.stages import LISTS_STAGES
 from longrein_training.checkpoint import POLICY
-from longrein_training.configure.checks import why_unread
-from longrein_training.configure.keys import flat_settings, nested
+from longrein_training.configure.checks import settings_in_use
+from longrein_training.configure.keys import nested
 from longrein_training.engines import ENGINES
 from longrein_training.migrations import Flat
 from longrein_training.trial_spec import TrialSpec
@@ -85,11 +85,7 @@ def plan_launch(run: Run, changes: Flat, specs: list[TrialSpec]) -> Plan:
 def write_records(run: Run, trials: list[Trial]) -> None:
     """Write run.json, settings.yaml and the records of these trials."""
     run.save()
-    flat = flat_settings(run.settings)
-    read = {
-        key: value for key, value in flat.items() if not (why_unread(run.settings, key) or key.startswith("legacy."))
-    }
-    readable = yaml.safe_dump(nested(read), sort_keys=False)
+    readable = yaml.safe_dump(nested(settings_in_use(run.settings)), sort_keys=False)
     (run.location / SETTINGS_FILE).write_bytes(readable.encode())
     concurrently(run.save_trial, trials)
 

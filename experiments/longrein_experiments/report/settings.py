@@ -7,8 +7,8 @@ from longrein_base.redaction import redacted
 from longrein_experiments.evaluation.conditions import Condition, value_text
 from longrein_experiments.runs.ranking import by_configuration
 from longrein_experiments.runs.records import Run, Trial
-from longrein_training.configure.checks import why_unread
-from longrein_training.configure.keys import flat_settings
+from longrein_training.configure.checks import settings_in_use, why_unread
+from longrein_training.configure.schedule import changes_of
 from longrein_training.migrations import Flat
 
 
@@ -22,8 +22,9 @@ def applied_settings(run: Run, trials: Sequence[Trial]) -> dict[str, str]:
     values: dict[str, list[Any]] = {}
     for first, *_ in by_configuration(trials).values():
         settings = run.settings_of(first)
-        for key, value in (flat_settings(settings) | first.params).items():
-            if not (why_unread(settings, key) or key.startswith(("sweep.", "legacy."))):
+        swept = {key: value for key, value in first.params.items() if not why_unread(settings, key)}
+        for key, value in (settings_in_use(settings) | swept).items():
+            if not key.startswith("sweep."):
                 values.setdefault(key, []).append(value)
     for key, value in run.flat_settings.items():
         if key == "seeds" or (key.startswith("sweep.") and run.settings.sweep.params):
@@ -44,10 +45,13 @@ def change_texts(run: Run, trials: Sequence[Trial], index: int) -> dict[str, str
 
 
 def evaluation_arguments(run: Run, trial: Trial, steps: int) -> Condition:
-    """Find the arguments of the periodic evaluation at a step: its own, and those that a resume changes at any time."""
+    """Find the arguments of the periodic evaluation at a step: its own, its stage's, and any that a resume changes."""
     earlier = [launch for launch in run.launches if launch.get("changed_at", {}).get(trial.name, 0) < steps]
     settings = _after(earlier, trial)
     arguments = {key: settings.get(key, "its default") for key in run.changes if key.startswith("env_kwargs.")}
+    planned = run.settings_of(trial)
+    stage = changes_of(next(iter(planned.stages[planned.stage_before(steps) :]), {}))
+    arguments |= {key: value for key, value in stage.items() if key.startswith("env_kwargs.")}
     arguments |= {key: value for key, value in settings.items() if key.startswith("evaluate.env_kwargs.")}
     return redacted({key.partition("env_kwargs.")[2]: value for key, value in arguments.items()})
 

@@ -23,8 +23,7 @@ from longrein_experiments.runs.records import State, Trial
 from longrein_experiments.tracking.ledger import Ledger, digest, identity
 from longrein_experiments.tracking.protocol import FilesError, Label, TrackedTrial, Tracker, Videos
 from longrein_policy.file import read_policy, to_bytes
-from longrein_training.configure.checks import why_unread
-from longrein_training.configure.keys import flat_settings
+from longrein_training.configure.checks import settings_in_use
 from longrein_training.history import Row
 from longrein_training.migrations import Flat
 
@@ -103,11 +102,9 @@ class Uploader:
         return self._open[trial.name]
 
     def _settings(self, trial: Trial) -> Flat:
-        settings = self._run.settings_of(trial)
-        flat = flat_settings(settings).items()
-        read = {key: value for key, value in flat if not (why_unread(settings, key) or key.startswith("sweep."))}
-        del read["seeds"]
-        return redacted(read) | {"seed": trial.seed}
+        in_use = settings_in_use(self._run.settings_of(trial))
+        own = {key: value for key, value in in_use.items() if not key.startswith(("sweep.", "seeds"))}
+        return redacted(own) | {"seed": trial.seed}
 
     def _send_rows(self, trial: Trial, tracked: TrackedTrial, up_to: float, videos: Videos) -> None:
         last, evaluations = tracked.last_step(), self._run.evaluations(trial)

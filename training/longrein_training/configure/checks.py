@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from longrein_base.errors import InputError
 from longrein_training.algorithms import ALGORITHMS, algorithms_that
-from longrein_training.configure.keys import ENGINE_SECTIONS
+from longrein_training.configure.keys import ENGINE_SECTIONS, flat_settings
 from longrein_training.engines import ENGINES
+from longrein_training.migrations import Flat
 from longrein_training.settings.schema import Settings
 
 
@@ -74,6 +75,12 @@ def why_unread(settings: Settings, key: str) -> str | None:
     if not ENGINES[settings.engine].reads(key):
         return f"'engine' is {settings.engine}"
     return None
+
+
+def settings_in_use(settings: Settings) -> Flat:
+    """Give the settings to show a user: those that some trial reads, without the rules kept from older formats."""
+    flat = flat_settings(settings)
+    return {key: value for key, value in flat.items() if not (why_unread(settings, key) or key.startswith("legacy."))}
 
 
 def unread_warnings(settings: Settings, given: Iterable[str]) -> list[str]:
