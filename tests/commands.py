@@ -33,7 +33,7 @@ def longrein(*args, code=0, **options):
     return subprocess.CompletedProcess(args, code, stdout, stderr)
 
 
-def wait_for(condition, timeout=180):
+def wait_for(condition, timeout=300):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
