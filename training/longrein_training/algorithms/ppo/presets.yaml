@@ -23,11 +23,11 @@ jax:
       ppo: {rollout: 512, minibatch: 512, gae_lambda: 0.99, initial_std: 4.0}
     HalfCheetah-v5:
       num_envs: 32
-      lr: 1.3e-3
+      optimizer: soap
       gamma: 0.98
       network: {hidden: [128, 128], activation: relu}
       # With more noise the cheetah often falls on its back, and learns to slide along on it.
-      ppo: {rollout: 64, minibatch: 256, epochs: 5, clip: 0.3, gae_lambda: 0.92, initial_std: 0.46}
+      ppo: {rollout: 64, minibatch: 512, epochs: 5, clip: 0.3, gae_lambda: 0.92, initial_std: 0.46}
     Ant-v5:
       num_envs: 32
       lr: 4.0e-4
@@ -37,6 +37,7 @@ jax:
       network: {first_features: state} # The rest are contact forces, whose noise costs a third of the score.
     Walker2d-v5:
       num_envs: 32
+      optimizer: adam # With SOAP, two seeds in three settle on a slow gait.
       lr: 7.0e-4
       ppo: {rollout: 64, minibatch: 256, epochs: 8, initial_std: 0.5}
     Hopper-v5:

@@ -15,7 +15,7 @@ jax:
       lr_schedule: linear
       sac:
         critic: distributional
-        n_step: 3
+        n_step: 3 # This and held noise speed up robots that can fall. They slow HalfCheetah, Ant and Humanoid.
         hold_noise: 16
         updates_per_step: 0.25
         actor_every: 2
