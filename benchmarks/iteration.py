@@ -1,8 +1,6 @@
-"""Where an iteration of PPO goes at train.py's settings, and from that, an estimate of its rate on 16 cores.
+"""Where an iteration of PPO goes at train.py's settings.
 
 python benchmarks/iteration.py HalfCheetah-v5 Hopper-v5 Ant-v5
-
-The estimate has the physics scale perfectly with the cores, and everything else take as long as it does here.
 """
 
 import argparse
@@ -16,9 +14,6 @@ from train import SETTINGS
 
 import longrein
 from longrein_training.configure.text import read_assignments
-from longrein_training.process import usable_cpus
-
-CORES = 16
 
 
 def timed(function: Callable[..., Any], seconds: dict[str, float], part: str) -> Callable[..., Any]:
@@ -36,7 +31,7 @@ def main() -> None:
     parser.add_argument("envs", nargs="+")
     parser.add_argument("--iterations", type=int, default=25)
     args = parser.parse_args()
-    print(f"{'':16} {'steps/s':>8} {'physics':>8} {'update':>7} {'serial':>7} {f'on {CORES} cores':>12}")
+    print(f"{'':16} {'steps/s':>8} {'physics':>8} {'update':>7} {'serial':>7}")
     for env in args.envs:
         with longrein.Trainer(read_assignments(f"env={env} preset=none {SETTINGS['ppo']}".split())) as trainer:
             trainer.step()
@@ -49,9 +44,8 @@ def main() -> None:
                 step()
             rate = (trainer.steps - first) / seconds["all"]
         physics, update = seconds["physics"] / seconds["all"], seconds["update"] / seconds["all"]
-        estimate = rate / (1 - physics + physics * usable_cpus() / CORES)
         shares = f"{physics:8.0%} {update:7.0%} {1 - physics - update:7.0%}"
-        print(f"{env:16} {rate:8,.0f} {shares} {estimate:12,.0f}", flush=True)
+        print(f"{env:16} {rate:8,.0f} {shares}", flush=True)
 
 
 if __name__ == "__main__":
