@@ -41,9 +41,9 @@ jax:
       lr: 7.0e-4
       ppo: {rollout: 64, minibatch: 256, epochs: 8, initial_std: 0.5}
     Hopper-v5:
-      lr: 5.0e-4
+      optimizer: soap
       # With less noise or a farther horizon, it often learns only to stand still.
-      ppo: {rollout: 128, minibatch: 256, epochs: 8, initial_std: 1.0}
+      ppo: {rollout: 128, minibatch: 512, epochs: 8, initial_std: 1.0}
     Humanoid-v5:
       steps: 6_000_000
       num_envs: 64
