@@ -146,6 +146,14 @@ def test_a_new_stage_draws_anew_what_a_task_draws_once_by_a_changed_argument():
     assert [*changed.task.payload, changed.task.slope] == [*-first.task.payload, -first.task.slope]
 
 
+def test_a_new_stage_derives_anew_also_after_the_shards_have_changed(tmp_path):
+    text = f"env=curricula:LazyTask {PPO}"
+    regrouped = restored(trainer(f"{text} shards=2"), saved(advance(trainer(text), 16), tmp_path / "one"))
+    changed = restored(trainer(f"{text} shards=2 env_kwargs.goal=-1"), saved(regrouped, tmp_path / "two"))
+    changed.step()
+    assert [shard.envs.task.table[0] for shard in changed.engine.sampler.workers.shards] == [-4, -4]
+
+
 def test_large_constants_are_not_stored():
     envs = opened("LevelTask")
     run(envs, 2)

@@ -100,7 +100,6 @@ class OwnState:
                     self.setup.get(child_path(path, live, entry[0])),
                 )
                 entry[2] = regrouped(values, fresh, earlier_count, choose)
-        states[0].pop(_SETUP, None)  # What a task sets up can depend on the number of its simulations.
         return np.frombuffer(json.dumps(states[0]).encode(), np.uint8)
 
     def note_setup(self, outside: Outside = None) -> None:
