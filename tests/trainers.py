@@ -35,7 +35,8 @@ class Stepped:
 
     def step(self, actions):
         step = self.envs.step(actions)
-        self.episodes.record(step.reward, step.done, step.success, step.diverged)
+        diverged = np.isin(np.arange(len(actions)), list(step.diverged))
+        self.episodes.record(step.reward[None], step.done[None], diverged[None], step.success[None], [step.diverged])
         self.obs = step.obs
         return step
 

@@ -6,6 +6,7 @@ import click
 
 from longrein._cli.train import split_experiment
 from longrein_experiments.console import printable, say
+from longrein_training import process
 
 
 @click.command()
@@ -26,6 +27,7 @@ def check(arguments: tuple[str, ...], actions: Any, out: str) -> None:
     from longrein_experiments import checking
     from longrein_training.configure.text import read_assignments
 
+    process.keep_jax_on_cpu()
     file, assignments = split_experiment(arguments)
     for finding in checking.check(file, read_assignments(assignments), actions, out):
         say(finding)

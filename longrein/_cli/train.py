@@ -9,6 +9,7 @@ import click
 
 from longrein._cli.options import address_option
 from longrein_experiments.console import say
+from longrein_training import process
 
 if TYPE_CHECKING:
     from longrein_experiments.runs.status import RunStatus
@@ -43,6 +44,7 @@ def train(arguments: tuple[str, ...], out: str | None, address: str | None) -> N
     from longrein import _train
     from longrein_training.configure.text import read_assignments
 
+    process.keep_jax_on_cpu()  # Checking an MJX environment starts JAX, which would hold every GPU.
     file, assignments = split_experiment(arguments)
     overrides = read_assignments(assignments)
     _finish(_train.train({} if file is None else file, out, overrides=overrides, address=address))
@@ -61,6 +63,7 @@ def resume(run: str, changes: tuple[str, ...], address: str | None) -> None:
     from longrein import _train
     from longrein_training.configure.text import read_assignments
 
+    process.keep_jax_on_cpu()  # Checking an MJX environment starts JAX, which would hold every GPU.
     _finish(_train.resume(run, read_assignments(changes), address=address))
 
 

@@ -22,7 +22,7 @@ CASES = {
     "device": f"env=toy_mjx:Counter env_kwargs.episode_length=3 network.memory=gru {SMALL}",
 }
 ON_FOUR = """
-import sys
+import re, sys
 from pathlib import Path
 import jax
 from trainers import *
@@ -31,14 +31,31 @@ for folder, text in zip(map(Path, sys.argv[1::2]), sys.argv[2::2]):
     assert "on 4 cpu devices" in running.engine.notes(0)[0]
     update = running.engine.update
     def watched(carry, batch, *arguments):
-        assert "all-reduce" in update.lower(carry, batch, *arguments).compile().as_text()
+        compiled = update.lower(carry, batch, *arguments).compile()
+        # The devices add up gradients and means, and exchange no samples.
+        assert set(re.findall(r" (all-[a-z-]+|collective-[a-z]+)\\(", compiled.as_text())) == {"all-reduce"}
+        assert compiled.input_shardings[0][1].rollout.obs.rows.shard_shape((8, 8, 1)) == (8, 2, 1)
         assert all(len(leaf.devices()) == 4 for leaf in jax.tree.leaves(carry))
-        if running.trial.env.on_device:
-            assert [part.data.shape[1] for part in batch.rollout.obs.rows.addressable_shards] == [2] * 4
         return update(carry, batch, *arguments)
     running.engine.update = watched
     saved(advance(running, 128), folder / "second-on-four")
 """
+WARP_ON_TWO = """
+import numpy as np
+from training.test_physics import SHORT, opened, unroll
+on_two, on_one = opened(f"{SHORT} physics=warp resources.gpus=2"), opened(f"{SHORT} physics=native")
+found, expected = unroll(on_two), unroll(on_one)
+on_two.close(), on_one.close()  # A simulator's call that is still under way would keep Python from ending.
+assert [part.data.shape[1] for part in found.obs.addressable_shards] == [2, 2]
+np.testing.assert_allclose(found.next_obs, expected.next_obs, atol=2e-3)
+"""
+
+
+def run_on_four_devices(code, *arguments):
+    flags = f"{os.getenv('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])])
+    env = os.environ | {"XLA_FLAGS": flags, "PYTHONPATH": path}
+    subprocess.run([sys.executable, "-c", code, *arguments], env=env, check=True)
 
 
 @pytest.fixture(scope="module")
@@ -47,10 +64,7 @@ def folders(tmp_path_factory):
     made = {name: tmp_path_factory.mktemp(name) for name in CASES}
     for name, text in CASES.items():
         saved(advance(trainer(text), 64), made[name] / "first-on-one")
-    flags = f"{os.getenv('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
-    env = {"XLA_FLAGS": flags, "PYTHONPATH": str(Path(__file__).parents[1])}
-    arguments = [part for name, text in CASES.items() for part in (made[name], text)]
-    subprocess.run([sys.executable, "-c", ON_FOUR, *arguments], env={**os.environ, **env}, check=True)
+    run_on_four_devices(ON_FOUR, *(part for name, text in CASES.items() for part in (made[name], text)))
     return made
 
 
@@ -73,6 +87,11 @@ def test_a_policy_from_four_devices_verifies_and_is_filmed_on_one(folders):
     video_renderer = VideoRenderer(env)
     assert run_episode(policy, env, 0, 5, video_renderer.capture).length > 1
     assert video_renderer.finish(), video_renderer.problem
+
+
+@pytest.mark.slow
+def test_each_device_runs_warp_on_its_own_simulations_with_their_own_models():
+    run_on_four_devices(WARP_ON_TWO)
 
 
 @pytest.mark.parametrize("algo", ["ppo.rollout=8 ppo.epochs=1", "algo=sac sac.warmup=0 sac.batch=8"])

@@ -23,7 +23,7 @@ def test_the_policy_file_fed_single_frames_acts_as_the_actor_did(source):
     running = trainer(f"{SOURCES[source]} {SMALL}")
     engine, noise = running.engine, np.ones((3, 2, 1), np.float32)
     policy, columns = from_bytes(to_bytes(running.policy()), "policy"), running.trial.obs.policy.columns
-    engine.collector.normalizer.update = lambda *_: None
+    engine.collector.normalizer.updated = lambda rms, *_: rms
     rollouts = [engine.collector.collect(engine.state.actor.params, noise) for _ in range(2)]  # Across an end.
     parts = [(one.obs.rows, one.next_obs.rows, one.dist_params) for one in rollouts]
     obs, next_obs, outputs = (np.concatenate(part)[:, 0] for part in zip(*parts, strict=True))

@@ -52,7 +52,7 @@ def test_a_policy_is_learnt_from_pixels_alone(algo, layout):
 def test_the_learner_and_the_policy_file_see_what_the_actor_saw():
     running = advance(trainer(f"env=toy_images:TwoCameras network.history=2 {PPO}"), 1)
     engine, policy, state = running.engine, running.policy(), None
-    engine.collector.normalizer.update = lambda *_: None
+    engine.collector.normalizer.updated = lambda rms, *_: rms
     rollout = engine.collector.collect(engine.state.actor.params, np.zeros((7, 4, 1), np.float32))
 
     assert [group.image for group in policy.inputs] == ["uint8", None, "float32"]

@@ -4,12 +4,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import mujoco_playground
 import numpy as np
 import pytest
+import warp
 from mujoco import mjx
 
 import toy_physics
@@ -154,10 +156,40 @@ def test_the_libraries_are_their_own_again_after_tracing():
 
 
 @pytest.mark.slow
-def test_an_overflow_of_warps_contacts_is_reported():
-    running = trainer(f"{SLIDE} {LEARNING} physics=warp env_kwargs.naconmax=2")
-    assert 0 < running.step()["env/warp_overflow"] < 1
-    assert "ran out of room" in running.told[-1]
+def test_where_warp_runs_out_of_room_it_gets_more_and_no_contact_is_lost(on_jax):
+    envs = opened(f"{SHORT} physics=warp env_kwargs.naconmax=2 env_kwargs.njmax=2")
+    np.testing.assert_allclose(unroll(envs).next_obs, on_jax[1].next_obs, atol=2e-3)
+    assert envs.take_metrics()["warp_overflow"].sum == 0
+
+
+@pytest.mark.slow
+def test_a_single_warp_simulation_gets_more_room_too():
+    env = make_env("toy_physics:Slide", {"njmax": 2}, physics="warp")
+    reference = make_env("toy_physics:Slide", {}, physics="native")
+    env.reset(seed=0), reference.reset(seed=0)
+    found, expected = ([one.step([1.0])[0] for _ in range(12)] for one in (env, reference))
+    np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+def test_on_a_gpu_that_warp_cannot_use_auto_takes_jax_and_warp_is_refused(monkeypatch):
+    """Warp really has no GPU here, and JAX is made to say that it has one."""
+    if warp.is_cuda_available():
+        pytest.skip("Warp has a GPU.")
+    gpu = SimpleNamespace(client=SimpleNamespace(platform_version="cuda 12090"))
+    jax_with_gpu = SimpleNamespace(**vars(jax) | {"default_backend": lambda: "gpu", "devices": lambda: [gpu]})
+    monkeypatch.setattr("longrein_training.envs.mjx.task.jax", jax_with_gpu)
+    spec = prepare_env(EnvRequest(settings("env=toy_physics:Slide"))).spec
+    assert "physics=jax" in spec.route and "newer NVIDIA driver" in spec.warnings[0]
+    with pytest.raises(InputError, match="newer NVIDIA driver"):
+        prepare_env(EnvRequest(settings("env=toy_physics:Slide physics=warp")))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_on_mjx_holds_only_what_a_resume_needs(on_jax):
+    envs, _, middle, second = on_jax
+    assert {name for name in middle if "_impl" in name or name.endswith("xpos")} == {"state/data.site_xpos"}
+    envs.restore(middle, 0)
+    np.testing.assert_array_equal(unroll(envs).next_obs, second.next_obs)
 
 
 @pytest.mark.parametrize(("count", "contacts"), [(1, 128), (1024, 4 * 8192), (8192, 4 * 8192), (16384, 4 * 16384)])

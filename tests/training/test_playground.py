@@ -60,7 +60,7 @@ def test_a_step_that_diverges_ends_its_episode_and_leaves_no_trace(kwargs, cause
     assert rolled.diverged[:, 0].tolist() == rolled.done[:, 0].tolist() == [False, True, False]
     assert (rolled.reward[:, 0].tolist(), rolled.next_obs[:, 0, 0].tolist()) == ([1, 0, 1], [1, 1, 1])
     assert not rolled.terminated.any()
-    assert (envs.episodes.divergences.count, envs.episodes.recent.finished, envs.metrics["age"]) == (
+    assert (envs.episodes.divergences.count, int(envs.episodes.recent.finished), envs.metrics["age"]) == (
         2,
         0,
         (4, 4),

@@ -23,6 +23,8 @@ from longrein_training import migrations
 from longrein_training.algorithms import ALGORITHMS
 from longrein_training.configure.resolve import resolve
 from longrein_training.migrations import Migration, upgrade_arrays
+from longrein_training.rollout.collector import Collector
+from longrein_training.streams import Stream
 from trainers import advance, opened, restored, trainer
 
 # Arrays that earlier versions lack.
@@ -57,7 +59,12 @@ def assert_pinned(arrays, checkpoint, but=()):
 
 
 @pytest.mark.parametrize("folder", cases("ppo*", "sac*"))
-def test_training_gives_the_pinned_weights_from_the_start_and_from_mid_episode(folder):
+def test_training_gives_the_pinned_weights_from_the_start_and_from_mid_episode(folder, monkeypatch):
+    # The pinned run of an MJX task drew its noise, its minibatches and its resets' keys on the host.
+    monkeypatch.setattr(Collector, "generator", lambda _, rng: rng)
+    if folder.name == "ppo-mjx":
+        keys = "longrein_training.envs.mjx.vector.MjxEnvs._reset_keys"
+        monkeypatch.setattr(keys, lambda envs, *counters: envs._keys(Stream.RESETS, *counters))
     run, trial, half, last = parts_of(folder)
     init_policy = read_policy(run.source_copies["init_from"]) if run.settings.init_from else None
     running = trainer(run.settings_of(trial), init_policy=init_policy)

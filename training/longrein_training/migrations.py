@@ -32,6 +32,7 @@ _LEGACY_OF_FORMAT_1 = dict.fromkeys(
 )
 _LEGACY_OF_FORMAT_2 = {"legacy.crops_images": True, "legacy.obs_epsilon": 1e-8, "legacy.unscaled_scalar_critic": True}
 _BEFORE_FORMAT_3 = {"optimizer": "adam", "network.symmetric": False, "stages": []}
+_GPU_PRESET_BEFORE_FORMAT_3 = {"ppo.objective": "standard", "ppo.normalize_rewards": True, "episode_limit": None}
 
 
 def _with_defaults_of_format_1(flat: Flat) -> Flat:
@@ -124,7 +125,8 @@ def with_legacy_of(stored: Flat, resolved: Flat) -> Flat:
     """Add to newly resolved settings whatever the `stored` ones, which are upgraded, keep of an older format."""
     legacy = {key: value for key, value in stored.items() if key.startswith("legacy.")}
     if legacy:  # Today's preset may choose otherwise.
-        legacy |= {key: stored.get(key, value) for key, value in _BEFORE_FORMAT_3.items()}
+        earlier = _BEFORE_FORMAT_3 | (_GPU_PRESET_BEFORE_FORMAT_3 if stored.get("preset") == "gpu" else {})
+        legacy |= {key: stored.get(key, value) for key, value in earlier.items()}
     return _with_defaults_of_format_1(resolved | legacy)
 
 

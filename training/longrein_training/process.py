@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import socket
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,7 @@ SHARED_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 ONE_XLA_THREAD = {"PJRT_NPROC": "1"}
 _CACHE_BYTES = 2**27
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_replaced_variables: dict[str, str] = {}  # With the values that the user gave them.
 
 
 def usable_cpus() -> int:
@@ -38,8 +40,14 @@ def hide_gpus() -> None:
 
 
 def keep_jax_on_cpu() -> None:
-    """Keep JAX off the GPUs, but leave them visible to a Ray that this process starts."""
+    """Keep JAX off the GPUs, in this process and in those that it starts without `environment_with_gpus`."""
+    _replaced_variables.setdefault("JAX_PLATFORMS", os.environ.get("JAX_PLATFORMS", ""))  # Empty means any.
     os.environ["JAX_PLATFORMS"] = NO_GPU["JAX_PLATFORMS"]
+
+
+def environment_with_gpus() -> dict[str, str]:
+    """Give the environment for a process that may use the GPUs, although this one may keep off them."""
+    return dict(os.environ) | _replaced_variables
 
 
 def keep_jax_to_one_core() -> None:
@@ -58,6 +66,13 @@ def jax_has_gpu() -> bool:
     import jax
 
     return jax.default_backend() == "gpu"
+
+
+def jax_would_have_gpu() -> bool:
+    """Tell whether JAX would have a GPU in a trial. Another process asks, which lets go of the GPU as it ends."""
+    command = [sys.executable, "-P", "-c", "import jax; print(jax.default_backend())"]
+    answer = subprocess.run(command, env=SHARED_GPU | environment_with_gpus(), capture_output=True, text=True)
+    return answer.stdout.split()[-1:] == ["gpu"]
 
 
 def fix_xla_threads(threads: int) -> None:

@@ -43,6 +43,6 @@ class TrialWarnings:
         if reported.get(OVERFLOW_METRIC, Total(0, 0)).sum:
             self.warn_once(
                 "overflow",
-                "Warp ran out of room for contacts or constraints and dropped some, so bodies may sink in. "
-                f"Raise the task's naconmax or njmax. `{ENV_PREFIX}{OVERFLOW_METRIC}` shows how often it happens.",
+                "Warp reached one of its fixed limits, such as the contacts of one geom with a height field, and "
+                f"dropped some contacts. `{ENV_PREFIX}{OVERFLOW_METRIC}` shows how often it happens.",
             )

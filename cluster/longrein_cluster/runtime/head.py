@@ -22,7 +22,7 @@ import psutil
 from longrein_base.errors import LongreinError
 from longrein_cluster.private import ON_LOOPBACK, start_lean_head
 from longrein_experiments.console import say
-from longrein_training.process import usable_cpus
+from longrein_training.process import environment_with_gpus, usable_cpus
 
 # A Ray head asks the clouds' metadata addresses where it runs. No setting stops that, but it obeys a proxy.
 _CLOSED_PORT, _LOOPBACK = "http://127.0.0.1:9", "localhost,127.0.0.1,::1"
@@ -56,7 +56,7 @@ def embedded_head(cpus: int | None = None) -> Iterator[Callable[[], str]]:
         stdin=subprocess.PIPE,
         pass_fds=[writer],
         start_new_session=True,
-        env={**_LONG_TIMEOUTS, **os.environ, **LOCAL_ONLY, **PROXY_SHIELD},
+        env={**_LONG_TIMEOUTS, **environment_with_gpus(), **LOCAL_ONLY, **PROXY_SHIELD},
     )
     os.close(writer)
 

@@ -46,7 +46,7 @@ class RayCluster:
         if settings.resources.gpus != "auto":
             return settings.resources.gpus > 0
         if self.is_this_machine:
-            return process.jax_has_gpu()
+            return process.jax_would_have_gpu()
         with connect(self.address):
             bring_up_node(settings, run, strict=True)
             return allocate(settings.resources, 1, live_nodes(), strict=True).gpus > 0

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.resources import files
 from pkgutil import resolve_name
@@ -12,7 +12,7 @@ import numpy as np
 import yaml
 
 from longrein_policy.heads import Squash
-from longrein_training.settings.schema import AlgorithmSettings
+from longrein_training.settings.schema import AlgorithmSettings, Settings
 
 if TYPE_CHECKING:
     import jax
@@ -62,6 +62,10 @@ class AlgorithmSpec:
     actor_metrics: tuple[str, ...] = ()
     check: Callable[["TrialSpec"], None] | None = None  # Refuses whatever else it cannot train.
     gpu_preset: Callable[[str], dict[str, Any]] = lambda env: {}  # Settings by dotted key, for an `env` that has any.
+    variant: Callable[[Settings], dict[str, Any]] = lambda settings: {}  # The fields that some settings change.
+
+    def with_settings(self, settings: Settings) -> "AlgorithmSpec":
+        return replace(self, **self.variant(settings))
 
     def load(self) -> type[Algorithm[Any, Any]]:
         return resolve_name(self.implementation)

@@ -39,7 +39,8 @@ def make_trial_spec(settings: Settings, env: EnvSpec, sources: Mapping[str, Poli
     head = env.head
     if isinstance(head, BoxHead):
         inherited = init_policy.head.squash if init_policy and isinstance(init_policy.head, BoxHead) else None
-        head = replace(head, squash=ALGORITHMS[settings.algo].squash or inherited or head.squash)
+        required = ALGORITHMS[settings.algo].with_settings(settings).squash
+        head = replace(head, squash=required or inherited or head.squash)
     trial = TrialSpec(settings, env, obs, head, sources)
     if init_policy:
         trial.check_actions_of("init_from")
@@ -80,7 +81,7 @@ def _reflections(trial: TrialSpec) -> Reflections:
 
 def _check_algorithm(trial: TrialSpec) -> None:
     """Refuse a trial that needs more than its algorithm declares."""
-    algorithm, name = ALGORITHMS[trial.settings.algo], trial.settings.algo.upper()
+    algorithm, name = ALGORITHMS[trial.settings.algo].with_settings(trial.settings), trial.settings.algo.upper()
     head, env = trial.head, trial.settings.env
     if not algorithm.discrete_actions and (not isinstance(head, BoxHead) or head.dtype[0] != "f"):
         others = algorithms_that(lambda other: other.discrete_actions)

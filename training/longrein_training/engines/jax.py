@@ -32,7 +32,7 @@ from longrein_training.trial_spec import TrialSpec
 
 class JaxEngine:
     def __init__(self, trial: TrialSpec, source: PreparedEnv, request: EnvRequest, workers: Workers) -> None:
-        settings, spec = trial.settings, ALGORITHMS[trial.settings.algo]
+        settings, spec = trial.settings, ALGORITHMS[trial.settings.algo].with_settings(trial.settings)
         self._trial, self._seed = trial, settings.seeds[0]
         if settings.optimizer == "soap":
             import_module("scipy.linalg")  # JAX finds eigenvectors with its BLAS, whose bits depend on its threads.

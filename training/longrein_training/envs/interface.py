@@ -55,7 +55,7 @@ class Step(NamedTuple):
 
 
 class RawRollout(NamedTuple, Generic[AnyArray]):
-    """Holds a rollout as it was collected. If that was on the device, the four arrays with a width stay there."""
+    """Holds a rollout as it was collected. If that was on the device, it stays there."""
 
     obs: AnyArray  # [time, env, width]
     episode_start: AnyArray  # [time, env]
@@ -85,7 +85,7 @@ class Unrolled(NamedTuple):
     actor_state: ActorState  # After the last step.
     obs: Array  # To act on next.
     success: Array  # [time, env], as in a Step.
-    diverged: Sequence[Mapping[int, DivergedEpisode]]  # For each time, as in a Step.
+    diverged: Sequence[Mapping[int, DivergedEpisode]]  # For each time, as in a Step, but only the rollout's first.
 
 
 class SavedShard(NamedTuple):

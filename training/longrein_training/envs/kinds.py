@@ -62,6 +62,8 @@ def prepare_env(request: EnvRequest, identify: Identify | None = None) -> Prepar
         raise InputError(f"{env} is stepped on the device, which needs engine=jax.")
     if settings.domain_randomization and not spec.on_device:
         raise InputError(f"'domain_randomization' is for MJX environments, and {env} is none. Randomise in its reset.")
+    if settings.episode_limit and not spec.on_device:
+        raise InputError(f"'episode_limit' is for MJX environments, and {env} is none. Give it a time limit.")
     # The migration from format 1 cannot tell whether MODULE:NAME is an MJX environment, and sets `physics` for each.
     if settings.physics != "auto" and not (spec.on_device or settings.legacy.began_in_format_1):
         raise InputError(f"'physics' is for MJX environments, and {env} is none.")

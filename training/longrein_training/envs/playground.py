@@ -90,34 +90,33 @@ def tuned_ppo_config(env: str) -> Any | None:
 def batched(env: Any, randomizer: Randomizer | None, keys: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Give batched `reset` and `step` functions. Each key stands for a simulation, and seeds its random model.
 
-    `reset` takes a key for each simulation, or keys and the `ids` of some.
+    Each function also takes `ids`, which name the simulations if its arguments are not those of all.
     """
     import jax
 
     if randomizer is None:
-        return lambda keys, ids=None: jax.vmap(env.reset)(keys), jax.vmap(env.step)
+        reset, step = jax.vmap(env.reset), jax.vmap(env.step)
+        return lambda keys, ids=None: reset(keys), lambda states, actions, ids=None: step(states, actions)
     with user_code("The domain randomisation"):
         models, axes = randomizer(env.mjx_model, keys)
     using = _playground().wrapper.BraxDomainRandomizationVmapWrapper(env, lambda _: (models, axes)).v_env_fn
 
-    def for_each(function: Callable[..., Any], models: Any, *arguments: Any) -> Any:
+    def for_each(function: Callable[..., Any], *arguments: Any, ids: Any = None) -> Any:
+        def chosen(axis: int | None, leaf: Any) -> Any:
+            return leaf if axis is None or ids is None else jax.numpy.take(leaf, ids, axis, mode="clip")
+
         def call(model: Any, arguments: Any) -> Any:
             with using(model):  # The wrapper's own `reset` and `step` would skip the user's wrappers.
                 return function(*arguments)
 
-        return jax.vmap(call, (axes, 0))(models, arguments)
+        own_models = jax.tree.map(chosen, axes, models, is_leaf=lambda axis: axis is None)
+        return jax.vmap(call, (axes, 0))(own_models, arguments)
 
-    def reset(keys: Any, ids: Any = None) -> Any:
-        def chosen(axis: int | None, leaf: Any) -> Any:
-            return leaf if axis is None or ids is None else jax.numpy.take(leaf, ids, axis, mode="clip")
-
-        return for_each(env.reset, jax.tree.map(chosen, axes, models, is_leaf=lambda axis: axis is None), keys)
-
-    return reset, partial(for_each, env.step, models)
+    return partial(for_each, env.reset), partial(for_each, env.step)
 
 
 def _playground() -> Any:
-    # Making a model starts JAX, also in a command that only checks the settings and must leave the GPU to the trials.
+    # Making a model starts JAX, also under `longrein.train`, whose process must leave the GPU's memory to the trials.
     process.share_gpu()
     try:
         import mujoco_playground

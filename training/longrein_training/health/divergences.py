@@ -2,12 +2,13 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from longrein_base.arrays import Array
 from longrein_base.errors import LongreinError
+from longrein_training.anywhere import anywhere, namespace, scan
 from longrein_training.health.rule import DivergedEpisode
 from longrein_training.state import Subtree, flatten
 
@@ -20,26 +21,42 @@ class Divergences:
         self.count = 0
         self.first: DivergedEpisode | None = None
         self._recent = np.zeros((envs, math.ceil(_RECENT_EPISODES / envs)), bool)  # [env, episode], newest last.
-        self._worst: tuple[int, DivergedEpisode] | None = None  # Since the last check: the peak count, and its episode.
+        self._recent_count = 0
+        self._worst: tuple[int, DivergedEpisode] | None = None  # Since the last check: the peak count, and an episode.
 
     def record(self, slot: int, diverged: DivergedEpisode | None) -> None:
         """Record the end of an episode in one environment."""
-        if not (diverged and diverged.ended_all) or self._stands_for_all(slot):
-            self._recent[slot] = [*self._recent[slot, 1:], diverged is not None]
-        if diverged:
-            self.count += 1
-            self.first = self.first or diverged
-            recent = int(np.count_nonzero(self._recent))
-            if not self._worst or recent >= self._worst[0]:
-                self._worst = recent, diverged
+        done = np.arange(len(self._recent))[None] == slot
+        self.record_rollout(done, done & bool(diverged), [{slot: diverged} if diverged else {}])
 
-    def _stands_for_all(self, slot: int) -> bool:
+    def record_rollout(self, done: Array, diverged: Array, described: Sequence[Mapping[int, DivergedEpisode]]) -> None:
+        """Record the ends [time, env] of a rollout. For each time, `described` has the diverged episodes by slot.
+
+        A device describes only the rollout's first.
+        """
+        episodes = [(time, *item) for time, by_slot in enumerate(described) for item in sorted(by_slot.items())]
+        if not (episodes or self._recent_count):
+            return
+        counts = done.copy() if any(episode.ended_all for _, _, episode in episodes) else done
+        for earlier, (time, slot, episode) in enumerate(episodes, self.count):
+            if episode.ended_all:
+                counts[time, slot] = self._stands_for_all(slot, earlier)
+        self._recent, figures = _recent_after(self._recent, counts, diverged)
+        new, peak, self._recent_count = np.asarray(figures).tolist()
+        self.count += new
+        if episodes:
+            self.first = self.first or episodes[0][-1]
+            if not self._worst or peak >= self._worst[0]:
+                self._worst = peak, episodes[-1][-1]
+
+    def _stands_for_all(self, slot: int, earlier: int) -> bool:
         """Tell whether this slot counts an exception that ended the episodes of all environments.
 
         Such an exception counts as one diverged episode in every 100 environments, and in other slots each time.
+        `earlier` episodes have diverged before this one.
         """
         envs = len(self._recent)
-        exceptions = (self.count - slot) // envs
+        exceptions = (earlier - slot) // envs
         return (slot + exceptions) % min(envs, _RECENT_EPISODES) == 0
 
     def check(self, max_share: float) -> None:
@@ -51,15 +68,31 @@ class Divergences:
             )
 
     def save(self) -> dict[str, Array]:
-        state: dict[str, object] = {"count": self.count, "recent": np.flatnonzero(self._recent)}
+        state: dict[str, object] = {"count": self.count, "recent": np.flatnonzero(np.asarray(self._recent))}
         if first := self.first:
             facts = json.dumps({"cause": first.cause, "length": first.length, "seed": first.seed}).encode()
             state["first"] = {"facts": np.frombuffer(facts, np.uint8), "actions": first.actions, "state": first.state}
         return flatten(state)
 
     def restore(self, saved: Mapping[str, Array]) -> None:
-        self.count, self.first, self._recent[:] = int(saved["count"]), None, False
-        self._recent.flat[saved["recent"]] = True
+        self.count, self.first, self._recent = int(saved["count"]), None, np.zeros(self._recent.shape, bool)
+        self._recent.flat[saved["recent"]], self._recent_count = True, len(saved["recent"])
         if self.count:
             facts, state = json.loads(saved["first/facts"].tobytes()), dict(Subtree(saved, "first/state"))
             self.first = DivergedEpisode(**facts, actions=saved["first/actions"], state=state)
+
+
+@anywhere
+def _recent_after(recent: Array, counts: Array, diverged: Array) -> tuple[Array, Array]:
+    """Add the ends that count to the recent ones.
+
+    Also count the episodes that diverged here, and the recent ones that had: at the worst moment, and at the end.
+    """
+    xp = namespace(counts)
+
+    def step(recent: Array, counts: Array, diverged: Array) -> tuple[Array, Array]:
+        recent = xp.where(counts[:, None], xp.concat([recent[:, 1:], diverged[:, None]], axis=1), recent)
+        return recent, recent.sum()
+
+    recent, totals = scan(step, recent, (counts, diverged))
+    return recent, xp.stack([diverged.sum(), (totals * diverged.any(1)).max(), totals[-1]])

@@ -38,7 +38,8 @@ class Layout:
         self._kept = np.unique(np.concatenate([self._in_step(one) for one in selections if one.with_history]))
         self.past_width = (history - 1) * len(self._kept)
         self.width = self.step_width + self.past_width
-        self._next_past = self._over_time(self._kept)[len(self._kept) :]
+        # As int32, since JAX confuses the types of an int64 array that programs with and without float64 share.
+        self._next_past = self._over_time(self._kept)[len(self._kept) :].astype(np.int32)
 
         # Each of these has an entry for every column of a row.
         self.origins = np.concatenate([np.arange(self.step_width), np.tile(self._kept, history - 1)])

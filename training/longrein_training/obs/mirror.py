@@ -40,7 +40,7 @@ class Reflection(NamedTuple):
     def pool(self, rms: RunningMeanStd) -> RunningMeanStd:
         """Give the statistics of the samples together with their mirror images."""
         image = self(rms.mean)
-        variance = (rms.variance + self.unsigned(rms.variance)) / 2 + np.square((rms.mean - image) / 2)
+        variance = (rms.variance + self.unsigned(rms.variance)) / 2 + ((rms.mean - image) / 2) ** 2
         return RunningMeanStd(rms.samples, (rms.mean + image) / 2, variance)
 
 

@@ -1,5 +1,6 @@
 """Collecting a rollout that an algorithm can learn from as it is."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -9,22 +10,27 @@ import numpy as np
 from longrein_base.arrays import Array
 from longrein_policy.heads import BoxHead
 from longrein_policy.layers import Layer
+from longrein_training.anywhere import anywhere, is_on_device
+from longrein_training.devices import Devices
 from longrein_training.envs.interface import PreparedEnv, RawRollout
-from longrein_training.health.blow_ups import BlowUps, Verdict
+from longrein_training.health.blow_ups import BlowUps, Peaks, Verdict, judge
 from longrein_training.nn.models import Actor, Memory
 from longrein_training.nn.modules import Params
 from longrein_training.nn.policy_layers import refresh_policy_layers, to_policy_layers
+from longrein_training.obs.frames import Frames
 from longrein_training.obs.normalizer import ObsNormalizer
+from longrein_training.obs.statistics import RunningMeanStd
 from longrein_training.obs.view import Observations
 from longrein_training.rollout.acting import Acting, HostActing
 from longrein_training.rollout.device_acting import DeviceActing
+from longrein_training.rollout.draws import DeviceGenerator, Generator
 from longrein_training.rollout.sampler import Sampler
 from longrein_training.rollout.workers import Workers
 from longrein_training.trial_spec import TrialSpec
 
 
 class Rollout(NamedTuple):
-    """The steps of one iteration. Each array is [time, env, ...], of NumPy or of JAX."""
+    """The steps of one iteration. Each array is [time, env, ...], on the host or on the device."""
 
     obs: Observations
     next_rows: Any  # Read them as `next_obs`.
@@ -47,6 +53,13 @@ class Rollout(NamedTuple):
     def episode_start(self) -> Any:
         return self.actor_memory.episode_start
 
+    def with_outcomes_on_host(self) -> "Rollout":
+        """Fetch the rewards and flags, for an algorithm that handles them in NumPy. The wide arrays stay."""
+        if not is_on_device(self.reward):
+            return self
+        names = ("actor_memory", "reward", "terminated", "done", "weight", "verdict")
+        return self._replace(**jax.device_get({name: getattr(self, name) for name in names}))
+
 
 class Plan(NamedTuple):
     """What a rollout is collected with."""
@@ -57,17 +70,17 @@ class Plan(NamedTuple):
 
 
 class Collector:
+    """Collects rollouts. Those of an MJX task stay on the device, unless they come from several shards."""
+
     def __init__(self, trial: TrialSpec, source: PreparedEnv, workers: Workers, actor: Actor[Any]) -> None:
-        self._layout, self._settings, self._actor = trial.obs.layout, trial.settings, actor
+        self._layout, self._settings, self._devices = trial.obs.layout, trial.settings, Devices(trial.settings)
         self.normalizer = ObsNormalizer(trial.obs, trial.settings, trial.init_policy)
         self.blow_ups = BlowUps(trial.settings.num_envs, can_wait=trial.settings.algorithm.buffer_size > 0)
-        self._on_device = trial.env.on_device
-        acting: Acting = HostActing(actor.view, trial.head, actor.distribution.sample)
-        if self._on_device:
-            acting = DeviceActing(actor, cast(BoxHead, trial.head))
+        acting, self._weights_of = _acting(trial, actor, self._devices)
         self.sampler = Sampler(trial, source, workers, acting, actor.network.state_size)
         self.next_plan: Plan | None = None  # With `overlap`.
-        self._layers: tuple[Layer, ...] = ()
+        self._stays_on_device = trial.env.on_device and trial.settings.shards == 1
+        self._reviewed = anywhere(self._review)
 
     @property
     def steps(self) -> int:
@@ -79,6 +92,10 @@ class Collector:
         """Give a rollout's [time, env]."""
         return self._settings.algorithm.rollout, self._settings.num_envs
 
+    def generator(self, rng: np.random.Generator) -> Generator:
+        """Give a generator that follows from `rng`, and draws where the rollouts lie."""
+        return DeviceGenerator(rng, self._devices) if self._stays_on_device else rng
+
     def collect(self, params: Params, noise: Array) -> Rollout:
         """Act with the actor's `params` and the exploration `noise` [time, env, size]."""
         plan, first_hidden_state = Plan(params, self.normalizer.stats, noise), self.sampler.hidden_state
@@ -87,16 +104,10 @@ class Collector:
         else:
             self.start(plan)
             raw, earlier_params = self.sampler.finish(), None
-        next_rows = self._layout.next_rows(raw.obs, raw.next_obs)
-        is_wild = partial(self.normalizer.is_wild, next_rows)
-        reward, verdict = self.blow_ups.judge(raw.reward, raw.done, raw.diverged, is_wild=is_wild)
         frames = self.sampler.frame_store.frames
-
-        rows, is_suspect = raw.obs, verdict.is_suspect
-        if verdict.is_void.any():  # Such a step may only hold zeros for a bad first observation.
-            rows, is_suspect = np.asarray(rows)[~verdict.is_void], is_suspect[~verdict.is_void]
-        self.normalizer.update(rows, is_suspect, frames, self._settings.num_envs)
-
+        self.blow_ups.peaks, self.normalizer.rms, next_rows, reward, weight, verdict = self._reviewed(
+            raw, frames, self.blow_ups.peaks, self.normalizer.rms
+        )
         return Rollout(
             obs=Observations(raw.obs, self.normalizer.stats, frames),
             next_rows=next_rows,
@@ -106,10 +117,20 @@ class Collector:
             reward=reward,
             terminated=raw.terminated,
             done=raw.done,
-            weight=(~verdict.is_void).astype(np.float32),
+            weight=weight,
             verdict=verdict,
             earlier_params=earlier_params,
         )
+
+    def _review(
+        self, raw: RawRollout[Array], frames: Frames, peaks: Peaks, rms: RunningMeanStd
+    ) -> tuple[Peaks, RunningMeanStd, Array, Array, Array, Verdict]:
+        """Judge a rollout's rewards, and take its healthy steps into the statistics."""
+        next_rows = self._layout.next_rows(raw.obs, raw.next_obs)
+        is_wild = partial(self.normalizer.is_wild, rms, next_rows)
+        peaks, reward, verdict = judge(peaks, raw.reward, raw.done, raw.diverged, self.blow_ups.can_wait, is_wild)
+        rms = self.normalizer.updated(rms, raw.obs, verdict.is_suspect, verdict.is_void, frames)
+        return peaks, rms, next_rows, reward, (~verdict.is_void).astype(np.float32), verdict
 
     def _exchange(self, plan: Plan) -> tuple[RawRollout[Array], Params]:
         """Give the rollout of the last call's plan, with the parameters that acted, and start one by this plan."""
@@ -124,9 +145,21 @@ class Collector:
 
     def start(self, plan: Plan) -> None:
         """Have the shards begin a rollout."""
-        if self._on_device:
-            self.sampler.start((plan.params, plan.obs_stats), plan.noise)
-            return
-        self._layers = self._layers or to_policy_layers(self._actor.network, plan.params)
-        refresh_policy_layers(self._layers, plan.params)
-        self.sampler.start((self._layers, self._actor.view.normalizer(plan.obs_stats)), plan.noise)
+        self.sampler.start(self._weights_of(plan), plan.noise)
+
+
+def _acting(trial: TrialSpec, actor: Actor[Any], devices: Devices) -> tuple[Acting, Callable[[Plan], Any]]:
+    """Choose how the shards act. Also give the function that turns a plan into the weights that they take."""
+    if trial.env.on_device:
+        acting = DeviceActing(actor, cast(BoxHead, trial.head))
+        if trial.settings.shards > 1:  # They act on CPUs.
+            return acting, lambda plan: jax.device_get((plan.params, plan.obs_stats))
+        return acting, lambda plan: (plan.params, devices.put(plan.obs_stats))
+    layers: list[Layer] = []
+
+    def host_weights(plan: Plan) -> Any:
+        layers[:] = layers or to_policy_layers(actor.network, plan.params)
+        refresh_policy_layers(layers, plan.params)
+        return layers, actor.view.normalizer(plan.obs_stats)
+
+    return HostActing(actor.view, trial.head, actor.distribution.sample), host_weights

@@ -11,6 +11,7 @@ from longrein_policy.heads import BoxHead
 from longrein_training.envs.interface import Acted, ActorState, DeviceEnvs, Envs
 from longrein_training.nn.models import Actor
 from longrein_training.nn.modules import Params
+from longrein_training.obs.layout import Layout
 from longrein_training.obs.view import Observations
 from longrein_training.rollout.acting import Collected, Position
 from longrein_training.user_code import user_code
@@ -25,11 +26,11 @@ class DeviceActing:
 
     def __call__(self, envs: Envs, weights: Any, start: Position, noise: Array) -> Collected:
         layout = self.actor.view.layout
-        actor_state = start.hidden_state, start.rows[:, layout.step_width :]
+        actor_state = start.hidden_state, _past(layout, start.rows)
         with user_code("The environment"):
             unrolled = cast(DeviceEnvs, envs).unroll(self._act, weights, actor_state, noise)
         rollout, (hidden_state, past), obs, success, diverged = unrolled
-        return Collected(rollout, layout.row(obs, past, rollout.done[-1]), hidden_state, success, diverged, {})
+        return Collected(rollout, _next_rows(layout, obs, past, rollout.done), hidden_state, success, diverged, {})
 
     def _act(
         self,
@@ -47,3 +48,14 @@ class DeviceActing:
         raw_action = self.actor.distribution.sample(dist_params, noise)
         action = jnp.tanh(raw_action) if self.head.squash == "tanh" else raw_action.clip(-1, 1)
         return Acted(rows, dist_params, raw_action, action, (hidden_state, view.layout.next_past(rows)))
+
+
+# Outside compiled code, each index of a device's array would be a call of its own.
+@jax.jit(static_argnums=0)
+def _past(layout: Layout, rows: Array) -> Array:
+    return rows[:, layout.step_width :]
+
+
+@jax.jit(static_argnums=0)
+def _next_rows(layout: Layout, newest: Array, past: Array, done: Array) -> Array:
+    return layout.row(newest, past, done[-1])

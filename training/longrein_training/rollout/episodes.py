@@ -1,13 +1,16 @@
 """A trial's training episodes: those under way, and the statistics of those that ended last."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from longrein_base.arrays import Array
+from longrein_training.anywhere import anywhere, namespace, when
 from longrein_training.health.divergences import Divergences
 from longrein_training.health.rule import DivergedEpisode
+from longrein_training.rollout.reward_scaler import discounted_returns
 from longrein_training.state import Subtree, flatten, unflatten
 
 RECENT_EPISODES = 32
@@ -15,32 +18,34 @@ RECENT_EPISODES = 32
 
 class RecentEpisodes(NamedTuple):
     table: Array  # [episode, (return, length, success)], newest last. NaN until filled, or if success is not reported.
-    finished: int  # In the whole trial.
+    finished: Any  # How many, in the whole trial.
 
     @staticmethod
     def create(envs: int) -> "RecentEpisodes":
-        return RecentEpisodes(np.full((max(RECENT_EPISODES, envs), 3), np.nan), 0)
+        return RecentEpisodes(np.full((max(RECENT_EPISODES, envs), 3), np.nan), np.array(0))
 
-    def add(self, episodes: Array) -> "RecentEpisodes":
-        table = np.concatenate([self.table, episodes])[-len(self.table) :]
-        return RecentEpisodes(table, self.finished + len(episodes))
+    def add(self, episodes: Array, counts: Array | None = None) -> "RecentEpisodes":
+        """Add the rows of `episodes` that `counts` marks, and by default all."""
+        xp, size = namespace(episodes), len(self.table)
+        counts = np.ones(len(episodes), bool) if counts is None else counts
+        numbers = xp.concat([xp.ones(size, bool), counts]).cumsum()
+        newest = xp.searchsorted(numbers, numbers[-1] + xp.arange(1 - size, 1))
+        return RecentEpisodes(xp.concat([self.table, episodes])[newest], self.finished + counts.sum())
 
     def emptied(self) -> "RecentEpisodes":
-        return self._replace(table=np.full_like(self.table, np.nan))
+        return self._replace(table=np.full(self.table.shape, np.nan))
 
     def statistics(self) -> dict[str, float]:
         """Give the means, which are NaN until an episode ends. `success_rate` appears once one reports success."""
-        filled = int(np.count_nonzero(~np.isnan(self.table[:, 1])))
-        return_mean, length_mean, _ = self.table[-max(filled, 1) :].mean(0).tolist()
-        statistics = {"return_mean": return_mean, "length_mean": length_mean, "episodes": self.finished}
-        successes = self.table[:, 2][np.isfinite(self.table[:, 2])]
-        if successes.size:
-            statistics["success_rate"] = float(successes.mean())
+        return_mean, length_mean, success_rate, finished = np.asarray(_summary(self)).tolist()
+        statistics = {"return_mean": return_mean, "length_mean": length_mean, "episodes": int(finished)}
+        if not math.isnan(success_rate):
+            statistics["success_rate"] = success_rate
         return statistics
 
 
 class EpisodeLog:
-    """Counts a trial's steps, and follows each episode to its end."""
+    """Counts a trial's steps, and follows each episode to its end. Its arrays stay where the rollouts are."""
 
     def __init__(self, envs: int) -> None:
         self.steps = 0  # Of all environments together.
@@ -50,25 +55,25 @@ class EpisodeLog:
     @property
     def is_starting(self) -> Array:
         """Tell for each environment whether its next action is an episode's first."""
-        return self._lengths == 0
+        return _is_zero(self._lengths)
 
-    def record(self, reward: Array, done: Array, success: Array, diverged: Mapping[int, DivergedEpisode]) -> None:
-        """Take in one step of every environment."""
-        self.steps += len(reward)
-        self._returns += reward
-        self._lengths += 1
-        if not done.any():
-            return
-        finished = done
-        if diverged or self.divergences.count:
-            finished = done.copy()
-            for slot in np.flatnonzero(done).tolist():
-                self.divergences.record(slot, diverged.get(slot))
-                finished[slot] = slot not in diverged
-        self.recent = self.recent.add(np.array([self._returns, self._lengths, success]).T[finished])
-        self.abandon(done)
+    def record(
+        self,
+        reward: Array,
+        done: Array,
+        diverged: Array,
+        success: Array,
+        described: Sequence[Mapping[int, DivergedEpisode]],
+    ) -> None:
+        """Take in a rollout's arrays [time, env], and for each time the diverged episodes that it describes."""
+        self.steps += reward.size
+        self.recent, self._returns, self._lengths = _follow(
+            reward, done, diverged, success, self.recent, self._returns, self._lengths
+        )
+        self.divergences.record_rollout(done, diverged, described)
 
-    def abandon(self, envs: int | slice | Array) -> None:
+    def abandon(self, envs: slice | Sequence[int]) -> None:
+        self._returns, self._lengths = np.array(self._returns), np.array(self._lengths)
         self._returns[envs] = self._lengths[envs] = 0
 
     def restart(self) -> None:
@@ -86,3 +91,36 @@ class EpisodeLog:
         self._returns = unflatten(self._returns, saved, "episodes/returns")
         self._lengths = unflatten(self._lengths, saved, "episodes/lengths")
         self.divergences.restore(Subtree(saved, "diverged"))
+
+
+@anywhere
+def _follow(
+    reward: Array, done: Array, diverged: Array, success: Array, recent: RecentEpisodes, returns: Array, lengths: Array
+) -> tuple[RecentEpisodes, Array, Array]:
+    """Give the recent episodes after a rollout, and the returns and lengths of those that are under way."""
+    xp = namespace(reward)
+    episode_start = xp.concat([xp.zeros_like(done[:1]), done[:-1]])
+    so_far, steps = xp.stack([returns, lengths], 1), xp.stack([reward, xp.ones_like(reward)], 2)
+    sums = discounted_returns(so_far, steps, episode_start[..., None], gamma=1)
+
+    def with_finished() -> RecentEpisodes:
+        episodes = xp.concat([sums, success[..., None]], axis=2)
+        return recent.add(episodes.reshape(-1, 3), (done & ~diverged).ravel())
+
+    returns, lengths = xp.where(done[-1], 0, sums[-1].T)
+    return when(done.any(), with_finished, recent), returns, lengths
+
+
+@anywhere
+def _summary(recent: RecentEpisodes) -> Array:
+    """Give the mean of each column's known values, and then the number of finished episodes."""
+    xp = namespace(recent)
+    is_known = xp.isfinite(recent.table)
+    known = is_known.sum(0)
+    means = xp.where(is_known, recent.table, 0).sum(0) / xp.where(known, known, np.nan)
+    return xp.append(means, recent.finished)
+
+
+@anywhere
+def _is_zero(lengths: Array) -> Array:
+    return lengths == 0

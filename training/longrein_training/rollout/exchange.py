@@ -29,7 +29,8 @@ class Packing:
         before_the_end = rollout.obs[1:, :, newest][rollout.done[:-1]]
         at_the_end = np.asarray(collected.rows)[rollout.done[-1], newest]
         first_steps = np.concatenate([before_the_end, at_the_end])
-        return collected._replace(rollout=rollout._replace(obs=rollout.obs[:1]), rows=first_steps)
+        on_host: dict[str, Any] = {name: np.asarray(getattr(collected, name)) for name in ("hidden_state", "success")}
+        return collected._replace(rollout=rollout._replace(obs=rollout.obs[:1]), rows=first_steps, **on_host)
 
 
 def joined(parts: Sequence[Collected], slots: Sequence[range], layout: Layout) -> Collected:

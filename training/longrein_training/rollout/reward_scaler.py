@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from longrein_base.arrays import Array
+from longrein_training.anywhere import anywhere, namespace, scan, when
 from longrein_training.obs.statistics import RunningMeanStd
 from longrein_training.state import restore_attributes, save_attributes
 
@@ -21,18 +22,11 @@ class RewardScaler:
         self.discounted_return = np.zeros(envs)  # Of the episodes under way.
 
     def scale(self, rollout: "Rollout") -> "Rollout":
-        """Scale the rewards. A record may be a blow-up, or never come again, so it scales only its own rollout."""
-        reward, is_record = rollout.reward, rollout.verdict.is_record
-        returns = discounted_returns(self.discounted_return, reward, rollout.episode_start, self._gamma)
-        return_rms = self.return_rms.update(returns[..., None])
-        if is_record.any():
-            returns = discounted_returns(
-                self.discounted_return, reward * ~is_record, rollout.episode_start, self._gamma
-            )
-        else:
-            self.return_rms = return_rms
-        self.discounted_return = returns[-1]
-        return rollout._replace(reward=scale_rewards(reward, return_rms))
+        arrays = rollout.reward, rollout.episode_start, rollout.verdict.is_record
+        reward, self.return_rms, self.discounted_return = _scaled(
+            *arrays, self.return_rms, self.discounted_return, gamma=self._gamma
+        )
+        return rollout._replace(reward=reward)
 
     def save(self) -> dict[str, Array]:
         return save_attributes(self, _CHECKPOINTED)
@@ -41,16 +35,32 @@ class RewardScaler:
         restore_attributes(self, _CHECKPOINTED, saved)
 
 
+@anywhere
+def _scaled(
+    reward: Array, episode_start: Array, is_record: Array, return_rms: RunningMeanStd, so_far: Array, *, gamma: float
+) -> tuple[Array, RunningMeanStd, Array]:
+    """Scale the rewards. A record may be a blow-up, or never come again, so it scales only its own rollout."""
+    returns = discounted_returns(so_far, reward, episode_start, gamma)
+    updated = return_rms.update(returns[..., None])
+
+    def without_records() -> tuple[RunningMeanStd, Array]:
+        return return_rms, discounted_returns(so_far, reward * ~is_record, episode_start, gamma)[-1]
+
+    return scale_rewards(reward, updated), *when(is_record.any(), without_records, (updated, returns[-1]))
+
+
 def discounted_returns(so_far: Array, rewards: Array, episode_start: Array, gamma: float) -> Array:
     """Sum each episode's discounted rewards up to each step, as [time, env]."""
-    returns = []
-    for reward, is_start in zip(rewards, episode_start, strict=True):
-        so_far = reward + gamma * so_far * ~is_start
-        returns.append(so_far)
-    return np.array(returns)
+
+    def step(so_far: Array, reward: Array, kept: Array) -> tuple[Array, Array]:
+        so_far = reward + kept * so_far
+        return so_far, so_far
+
+    return scan(step, so_far, (rewards, gamma * ~episode_start))[1]
 
 
 def scale_rewards(rewards: Array, return_rms: RunningMeanStd) -> Array:
     """Divide rewards by the standard deviation of the discounted return, or by a third of its mean if that is more."""
-    scale = max(np.sqrt(return_rms.variance[0]), abs(return_rms.mean[0]) / 3)
-    return (rewards / (scale or 1)).astype(np.float32)
+    xp = namespace(return_rms)
+    scale = xp.maximum(xp.sqrt(return_rms.variance[0]), abs(return_rms.mean[0]) / 3)
+    return (rewards / xp.where(scale, scale, 1)).astype(np.float32)

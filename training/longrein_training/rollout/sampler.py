@@ -1,6 +1,7 @@
 """A trial's environments as the learner sees them: its shards, joined in order."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Enum, auto
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -21,6 +22,12 @@ from longrein_training.state import Subtree, flatten, unflatten
 from longrein_training.trial_spec import TrialSpec
 
 
+class _Phase(Enum):
+    IDLE = auto()  # The environments stand where the episodes do.
+    UNDER_WAY = auto()
+    ABANDONED = auto()  # The environments have gone on, in a rollout that will not be taken in.
+
+
 class Sampler:
     """Keeps where each episode stands. That changes only in `finish`, so a rollout under way is in no checkpoint."""
 
@@ -33,8 +40,8 @@ class Sampler:
         self.metrics: Totals = {}  # What the environments reported in the last rollout.
         specs = [_shard_spec(trial, source, acting, slots) for slots in self._slots]
         self.can_rewind = specs[0].save_start is not None
-        self._is_under_way = self._has_left_start = False
-        self._arrived: list[tuple[Collected, Totals]] | LongreinError | None = None
+        # Once a rollout has ended, its result or its error waits here for `finish`.
+        self._rollout: _Phase | list[tuple[Collected, Totals]] | LongreinError = _Phase.IDLE
         self._lent_ids: list[Array] = []
         workers.open(specs)
         self.restart()
@@ -42,18 +49,19 @@ class Sampler:
     @property
     def has_started(self) -> bool:
         """Tell whether there is a rollout to `finish`."""
-        return self._is_under_way or self._arrived is not None
+        return self._rollout not in (_Phase.IDLE, _Phase.ABANDONED)
 
     def restart(self) -> None:
         """Begin a new episode in every environment, and forget the returns so far."""
         first_obs = self._run(dict.fromkeys(range(len(self._slots)), methodcaller("reset", self.episodes.steps)))
         self.rows = self._first_rows(np.concatenate(list(first_obs.values())))
         self.episodes.restart()
-        self._arrived, self._has_left_start = None, False
+        self._rollout = _Phase.IDLE
 
     def start(self, weights: Any, noise: Array) -> None:
         """Have the shards take a step for each row of `noise` [time, env, size]."""
-        if self._has_left_start and self.can_rewind:  # Not before now, so that a post-mortem sees the failed step.
+        # The environments are not rewound before now, so that a post-mortem sees the failed step.
+        if self._rollout is not _Phase.IDLE and self.can_rewind:
             self._restore_shards(self._save_shards(range(len(self._slots))))
         if moving := self.workers.plan_moves():
             saved = self._save_shards(moving)
@@ -63,46 +71,44 @@ class Sampler:
 
         calls, episode_start, self._lent_ids = {}, self.episodes.is_starting, []
         for index, slots in enumerate(self._slots):
-            envs = slice(slots.start, slots.stop)
-            rows, ids, frames = self.frame_store.lend(self.rows[envs])
-            start = Position(rows, episode_start[envs], self.hidden_state[envs], frames)
-            calls[index] = methodcaller("collect", self.episodes.steps, weights, start, noise[:, envs])
+            rows, ids, frames = self.frame_store.lend(_part(self.rows, slots))
+            start = Position(rows, _part(episode_start, slots), _part(self.hidden_state, slots), frames)
+            calls[index] = methodcaller("collect", self.episodes.steps, weights, start, _part(noise, slots, 1))
             self._lent_ids.append(ids)
-        self._is_under_way = self._has_left_start = True
+        self._rollout = _Phase.UNDER_WAY
         self.workers.submit(calls)
 
     def wait(self) -> None:
         """Let the rollout under way end. If it fails, `finish` raises its error."""
-        if not self._is_under_way:
+        if self._rollout is not _Phase.UNDER_WAY:
             return
-        self._is_under_way = False
+        self._rollout = _Phase.ABANDONED
         try:
-            self._arrived = list(self.workers.results().values())
+            self._rollout = list(self.workers.results().values())
         except LongreinError as error:
-            self._arrived = error
+            self._rollout = error
 
     def finish(self) -> RawRollout[Array]:
         """Take in the rollout that was started."""
         self.wait()
-        arrived, self._arrived = self._arrived, None
+        arrived, self._rollout = self._rollout, _Phase.ABANDONED
         if isinstance(arrived, LongreinError):
             raise arrived
-        assert arrived
+        assert isinstance(arrived, list)
         parts, metrics = zip(*arrived, strict=True)
         collected = joined(parts, self._slots, self._layout) if len(parts) > 1 else parts[0]
         rollout, rows, hidden_state, success, diverged, _ = collected
-        for step in zip(rollout.reward, rollout.done, success, diverged, strict=True):
-            self.episodes.record(*step)
+        self.episodes.record(rollout.reward, rollout.done, rollout.diverged, success, diverged)
         if self.frame_store.is_used:
             frames = [part.frames for part in parts]
             self.frame_store.take_back(self._lent_ids, frames, rollout.done, [rollout.obs, rollout.next_obs, rows])
         self.rows, self.hidden_state, self.metrics = rows, hidden_state, add_totals(*metrics)
-        self._has_left_start = False
+        self._rollout = _Phase.IDLE
         return rollout
 
     def save(self) -> dict[str, Array]:
         shards = self._save_shards(range(len(self._slots)))
-        newest, past = np.split(self.rows, [self._layout.step_width], axis=1)
+        newest, past = np.split(np.asarray(self.rows), [self._layout.step_width], axis=1)
         own = {
             "episodes/obs": newest,
             "past_frames": past if past.size else None,
@@ -118,7 +124,7 @@ class Sampler:
         """Go on in mid-episode, from any number of shards. Count the environments that began a new episode instead."""
         self.wait()
         self.episodes.restore(saved)
-        newest, past = np.split(self.rows, [self._layout.step_width], axis=1)
+        newest, past = np.split(np.asarray(self.rows), [self._layout.step_width], axis=1)
         past = unflatten(past, saved, "past_frames") if past.size else past
         self.rows = self._layout.row(unflatten(newest, saved, "episodes/obs"), past, self.episodes.is_starting)
         if self.hidden_state.size:
@@ -145,12 +151,11 @@ class Sampler:
 
     def _restore_shards(self, saved: Mapping[int, Sequence[SavedShard]]) -> int:
         restarted = self._run({index: methodcaller("restore", self.episodes.steps, saved[index]) for index in saved})
-        self._arrived, self._has_left_start = None, False
-        self.rows = self.rows.copy()
+        self._rollout, self.rows = _Phase.IDLE, np.array(self.rows)
         for index, first_obs in restarted.items():
             for env, obs in first_obs.items():
                 self.rows[self._slots[index][env]] = self._first_rows(obs[None])[0]
-                self.episodes.abandon(self._slots[index][env])
+            self.episodes.abandon([self._slots[index][env] for env in first_obs])
         return sum(map(len, restarted.values()))
 
     def _first_rows(self, obs: Array) -> Array:
@@ -159,6 +164,11 @@ class Sampler:
 
 def _split(envs: int, shards: int) -> list[range]:
     return [range(first, first + envs // shards) for first in range(0, envs, envs // shards)]
+
+
+def _part(array: Array, slots: range, axis: int = 0) -> Array:
+    """Give a shard's part of an array. The whole is passed on untouched, since it may be on a device."""
+    return array if len(slots) == array.shape[axis] else array[*[slice(None)] * axis, slots.start : slots.stop]
 
 
 def _name_of_shard(index: int) -> str:

@@ -182,6 +182,9 @@ class Settings(Section):
     physics: Annotated[Literal["auto", "warp", "jax", "native"], Word] = setting(
         "auto", "What simulates an MJX environment: warp, jax or native. auto takes the fastest for the hardware."
     )
+    episode_limit: Count | None = setting(
+        None, "For an MJX environment: a shorter time limit for training alone, so that more episodes start."
+    )
     algo: str  # configure/keys.py gives it the registry's names.
     engine: Annotated[Literal["jax", "rllib"], Word] = setting(
         "jax", "jax is Longrein's own, and rllib runs RLlib's algorithms.", fixed=True

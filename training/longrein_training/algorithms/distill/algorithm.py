@@ -47,7 +47,7 @@ class Distill(Algorithm[State, Batch]):
         """Give the student's rollout, with the teacher's actions in place of its own."""
         noise = self.distribution.noise(rng, self.distribution.init_params(self.settings.noise), envs.shape)
         rollout = envs.collect(state.actor.params, noise)
-        labels, self.teacher_state = self.teacher.label(rollout, self.teacher_state)
+        labels, self.teacher_state = self.teacher.label(rollout.with_outcomes_on_host(), self.teacher_state)
         return [self.minibatches.shuffle(rollout._replace(raw_action=labels), rng)]
 
     def update(self, state: State, batch: Batch, lr: Array) -> tuple[State, Metrics]:

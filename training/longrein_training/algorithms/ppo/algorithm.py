@@ -1,7 +1,7 @@
 """PPO: collect a rollout, estimate advantages, then take epochs of gradient steps on the clipped loss."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ from longrein_training.algorithms.ppo.losses import gae, importance_weight, poli
 from longrein_training.algorithms.ppo.settings import PPOSettings
 from longrein_training.algorithms.protocol import Algorithm
 from longrein_training.nn.distributions import distribution_for
-from longrein_training.nn.models import Memory, new_actor, new_value_function
+from longrein_training.nn.models import Actor, Memory, new_actor, new_value_function
 from longrein_training.nn.modules import Params
 from longrein_training.nn.optimizer import Adam, TrainState
 from longrein_training.obs.view import Observations
@@ -48,10 +48,9 @@ class PPO(Algorithm[State, Batch]):
     def __init__(self, trial: TrialSpec, rng: np.random.Generator) -> None:
         self.settings = trial.settings.section(PPOSettings)
         self.gamma = trial.settings.gamma
-        self.distribution = distribution_for(trial.head)
         self.critic, critic_params = new_value_function(trial, rng)
-        self.actor, actor_params = new_actor(trial, rng, self.distribution)
-        actor_params |= self.distribution.init_params(self.settings.initial_std)
+        self.actor, actor_params = self.new_actor(trial, rng)
+        self.distribution = self.actor.distribution
         self.initial_state = State(
             actor=TrainState.create(actor_params, self.actor.ties),
             critic=TrainState.create(critic_params, self.critic.ties),
@@ -61,12 +60,17 @@ class PPO(Algorithm[State, Batch]):
         self.reward_scaler = RewardScaler(trial.settings.num_envs, self.gamma)
         self.minibatches = Minibatches(trial, self.settings.minibatch, self.settings.epochs)
 
+    def new_actor(self, trial: TrialSpec, rng: np.random.Generator) -> tuple[Actor[Any], Params]:
+        actor, params = new_actor(trial, rng, distribution_for(trial.head))
+        return actor, params | actor.distribution.init_params(self.settings.initial_std)
+
     def collect(self, state: State, envs: Collector, rng: np.random.Generator) -> list[Batch]:
-        noise = self.distribution.noise(rng, state.actor.params, envs.shape)
+        draws = envs.generator(rng)
+        noise = self.distribution.noise(draws, state.actor.params, envs.shape)
         rollout = envs.collect(state.actor.params, noise)
         if self.settings.normalize_rewards:
             rollout = self.reward_scaler.scale(rollout)
-        return [self.minibatches.shuffle(rollout, rng)]
+        return [self.minibatches.shuffle(rollout, draws)]
 
     def update(self, state: State, batch: Batch, lr: Array) -> tuple[State, Metrics]:
         rollout = batch.rollout

@@ -1,17 +1,30 @@
 """PPO's advantages and losses, as pure functions."""
 
+from typing import Any, Protocol
+
 import jax
 import jax.numpy as jnp
 from jax import Array
-
-from longrein_training.rollout.collector import Rollout
 
 _MAX_LOG_RATIO = 20  # Keeps a stray sample from overflowing.
 _LEAST_STD = 0.3  # The lowest divisor for a minibatch's advantages, as a share of their usual deviation.
 _MAX_IMPORTANCE = 2  # Keeps a few samples from deciding a gradient.
 
 
-def gae(rollout: Rollout, value: Array, next_value: Array, gamma: float, gae_lambda: float) -> Array:
+class Steps(Protocol):
+    """Has the outcomes [time, env] of consecutive steps, as a `Rollout` does."""
+
+    @property
+    def reward(self) -> Any: ...
+    @property
+    def terminated(self) -> Any: ...
+    @property
+    def done(self) -> Any: ...
+    @property
+    def weight(self) -> Any: ...
+
+
+def gae(rollout: Steps, value: Array, next_value: Array, gamma: float, gae_lambda: float) -> Array:
     """Estimate advantages [time, env] by generalised advantage estimation.
 
     A time limit bootstraps from the observation that it cut off, and a true end does not. A step of weight 0 adds
@@ -29,7 +42,7 @@ def gae(rollout: Rollout, value: Array, next_value: Array, gamma: float, gae_lam
     return advantages
 
 
-def standardize(advantage: Array, usual_variance: Array) -> Array:
+def standardize(advantage: Array, usual_variance: Array | float) -> Array:
     """Standardise a minibatch's advantages. One that misses a rare prize is not scaled up to outweigh those with it."""
     std = jnp.maximum(advantage.std(), _LEAST_STD * jnp.sqrt(usual_variance))
     return (advantage - advantage.mean()) / (std + 1e-8)

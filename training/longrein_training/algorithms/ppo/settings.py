@@ -1,6 +1,8 @@
 """The settings below `ppo`."""
 
-from longrein_training.settings.fields import Count, Fraction, NonNegative, Positive, Size, setting
+from typing import Annotated, Literal
+
+from longrein_training.settings.fields import Count, Fraction, NonNegative, Positive, Size, Word, setting
 from longrein_training.settings.schema import AlgorithmSettings
 
 
@@ -12,9 +14,14 @@ class PPOSettings(AlgorithmSettings):
     target_kl: Positive = setting(0.01, "The KL that lr_schedule=adaptive aims at. A far higher one gets a warning.")
     gae_lambda: Fraction = setting(0.95, "The trade between bias (0) and variance (1) in the advantages.")
     entropy: NonNegative = setting(0.0, "Weight of the entropy bonus.")
-    max_grad_norm: Positive = setting(0.5, "Limit on the gradient's norm, for actor and critic separately.")
+    max_grad_norm: Positive = setting(0.5, "Limit on the gradient norm of actor and critic each, or with brax of both.")
     initial_std: Positive = setting(0.6, "Initial standard deviation of actions; 1 is half their range.", fixed=True)
     normalize_rewards: bool = setting(True, "Scale rewards by the spread of the discounted returns.", fixed=True)
+    objective: Annotated[Literal["standard", "brax"], Word] = setting(
+        "standard", "standard, or brax: the loss and the tanh of Brax's PPO, which preset=gpu takes.", fixed=True
+    )
+    unroll: Count = setting(20, "With objective=brax: the consecutive steps over which advantages are estimated.")
+    reward_scale: Positive = setting(1.0, "With objective=brax: a factor for the rewards.", fixed=True)
 
     @property
     def batch_size(self) -> int:

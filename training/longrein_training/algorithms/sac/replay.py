@@ -79,6 +79,7 @@ class Replay:
         return len(self.buffer)
 
     def add(self, rollout: Rollout) -> None:
+        rollout = rollout.with_outcomes_on_host()
         action, verdict = rollout.raw_action.__array_namespace__().tanh(rollout.raw_action), rollout.verdict
         flags = rollout.terminated, rollout.episode_start, verdict.is_void
         steps = Steps(rollout.obs.rows, rollout.next_rows, action, rollout.reward, *flags)

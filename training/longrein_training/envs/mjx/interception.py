@@ -64,7 +64,7 @@ class Physics:
         for name in self.derived:
             shape = getattr(data, name).shape
             fields[name] = np.zeros((shape[0], 3, 3) if name.endswith("mat") else shape)
-        return jax.tree.map(jnp.asarray, fields | {OVERFLOW: np.zeros((), bool)})
+        return jax.tree.map(jnp.asarray, fields | {OVERFLOW: np.zeros((), np.int32)})
 
 
 def _changes(ours: Any, mujocos: Any, prefix: str = "") -> Fields:

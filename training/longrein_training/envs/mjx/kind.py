@@ -4,7 +4,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from longrein_base.errors import InputError
 from longrein_policy.inputs import Input
@@ -58,7 +58,24 @@ def _open_shard(request: EnvRequest, inputs: tuple[Input, ...], seed: int, slots
     seed_global_generators(seed)
     made = load(settings.env, deepcopy(settings.env_kwargs), maker=request.maker)
     _, open_envs = _task(made, replace(request, cpus=threads))
-    return open_envs(inputs, len(slots), seed, first_slot=slots.start)
+    return cast("MjxEnvs", _OnCpu(partial(open_envs, inputs, len(slots), seed, first_slot=slots.start)))
+
+
+class _OnCpu:
+    """Runs a shard on the CPU also in a process that has a GPU, so that it gives the same bits as in a worker."""
+
+    def __init__(self, open_envs: Callable[[], "MjxEnvs"]) -> None:
+        self._envs = self._call(open_envs)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self._call, getattr(self._envs, name))
+
+    @staticmethod
+    def _call(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        import jax
+
+        with jax.default_device(jax.devices("cpu")[0]):
+            return function(*arguments, **keywords)
 
 
 def _task(made: object, request: EnvRequest) -> tuple["MjxTask", Callable[..., "MjxEnvs"]]:
@@ -72,7 +89,8 @@ def _task(made: object, request: EnvRequest) -> tuple["MjxTask", Callable[..., "
         randomizer = load_function(settings.domain_randomization, "domain_randomization")
     elif settings.domain_randomization:
         randomizer = playground.registered_randomizer(settings.env)
-    devices, limits, physics = Devices(settings), partial(_warp_limits, settings), settings.asked_physics
+    devices, physics = Devices(settings), settings.asked_physics
+    limits = partial(_warp_limits, settings, settings.num_envs // devices.count)
     if settings.shards > 1 or settings.overlap:
         if physics not in ("auto", "native"):
             raise InputError(
@@ -81,7 +99,8 @@ def _task(made: object, request: EnvRequest) -> tuple["MjxTask", Callable[..., "
             )
         physics = "native"
     task = task_of(made, settings.env, PhysicsRequest(physics, request.cpus, devices.count, randomizer, limits))
-    return task, partial(MjxEnvs, task, randomizer=randomizer, devices=devices)
+    max_steps = min(task.max_steps, settings.episode_limit or task.max_steps)
+    return task, partial(MjxEnvs, task, randomizer=randomizer, devices=devices, max_steps=max_steps)
 
 
 def _single(task: "MjxTask", name: str) -> Env:
@@ -91,10 +110,10 @@ def _single(task: "MjxTask", name: str) -> Env:
         return MjxSingleEnv(task)
 
 
-def _warp_limits(settings: Settings, asked: dict[str, int]) -> dict[str, int]:
-    """Scale Warp's contact limits to the number of environments, except those that the user has set."""
+def _warp_limits(settings: Settings, count: int, asked: dict[str, int]) -> dict[str, int]:
+    """Scale Warp's contact limits to the `count` simulations of one device, except those that the user has set."""
     from longrein_training.envs.mjx.warp import USUAL_NUM_ENVS, contact_limits
 
     tuned = playground.tuned_ppo_config(settings.env)
-    limits = contact_limits(asked, tuned.num_envs if tuned else USUAL_NUM_ENVS, settings.num_envs)
+    limits = contact_limits(asked, tuned.num_envs if tuned else USUAL_NUM_ENVS, count)
     return limits | {name: limit for name, limit in asked.items() if name in settings.env_kwargs}

@@ -100,7 +100,8 @@ def _call_on_host(function: Callable[..., Array], like: jax.ShapeDtypeStruct, *a
 
     On a CPU, `pure_callback` can wait for ever: it has XLA's pool copy large arguments, while it holds a thread.
     """
-    if jax.default_backend() != "cpu":
+    device = jax.config.values["jax_default_device"] or jax.default_backend()  # A device, or a platform's name.
+    if getattr(device, "platform", device) != "cpu":
         return jax.pure_callback(function, like, *arrays, vmap_method="expand_dims")
 
     def in_place(_: object, result: object, *buffers: object) -> None:

@@ -36,12 +36,12 @@ def repeated(step: Callable[..., Any], times: int, state: Any, action: Any) -> A
 
 @lru_cache(1)
 def _compiled(task: MjxTask) -> tuple[Any, Any]:
-    """Compile `reset` and `step`, each of which returns the state and whether it is unstable."""
+    """Compile `reset` and `step`, each of which returns the state, whether it is unstable, and its overflow."""
     reset, step = map(task.with_physics, (task.env.reset, task.env.step))
 
-    def checked(function: Callable[..., Any], *arguments: Any) -> tuple[Any, jax.Array]:
+    def checked(function: Callable[..., Any], *arguments: Any) -> tuple[Any, jax.Array, jax.Array]:
         state = jax.tree.map(jnp.asarray, function(*arguments))
-        return without_weak_types(state), is_unstable(state)
+        return without_weak_types(state), is_unstable(state), task.overflow(state)
 
     return jax.jit(partial(checked, reset)), jax.jit(partial(checked, partial(repeated, step, task.action_repeat)))
 
@@ -56,7 +56,7 @@ class MjxSingleEnv(gymnasium.Env[Any, Any]):
         self.task, self._steps, self.held_command = task, 0, HeldCommand()
         env = task.env
         self._reset, self._step = _compiled(task)
-        first, _ = self._reset.eval_shape(jax.random.PRNGKey(0))
+        first, *_ = self._reset.eval_shape(jax.random.PRNGKey(0))
         if first.reward.shape or first.done.shape:
             raise InputError(f"{type(env).__name__} must give one reward and one `done`, for a single simulation.")
         self.observation_space = _space_of(first.obs)
@@ -69,14 +69,14 @@ class MjxSingleEnv(gymnasium.Env[Any, Any]):
         """Start an episode. `options` may give the `state` from which an episode diverged."""
         super().reset(seed=seed)
         self._steps = 0
-        state, unstable = self._reset(self.np_random.integers(2**32, size=2, dtype=np.uint32))
+        state, unstable = self._with_room(self._reset, self.np_random.integers(2**32, size=2, dtype=np.uint32))
         if options:
             state = from_named(state, options["state"])
             unstable = is_unstable(state)
         return self._enter(state, unstable), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        observation = self._enter(*self._step(self.state, np.asarray(action, np.float32)))
+        observation = self._enter(*self._with_room(self._step, self.state, np.asarray(action, np.float32)))
         self._steps += 1
         reward, done, metrics = jax.tree.map(np.asarray, (self.state.reward, self.state.done, self.state.metrics))
         return observation, float(reward), bool(done), self._steps >= self.task.max_steps, metrics
@@ -89,6 +89,13 @@ class MjxSingleEnv(gymnasium.Env[Any, Any]):
         self.state = self.state.replace(
             data=data.replace(qvel=(np.asarray(data.qvel) + change).astype(data.qvel.dtype))
         )
+
+    def _with_room(self, compiled: Callable[..., Any], *arguments: Any) -> tuple[Any, jax.Array]:
+        """Reset or step, and do so again for as long as Warp needs more room."""
+        while True:
+            state, unstable, overflow = compiled(*arguments)
+            if not self.task.make_room(int(overflow)):
+                return state, unstable
 
     def _enter(self, state: Any, unstable: jax.Array) -> Any:
         if self.held_command.is_active:

@@ -1,6 +1,7 @@
 """Replaces `mjx.Data` on native physics and on Warp with one simulation's fields, without any scratch space."""
 
 import traceback
+from enum import IntFlag
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,10 +17,19 @@ STATE_FIELDS = (
     *("time", "qpos", "qvel", "act", "history", "qacc_warmstart", "plugin_state", "plastic"),
     *("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "mocap_quat", "userdata"),
 )
-OVERFLOW = "overflow"  # Whether Warp has run out of room for contacts or constraints in this episode.
+OVERFLOW = "overflow"  # What Warp has run out of in this episode, as flags of `Room`.
 _NOT_COMPUTED = ("_impl", "qfrc_inverse")
 DERIVED_FIELDS = tuple(field.name for field in mjx.Data.fields() if field.name not in (*STATE_FIELDS, *_NOT_COMPUTED))
 _MJX_FIELDS = {field.name for kind in (mjx.Data, mjx.DataJAX) for field in kind.fields()}
+
+
+class Room(IntFlag):
+    """The kinds of room that Warp can run out of. It then drops contacts or constraints."""
+
+    FIXED = 1  # A limit that is built in, such as the contacts between a geom and a height field.
+    CONTACTS = 2
+    CONSTRAINTS = 4
+    SENSOR_MATCHES = 8
 
 
 class UnsupportedError(InputError):

@@ -1,6 +1,6 @@
 """Tests an MJX task's state for stability, and converts it to and from named arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -37,36 +37,45 @@ def named(state: Any) -> dict[str, Any]:
     }
 
 
+def without_unread(state: Any, read: Collection[str]) -> Any:
+    """Leave out of each `mjx.Data` what neither a step nor the task reads, which is nearly all of it."""
+    unread = dict.fromkeys(field.name for field in mjx.Data.fields() if field.name not in (*STATE_FIELDS, *read))
+
+    def slim(node: Any) -> Any:
+        return node.replace(**unread) if isinstance(node, mjx.Data) else node
+
+    return jax.tree.map(slim, state, is_leaf=lambda node: isinstance(node, mjx.Data))
+
+
 def fits(like: Any, saved: Mapping[str, Array]) -> bool:
     """Tell whether a state shaped like `like` can go on from `saved`, which may come from another simulator."""
-    spare = _not_needed(like, saved)
+    spare = _not_needed(like)
     return all(
         saved[name].shape == leaf.shape if name in saved else name in spare for name, leaf in named(like).items()
     )
 
 
 def from_named(like: Any, saved: Mapping[str, Array]) -> Any:
-    """Build a state from saved arrays, in the form of `like` and on its devices."""
+    """Build a state from saved arrays, in the form of `like`."""
 
     def put(old: Any, array: Any) -> Any:
-        return jax.device_put(jax.random.wrap_key_data(array) if is_key(old) else array.astype(old.dtype), old.sharding)
+        return jax.random.wrap_key_data(array) if is_key(old) else jnp.asarray(array, old.dtype)
 
     pairs = zip(named(like), jax.tree.leaves(like), strict=True)
     leaves = [put(old, saved[name]) if name in saved else old for name, old in pairs]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def _not_needed(like: Any, saved: Mapping[str, Array]) -> set[str]:
+def _not_needed(like: Any) -> set[str]:
     """Name the arrays that a saved state may lack.
 
-    Native physics and Warp keep only the state and what the task reads. MJX computes its other fields in each step.
+    A checkpoint holds only the state and what the task reads. MJX computes its other fields in each step.
     """
-    is_from_slim_data = any(name.endswith(f".{OVERFLOW}") for name in saved)
 
     def spare_part(node: Any) -> Any:
         if isinstance(node, SlimData):
             return {OVERFLOW: node.overflow}
-        if isinstance(node, mjx.Data) and is_from_slim_data:
+        if isinstance(node, mjx.Data):
             return node.replace(**dict.fromkeys(STATE_FIELDS))
         return None
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from longrein_base.errors import InputError
 from longrein_training.devices import full_precision
 from longrein_training.envs.mjx.interception import Physics, Simulator, intercepted
 from longrein_training.envs.mjx.native import NativeSimulator
-from longrein_training.envs.mjx.slim_data import DERIVED_FIELDS, Fields, UnsupportedError, Usage
+from longrein_training.envs.mjx.slim_data import DERIVED_FIELDS, Fields, Room, UnsupportedError, Usage
 from longrein_training.envs.playground import Randomizer, batched
 from longrein_training.user_code import user_code
 
@@ -45,11 +45,21 @@ class MjxTask:
     def with_physics(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the task's `reset` or `step`, or a batched form of it, so that JAX traces it with this physics."""
 
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
             with intercepted(self.env, self.physics):
-                return full_precision(function)(*arguments)
+                return full_precision(function)(*arguments, **keywords)
 
         return call
+
+    def overflow(self, state: Any) -> jax.Array:
+        """Give the flags of `Room` that any simulation of a state has. Only Warp runs out of room."""
+        return jnp.bitwise_or.reduce(state.data.overflow, axis=None) if self.physics_name == "warp" else jnp.int32(0)
+
+    def make_room(self, overflow: int) -> bool:
+        """Raise the limits that Warp has run out of. If there were any, what it computed must be computed again."""
+        if lacking := Room(overflow) & ~Room.FIXED:
+            cast(Any, self.physics).simulator.make_room(lacking)
+        return bool(lacking)
 
     def close(self) -> None:
         """End the simulator's threads. JAX's caches would keep them for as long as the process lives."""
@@ -70,8 +80,8 @@ def task_of(env: Any, name: str, request: PhysicsRequest) -> MjxTask:
                 f"physics=jax needs a model with impl=jax, and {name} has impl={env.mjx_model.impl.value}."
             )
         return task
-    if request.devices > 1:
-        raise InputError(f"physics={physics} uses one device. Lower 'resources.gpus', or use physics=jax.")
+    if physics == "native" and request.devices > 1:
+        raise InputError("physics=native uses one device. Lower 'resources.gpus', or use physics=warp or jax.")
     try:
         with user_code(f"Running {name} on physics={physics}"):
             return _with_simulator(task, physics, request)
@@ -82,10 +92,12 @@ def task_of(env: Any, name: str, request: PhysicsRequest) -> MjxTask:
 
 
 def _fastest_physics(model: mujoco.MjModel, request: PhysicsRequest, has_jax_model: bool) -> str:
-    if request.devices > 1 or not model.nv:
+    if not model.nv:
         return "jax"
     if jax.default_backend() != "cpu":
         return "warp" if "cuda" in jax.devices()[0].client.platform_version else "jax"
+    if request.devices > 1:
+        return "jax"
     has_contacts = (model.npair or model.geom_contype.any()) and not (
         model.opt.disableflags & (mujoco.mjtDisableBit.mjDSBL_CONTACT | mujoco.mjtDisableBit.mjDSBL_CONSTRAINT)
     )
@@ -97,11 +109,23 @@ def _with_simulator(task: MjxTask, name: str, request: PhysicsRequest) -> MjxTas
     simulator: Simulator = NativeSimulator(model, request.threads) if name == "native" else _NoSimulator()
     usage = _trace(replace(task, physics=Physics(simulator, model, DERIVED_FIELDS, Usage())), request.randomizer)
     if name == "warp":
-        from longrein_training.envs.mjx.warp import WarpSimulator, limits_for_one
+        from longrein_training.envs.mjx.warp import WarpSimulator, has_cuda, limits_for_one
 
+        if jax.default_backend() != "cpu" and not has_cuda():
+            raise InputError("Warp finds no GPU that it can use. It may need a newer NVIDIA driver than JAX does.")
         simulator = WarpSimulator(model, (request.warp_limits or limits_for_one)(usage.limits))
     derived = tuple(field for field in DERIVED_FIELDS if field in usage.fields)
     return replace(task, physics_name=name, physics=Physics(simulator, model, derived, usage))
+
+
+def fields_read(task: MjxTask, randomizer: Randomizer | None) -> set[str] | None:
+    """Name the fields of `mjx.Data` that a task on MJX's own physics reads, or give None if it may read any."""
+    watched = replace(task, physics=Physics(_NoSimulator(), task.env.mj_model, DERIVED_FIELDS, Usage()))
+    try:
+        with user_code("Tracing the task"):
+            return _trace(watched, randomizer).fields
+    except InputError:
+        return None
 
 
 class _NoSimulator:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,17 @@ from longrein_policy.inputs import Input
 from longrein_training.devices import Devices
 from longrein_training.envs.interface import Act, ActorState, RawRollout, SavedShard, Unrolled, chosen_envs
 from longrein_training.envs.mjx.single import repeated
-from longrein_training.envs.mjx.states import fits, from_named, is_key, is_unstable, named, without_weak_types
-from longrein_training.envs.mjx.task import MjxTask
+from longrein_training.envs.mjx.slim_data import Room
+from longrein_training.envs.mjx.states import (
+    fits,
+    from_named,
+    is_key,
+    is_unstable,
+    named,
+    without_unread,
+    without_weak_types,
+)
+from longrein_training.envs.mjx.task import MjxTask, fields_read
 from longrein_training.envs.playground import Randomizer, batched
 from longrein_training.health.rule import OVERFLOW_METRIC, UNSTABLE, DivergedEpisode
 from longrein_training.metrics import Total, Totals, add_totals, success_in
@@ -23,6 +32,38 @@ from longrein_training.streams import Stream, stream
 # By the code that compiled steps give. 0 is a healthy step.
 _CAUSES = ("", f"{UNSTABLE}.", "the observation was not finite.", "the reward was not finite.")
 _RESET_BATCHES = 16  # Within a rollout, resetting every simulation would take this many calls.
+
+
+class _Carry(NamedTuple):
+    """What goes from one step to the next. Each array is [env, ...]."""
+
+    states: Any
+    lengths: Any  # Of the episodes under way.
+    actor_state: ActorState
+    spares: Any
+    has_ended: Any  # Within this rollout.
+
+
+class _Record(NamedTuple):
+    """What the steps of a rollout give. Each array is [time, env, ...]."""
+
+    rollout: RawRollout[Any]
+    action: Any
+    metrics: dict[str, Any]
+    cause: Any  # A place in _CAUSES.
+    length: Any  # Of the episode, with this step.
+    overflow: Any  # Flags of `Room`.
+
+
+class _Summary(NamedTuple):
+    """All that the host learns of a rollout. Its size does not depend on the rollout's."""
+
+    most_ends: Any  # Of one simulation.
+    overflow: Any
+    first_diverged: Any  # Its time, simulation, cause and length.
+    sums: Any  # Of each metric, in the order of their names.
+    samples: Any
+    names: dict[str, None]
 
 
 class MjxEnvs:
@@ -42,72 +83,77 @@ class MjxEnvs:
         seed: int,
         randomizer: Randomizer | None,
         devices: Devices,
+        max_steps: int,
         first_slot: int = 0,
     ) -> None:
         self._slots = range(first_slot, first_slot + count)
         self._task, self._inputs, self._count, self._seed, self._devices = task, inputs, count, seed, devices
+        self._max_steps = max_steps
         reset, self._step = map(task.with_physics, batched(task.env, randomizer, self._keys(Stream.MODELS)))
-        self._reset_some = lambda keys, ids=None: without_weak_types(reset(keys, ids))
-        self._reset = jax.jit(lambda keys: devices.shard(self._reset_some(keys)))
+        self._reset_some = lambda keys, ids: without_weak_types(reset(keys, ids=ids))
+        self._reset = jax.jit(lambda keys: devices.on_each(self._reset_some, (0, 0), 0)(keys, jnp.arange(count)))
+        self._for_each_slot = jax.jit(
+            lambda key: devices.shard(jax.vmap(partial(jax.random.fold_in, key))(first_slot + jnp.arange(count)))
+        )
         self._compiled = cache(lambda act, renews: jax.jit(partial(self._unroll, act, renews)))
-        self._lengths, self._draws = np.zeros(count, np.int32), 0
+        self._fields_read = cache(lambda: fields_read(task, randomizer) if task.physics is None else None)
+        self._draws = 0
         self._renews = False  # Whether the compiled rollout renews spares.
         self._metrics: Totals = {}
-        self._wants_state = True  # Only of the first episode that diverges, since fetching one is slow.
+        self._wants_state = True  # Only of the first episode that diverges, which is the one that is kept.
 
     def reset(self) -> Array:
-        self._states = self._reset(self._keys(Stream.RESETS, self._draws))
+        self._states = self._reset(self._reset_keys(self._draws))
+        if self._task.make_room(int(self._task.overflow(self._states))):
+            return self.reset()
         self._lengths = np.zeros(self._count, np.int32)
         self._draw_spares(self._draws + 1)
         return np.asarray(self._observe(self._states))
 
     def unroll(self, act: Act, act_params: object, actor_state: ActorState, noise: Array) -> Unrolled:
-        states, lengths = self._states, self._lengths
-        later_states, rollout, actions, for_host = self._compiled(act, self._renews)(
-            states, self._spares, self._later_keys, lengths, act_params, actor_state, noise
+        split = self._devices.split
+        start = _Carry(self._states, *split((self._lengths, actor_state)), self._spares, None)
+        end, record, obs, success, summary = self._compiled(act, self._renews)(
+            start, self._later_keys, act_params, split(noise, 1)
         )
-        narrow = {
-            name: getattr(rollout, name) for name in ("episode_start", "reward", "terminated", "done", "diverged")
-        }
-        for_host, narrow = jax.device_get((for_host, narrow))
-        if not self._renews and narrow["done"].sum(0).max() > 1:
+        summary = jax.device_get(summary)
+        if self._task.make_room(int(summary.overflow)):
+            self._draw_spares(self._draws)
+            return self.unroll(act, act_params, actor_state, noise)
+        if summary.most_ends > 1 and not self._renews:
             self._renews = True
             return self.unroll(act, act_params, actor_state, noise)
-        self._states, (self._lengths, actor_state, obs, success, totals, causes) = later_states, for_host
-        diverged: list[dict[int, DivergedEpisode]] = [{} for _ in causes]
-        for time, env in np.argwhere(causes).tolist():
-            ends = np.flatnonzero(narrow["done"][:time, env])
-            first, length = (ends[-1] + 1, 0) if ends.size else (0, lengths[env])
-            taken, state = np.zeros(0), {}
-            if self._wants_state:
-                taken, self._wants_state = np.asarray(actions)[first : time + 1, env], False
-                origin = self._spares if ends.size else states
-                if ends.size > 1:
-                    origin = self._reset(np.asarray(_keys_at(self._later_keys, ends[-1])))
-                state = {name: np.array(np.asarray(leaf)[env]) for name, leaf in named(origin).items()}
-            length += time + 1 - first
-            diverged[time][env] = DivergedEpisode(_CAUSES[causes[time, env]], int(length), taken, state=state)
-        reported = {name: Total(float(total), int(samples)) for name, (total, samples) in totals.items()}
-        self._metrics = add_totals(self._metrics, reported)
-        if narrow["done"].any():
+
+        diverged: list[dict[int, DivergedEpisode]] = [{} for _ in range(len(noise))]
+        time, env, cause, length = summary.first_diverged.tolist()
+        if cause:
+            actions, state = self._way_to(record, time, env) if self._wants_state else (np.zeros(0), {})
+            diverged[time][env] = DivergedEpisode(_CAUSES[cause], length, actions, state=state)
+            self._wants_state = False
+        totals = map(Total, summary.sums.tolist(), summary.samples.tolist())
+        self._metrics = add_totals(self._metrics, dict(zip(sorted(summary.names), totals, strict=True)))
+        self._states, self._lengths = end.states, end.lengths
+        if summary.most_ends:
             self._draw_spares(self._draws + 1)
-        success = np.full(narrow["done"].shape, np.nan) if success is None else success
-        return Unrolled(rollout._replace(**narrow), actor_state, obs, success, diverged)
+        return Unrolled(record.rollout, end.actor_state, obs, success, diverged)
 
     def take_metrics(self) -> Totals:
         taken, self._metrics = self._metrics, {}
         return taken
 
     def save(self) -> dict[str, Array]:
-        states = {name: np.asarray(leaf) for name, leaf in named(self._states).items()}
+        read = self._fields_read()
+        needed = self._states if read is None else without_unread(self._states, read)
+        arrays = {name: np.asarray(leaf) for name, leaf in named(needed).items()}
         renews = {"renews": np.array(True)} if self._renews else {}  # The two programs may round differently.
-        return {**states, **renews, "ages": self._lengths, "draws": np.array(self._draws)}
+        return {**arrays, **renews, "ages": np.asarray(self._lengths), "draws": np.array(self._draws)}
 
     def restore(self, saved: Mapping[str, Array], steps: int) -> dict[int, Array]:
         self._draws, self._renews, self._wants_state = int(saved["draws"]), "renews" in saved, True
         if not fits(self._states, saved):
             return dict(enumerate(self.reset()))  # The task has changed, or MJX keeps other fields now.
-        self._states, self._lengths = from_named(self._states, saved), saved["ages"].copy()
+        self._states = self._devices.split(from_named(self._states, saved))
+        self._lengths = saved["ages"].copy()
         self._draw_spares(self._draws)
         return {}
 
@@ -125,78 +171,117 @@ class MjxEnvs:
         keys = stream(self._seed, purpose, *counters).integers(2**32, size=(self._slots.stop, 2), dtype=np.uint32)
         return keys[self._slots.start :]
 
-    def _draw_spares(self, draws: int) -> None:
-        self._draws, self._spares = draws, self._reset(self._keys(Stream.RESETS, draws))
-        self._later_keys = self._keys(Stream.RESETS, draws, 1)
+    def _reset_keys(self, *counters: int) -> jax.Array:
+        """Do the same for resets, on the devices."""
+        key = stream(self._seed, Stream.RESETS, *counters).integers(2**32, size=2, dtype=np.uint32)
+        return self._for_each_slot(key)
 
-    def _renewed(self, spares: Any, are_used: jax.Array, keys: jax.Array, time: jax.Array) -> Any:
+    def _draw_spares(self, draws: int) -> None:
+        self._draws, self._spares = draws, self._reset(self._reset_keys(draws))
+        self._later_keys = self._reset_keys(draws, 1)
+
+    def _way_to(self, record: _Record, time: int, env: int) -> tuple[Array, dict[str, Array]]:
+        """Fetch the actions that led to one step, and the state at their episode's or the rollout's start."""
+        done, actions = jax.device_get(_of_one((record.rollout.done, record.action), env, axis=1))
+        ends = np.flatnonzero(done[:time])
+        origin, first = (self._spares, ends[-1] + 1) if ends.size else (self._states, 0)
+        if ends.size > 1:
+            origin = self._reset(_keys_at(self._later_keys, ends[-1]))
+        return actions[first : time + 1], jax.device_get(_of_one(named(origin), env, axis=0))
+
+    def _renewed(self, spares: Any, are_used: jax.Array, ids: jax.Array, keys: jax.Array, time: jax.Array) -> Any:
         """Replace the spares that are used. A new one depends on its key and the time, not on which others end."""
-        size = -(-self._count // _RESET_BATCHES)
+        size = -(-len(ids) // _RESET_BATCHES)
 
         def renew_some(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
-            (ids,) = jnp.nonzero(carry[1], size=size, fill_value=self._count)  # Writes past the end are dropped.
-            fresh = self._reset_some(_keys_at(keys.take(ids, 0, mode="clip"), time), ids)
-            carry = jax.tree.map(lambda old, new: old.at[ids].set(new, mode="drop"), carry, (fresh, False))
-            return self._devices.shard(carry)
+            (some,) = jnp.nonzero(carry[1], size=size, fill_value=len(ids))  # Writes past the end are dropped.
+            fresh = self._reset_some(_keys_at(keys.take(some, 0, mode="clip"), time), ids.take(some, mode="clip"))
+            return jax.tree.map(lambda old, new: old.at[some].set(new, mode="drop"), carry, (fresh, False))
 
         return jax.lax.while_loop(lambda carry: carry[1].any(), renew_some, (spares, are_used))[0]
 
     def _observe(self, states: Any) -> jax.Array:
-        parts = [spec.pick(states.obs).reshape(self._count, spec.size) for spec in self._inputs]
+        parts = [spec.pick(states.obs).reshape(-1, spec.size) for spec in self._inputs]
         return jnp.concatenate(parts, 1, dtype=jnp.float32)
 
     def _scalar_metrics(self, states: Any) -> dict[str, jax.Array]:
         """Pick the entries of `state.metrics` that are one number for each simulation."""
-        overflow = {OVERFLOW_METRIC: states.data.overflow} if self._task.physics_name == "warp" else {}
+        overflow = {OVERFLOW_METRIC: states.data.overflow != 0} if self._task.physics_name == "warp" else {}
         return {
-            jax.tree_util.keystr(path, simple=True, separator="/"): leaf.reshape(self._count).astype(jnp.float32)
+            jax.tree_util.keystr(path, simple=True, separator="/"): leaf.ravel().astype(jnp.float32)
             for path, leaf in jax.tree.leaves_with_path({**states.metrics, **overflow})
-            if leaf.size == self._count
+            if leaf.size == states.reward.size
         }
 
     def _unroll(
+        self, act: Act, renews: bool, start: _Carry, later_keys: jax.Array, act_params: object, noise: jax.Array
+    ) -> tuple[_Carry, _Record, jax.Array, jax.Array, _Summary]:
+        """Give the end of a rollout, its record, the observations to act on next, each step's success and a summary."""
+        steps = self._devices.on_each(partial(self._steps, act, renews), (0, 0, 0, None, 1), (0, 1))
+        start = start._replace(has_ended=jnp.zeros(self._count, bool))
+        end, record = steps(start, jnp.arange(self._count), later_keys, act_params, noise)
+        success = success_in(record.metrics)
+        success = jnp.full_like(record.rollout.reward, jnp.nan) if success is None else success
+        kept = _Record(without_weak_types(record.rollout), record.action, {}, None, None, None)
+        return end._replace(spares=None), kept, self._observe(end.states), success, _summarise(record)
+
+    def _steps(
         self,
         act: Act,
         renews: bool,
-        states: Any,
-        spares: Any,
+        start: _Carry,
+        ids: jax.Array,
         later_keys: jax.Array,
-        lengths: jax.Array,
         act_params: object,
-        actor_state: ActorState,
         noise: jax.Array,
-    ) -> tuple[Any, ...]:
-        def step(carry: tuple[Any, ...], inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
+    ) -> tuple[_Carry, _Record]:
+        """Take a rollout's steps in the simulations of one device, which `ids` names."""
+
+        def step(carry: _Carry, inputs: tuple[jax.Array, jax.Array]) -> tuple[_Carry, _Record]:
             (states, lengths, actor_state, spares, has_ended), (time, step_noise) = carry, inputs
             obs, episode_start = self._observe(states), lengths == 0
             starts_well = jnp.isfinite(obs).all(1)
             obs = jnp.where(starts_well[:, None], obs, 0)
             acted = act(act_params, obs, actor_state, episode_start, step_noise)
-            states = repeated(self._step, self._task.action_repeat, states, acted.action)
-            next_obs = self._observe(states)
+            states = repeated(partial(self._step, ids=ids), self._task.action_repeat, states, acted.action)
+            next_obs, lengths = self._observe(states), lengths + 1
             is_obs_finite = starts_well & jnp.isfinite(next_obs).all(1)
-            cause = jnp.select([is_unstable(states), ~is_obs_finite, ~jnp.isfinite(states.reward)], [1, 2, 3])
+            causes = [is_unstable(states), ~is_obs_finite, ~jnp.isfinite(states.reward)]
+            cause = jnp.select(causes, [1, 2, 3])
             diverged = cause > 0
             next_obs, reward = jnp.where(diverged[:, None], obs, next_obs), jnp.where(diverged, 0, states.reward)
             terminated = (states.done > 0) & ~diverged
-            done = terminated | diverged | (lengths + 1 >= self._task.max_steps)
+            done = terminated | diverged | (lengths >= self._max_steps)
             outcome = next_obs, reward, terminated, done, diverged
             row = RawRollout(acted.obs, episode_start, acted.dist_params, acted.raw_action, *outcome)
             metrics = {name: jnp.where(diverged, jnp.nan, x) for name, x in self._scalar_metrics(states).items()}
             if renews:
-                spares = self._renewed(spares, done & has_ended, later_keys, time)
-            states, lengths = _reset_where_done(states, spares, done), jnp.where(done, 0, lengths + 1)
-            return (states, lengths, acted.actor_state, spares, has_ended | done), (row, acted.action, metrics, cause)
+                spares = self._renewed(spares, done & has_ended, ids, later_keys, time)
+            overflow = self._task.overflow(states) | self._task.overflow(spares)
+            states = _reset_where_done(states, spares, done)
+            carry = _Carry(states, jnp.where(done, 0, lengths), acted.actor_state, spares, has_ended | done)
+            return carry, _Record(row, acted.action, metrics, cause, lengths, jnp.full(len(ids), overflow))
 
-        shard = self._devices.shard
-        carry = shard((states, lengths, actor_state, spares, jnp.zeros(self._count, bool)))
-        carry, outputs = jax.lax.scan(step, carry, (jnp.arange(len(noise)), shard(noise, 1)))
-        rollout, actions, metrics, causes = outputs
-        states, lengths, actor_state, *_ = carry
-        # The metrics are summed here, so that only two numbers of each leave the device.
-        totals = {name: (x.sum(where=jnp.isfinite(x)), jnp.isfinite(x).sum()) for name, x in metrics.items()}
-        for_host = lengths, actor_state, self._observe(states), success_in(metrics), totals, causes
-        return shard(states), shard(rollout, 1), actions, for_host
+        return jax.lax.scan(step, start, (jnp.arange(len(noise)), noise))
+
+
+def _summarise(record: _Record) -> _Summary:
+    time = record.rollout.diverged.any(1).argmax()
+    env = record.rollout.diverged[time].argmax()
+    metrics = [record.metrics[name] for name in sorted(record.metrics)]
+    return _Summary(
+        most_ends=record.rollout.done.sum(0).max(),
+        overflow=sum(int(room) * (record.overflow & int(room)).any() for room in Room),
+        first_diverged=jnp.stack([time, env, record.cause[time, env], record.length[time, env]]),
+        sums=jnp.array([values.sum(where=jnp.isfinite(values)) for values in metrics]),
+        samples=jnp.array([jnp.isfinite(values).sum() for values in metrics]),
+        names=dict.fromkeys(record.metrics),
+    )
+
+
+@jax.jit(static_argnames="axis")
+def _of_one(arrays: Any, env: int, axis: int) -> Any:
+    return jax.tree.map(lambda array: array.take(env, axis), arrays)
 
 
 def _keys_at(keys: Any, time: Any) -> jax.Array:
