@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,9 +31,9 @@ from longrein_experiments.console import chatter_to
 from longrein_policy.file import read_policy
 from longrein_policy.probes import verify
 from longrein_training.checkpoint import Checkpoint
-from longrein_training.process import usable_cpus
+from longrein_training.process import SHARED_GPU, usable_cpus
 
-LIMIT_SECONDS = 460
+LIMIT_SECONDS = 1200
 ITERATIONS = 3  # Before the checkpoint, and again after it.
 
 Figures = dict[str, str]
@@ -41,11 +42,13 @@ Figures = dict[str, str]
 class Case(NamedTuple):
     needs: str  # A module, without which it is left out.
     settings: dict[str, Any]
+    stages: tuple[str, ...] = ("train", "on_cpu", "resume", "recompile")
 
 
 CHEETAH_SAC = {"env": "HalfCheetah-v5", "algo": "sac", "sac.warmup": 64}
 CASES = {
     "PPO, HalfCheetah": Case("mujoco", {"env": "HalfCheetah-v5"}),
+    "PPO, 4 shards on CPUs": Case("mujoco", {"env": "HalfCheetah-v5", "shards": 4, "overlap": True}, ("train",)),
     "SAC, HalfCheetah": Case("mujoco", CHEETAH_SAC),
     "SAC, 1,024 wide": Case("mujoco", CHEETAH_SAC | {"network.hidden": [1024, 1024], "sac.batch": 512}),
     "PPO, MJX cartpole": Case(
@@ -61,6 +64,22 @@ def playground_case(task: str) -> Case:
     return Case("mujoco_playground", {"env": f"playground:{task}", "preset": "gpu"})
 
 
+def go1_cases(gpus: int) -> dict[str, Case]:
+    """Give Playground's Go1 on one GPU, beside Brax, and on all of them. A CPU would take too long."""
+    go1 = playground_case("Go1JoystickFlatTerrain")
+    cases = {"PPO, Go1": go1._replace(stages=("train", "brax"))} if gpus else {}
+    if gpus > 1:
+        shared_by = 2 ** (gpus.bit_length() - 1)  # They must share 8,192 environments evenly.
+        cases[f"PPO, Go1, {shared_by} GPUs"] = Case(go1.needs, go1.settings | {"resources.gpus": shared_by}, ("train",))
+    return cases
+
+
+def gpu_count() -> int:
+    """Count JAX's GPUs in another process, so that this one holds none."""
+    code = "import jax; print(jax.device_count() * (jax.default_backend() == 'gpu'))"
+    return int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | SHARED_GPU).split()[-1])
+
+
 def train(settings: dict[str, Any], folder: Path, seconds: float) -> Figures:
     """The unbroken run, which leaves the checkpoints that the other stages start from and compare with."""
     start = time.perf_counter()
@@ -70,7 +89,9 @@ def train(settings: dict[str, Any], folder: Path, seconds: float) -> Figures:
         trainer.save(folder / "half")
         advance(trainer)
         trainer.save(folder / "unbroken")
-        return figures | {"Steps/s on the device": rate(trainer, seconds)} | copies_in_iteration(trainer, folder)
+        size = sum(file.stat().st_size for file in (folder / "half").iterdir())
+        figures |= {"Steps/s on the device": rate(trainer, seconds), "Host's ms in an iteration": host_time(trainer)}
+        return figures | copies_in_iteration(trainer, folder) | {"MB in a checkpoint": f"{size / 1e6:.1f}"}
 
 
 def resume(settings: dict[str, Any], folder: Path, seconds: float) -> Figures:
@@ -94,7 +115,16 @@ def on_cpu(settings: dict[str, Any], folder: Path, seconds: float) -> Figures:
         return figures | {"Steps/s on the CPU": rate(trainer, seconds)}
 
 
-STAGES = {stage.__name__: stage for stage in (train, on_cpu, resume, recompile)}
+def brax(settings: dict[str, Any], folder: Path, seconds: float) -> Figures:
+    """Time Brax's PPO on the same task, with Playground's settings, for three stretches of some iterations."""
+    import brax_curves
+
+    short = {"num_timesteps": 5_000_000, "num_evals": 4, "num_resets_per_eval": 1}
+    result = brax_curves.run("Brax", settings["env"].removeprefix("playground:"), [0], short, scored=False)
+    return {"Steps/s of Brax": f"{result['rates'][0]:,.0f}"}
+
+
+STAGES = {stage.__name__: stage for stage in (train, on_cpu, resume, recompile, brax)}
 
 
 def advance(trainer: longrein.Trainer) -> None:
@@ -107,6 +137,16 @@ def rate(trainer: longrein.Trainer, seconds: float) -> str:
     while trainer.steps == steps or time.perf_counter() < start + seconds:
         trainer.step()
     return f"{(trainer.steps - steps) / (time.perf_counter() - start):,.0f}"
+
+
+def host_time(trainer: longrein.Trainer, iterations: int = ITERATIONS) -> str:
+    """Give the CPU time of this thread. Waiting for the device takes none, and stepping environments here does."""
+    times = []
+    for _ in range(iterations):
+        start = time.thread_time()
+        trainer.step()
+        times.append(time.thread_time() - start)
+    return f"{1000 * statistics.median(times):.1f}"
 
 
 def difference(trainer: longrein.Trainer, checkpoint: Path) -> str:
@@ -140,6 +180,8 @@ def logged_copies(call: Callable[[], object], log: Path) -> dict[str, int]:
 def run_stage(stage: str, cases: dict[str, Case], folder: Path, seconds: float) -> None:
     """Each case's figures are written at once, so that they outlast a later failure or the time limit."""
     for name, case in cases.items():
+        if stage not in case.stages:
+            continue
         print(f"{stage}: {name}", file=sys.stderr)
         (folder / name).mkdir(exist_ok=True)
         try:
@@ -155,16 +197,18 @@ def run_stage(stage: str, cases: dict[str, Case], folder: Path, seconds: float) 
         print(f"Python {platform.python_version()}, JAX {version('jax')}. XLA_FLAGS={os.environ.get('XLA_FLAGS', '')}")
 
 
-def run_stages(folder: Path) -> None:
+def run_stages(folder: Path, cases: dict[str, Case], gpus: int) -> None:
     """A process for each, since JAX chooses its device once. Only `resume` finds the code that `train` compiled."""
     deadline = time.monotonic() + LIMIT_SECONDS
     for stage in STAGES:
+        if not any(stage in case.stages for case in cases.values()):
+            continue
         env = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
         env["XDG_CACHE_HOME"] = str(folder / f"cache-{'train' if stage == 'resume' else stage}")
         env["TF_CPP_MIN_LOG_LEVEL"] = "1"  # Copies are logged as warnings.
         if stage == "on_cpu":
             env["JAX_PLATFORMS"] = "cpu"
-        command = [sys.executable, *sys.argv, "--stage", stage, "--folder", str(folder)]
+        command = [sys.executable, *sys.argv, "--stage", stage, "--folder", str(folder), "--gpus", str(gpus)]
         with suppress(subprocess.TimeoutExpired):
             subprocess.run(command, env=env, timeout=deadline - time.monotonic())
         if time.monotonic() > deadline:
@@ -175,7 +219,7 @@ def run_stages(folder: Path) -> None:
 def print_table(columns: dict[str, Figures]) -> None:
     print(f"\n| | {' | '.join(columns)} |\n" + "|---" * (len(columns) + 1) + "|")
     for row in dict.fromkeys(row for figures in columns.values() for row in figures):
-        print(f"| {row} | {' | '.join(figures.get(row, 'failed') for figures in columns.values())} |")
+        print(f"| {row} | {' | '.join(figures.get(row, '') for figures in columns.values())} |")
 
 
 def main() -> None:
@@ -185,8 +229,11 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="one toy case, which only shows that the benchmark runs")
     parser.add_argument("--stage", choices=STAGES, help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--gpus", type=int, default=0, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    offered = {task: playground_case(task) for task in args.playground or ()} or (TINY_CASES if args.tiny else CASES)
+    gpus = args.gpus if args.stage or args.tiny else gpu_count()
+    offered = {task: playground_case(task) for task in args.playground or ()}
+    offered = offered or (TINY_CASES if args.tiny else CASES | go1_cases(gpus))
     chosen = {name: case for name, case in offered.items() if args.only in name}
     cases = {name: case for name, case in chosen.items() if find_spec(case.needs)}
     if args.stage:
@@ -197,15 +244,16 @@ def main() -> None:
     if not cases:
         parser.error("No case is left to run.")
     with tempfile.TemporaryDirectory() as folder:
-        run_stages(Path(folder))
+        run_stages(Path(folder), cases, gpus)
         columns: dict[str, Figures] = {name: {} for name in cases}
         is_whole = True
-        for name in cases:
-            for stage in STAGES:
+        for name, case in cases.items():
+            for stage in case.stages:
                 if (path := Path(folder, name, f"{stage}.json")).exists():
                     columns[name] |= json.loads(path.read_text())
                 else:
                     is_whole = False
+                    columns[name]["Failed"] = f"{columns[name].get('Failed', '')} {stage}".strip()
     print_table(columns)
     sys.exit(0 if is_whole else 1)
 

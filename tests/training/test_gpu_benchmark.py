@@ -35,5 +35,9 @@ def test_a_state_that_has_moved_on_is_not_called_exact(tmp_path):
 
 def test_the_full_cases_have_valid_settings():
     benchmark = runpy.run_path(SCRIPT)
-    cases = [*benchmark["CASES"].values(), benchmark["playground_case"]("Go1Getup")]
+    cases = [
+        *benchmark["CASES"].values(),
+        benchmark["playground_case"]("Go1Getup"),
+        *benchmark["go1_cases"](3).values(),
+    ]
     assert {resolve(dotted(case.settings)).algo for case in cases} == {"ppo", "sac"}
