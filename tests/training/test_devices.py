@@ -55,7 +55,7 @@ def run_on_four_devices(code, *arguments):
     flags = f"{os.getenv('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
     path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])])
     env = os.environ | {"XLA_FLAGS": flags, "PYTHONPATH": path}
-    subprocess.run([sys.executable, "-c", code, *arguments], env=env, check=True)
+    subprocess.run([sys.executable, "-c", code, *arguments], env=env, check=True, timeout=900)
 
 
 @pytest.fixture(scope="module")

@@ -32,6 +32,11 @@ class Room(IntFlag):
     SENSOR_MATCHES = 8
 
 
+def combined_room(flags: jax.Array) -> Any:
+    """Give the flags of `Room` that any element has. XLA has no bitwise reduction across devices."""
+    return sum(int(room) * (flags & int(room)).any() for room in Room)
+
+
 class UnsupportedError(InputError):
     """The task needs something that only MJX's own JAX physics gives."""
 

@@ -15,7 +15,7 @@ from longrein_base.errors import InputError
 from longrein_training.devices import full_precision
 from longrein_training.envs.mjx.interception import Physics, Simulator, intercepted
 from longrein_training.envs.mjx.native import NativeSimulator
-from longrein_training.envs.mjx.slim_data import DERIVED_FIELDS, Fields, Room, UnsupportedError, Usage
+from longrein_training.envs.mjx.slim_data import DERIVED_FIELDS, Fields, Room, UnsupportedError, Usage, combined_room
 from longrein_training.envs.playground import Randomizer, batched
 from longrein_training.user_code import user_code
 
@@ -53,7 +53,7 @@ class MjxTask:
 
     def overflow(self, state: Any) -> jax.Array:
         """Give the flags of `Room` that any simulation of a state has. Only Warp runs out of room."""
-        return jnp.bitwise_or.reduce(state.data.overflow, axis=None) if self.physics_name == "warp" else jnp.int32(0)
+        return combined_room(state.data.overflow) if self.physics_name == "warp" else jnp.int32(0)
 
     def make_room(self, overflow: int) -> bool:
         """Raise the limits that Warp has run out of. If there were any, what it computed must be computed again."""

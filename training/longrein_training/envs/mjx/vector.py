@@ -13,7 +13,7 @@ from longrein_policy.inputs import Input
 from longrein_training.devices import Devices
 from longrein_training.envs.interface import Act, ActorState, RawRollout, SavedShard, Unrolled, chosen_envs
 from longrein_training.envs.mjx.single import repeated
-from longrein_training.envs.mjx.slim_data import Room
+from longrein_training.envs.mjx.slim_data import combined_room
 from longrein_training.envs.mjx.states import (
     fits,
     from_named,
@@ -271,7 +271,7 @@ def _summarise(record: _Record) -> _Summary:
     metrics = [record.metrics[name] for name in sorted(record.metrics)]
     return _Summary(
         most_ends=record.rollout.done.sum(0).max(),
-        overflow=sum(int(room) * (record.overflow & int(room)).any() for room in Room),
+        overflow=combined_room(record.overflow),
         first_diverged=jnp.stack([time, env, record.cause[time, env], record.length[time, env]]),
         sums=jnp.array([values.sum(where=jnp.isfinite(values)) for values in metrics]),
         samples=jnp.array([jnp.isfinite(values).sum() for values in metrics]),
