@@ -21,9 +21,16 @@ import numpy as np
 EPISODES = 32
 # For a CPU: a small batch and critic, and short episodes with small returns, so that few steps suffice.
 SMALL = {
-    **{"num_timesteps": 1_105_920, "num_evals": 5, "num_resets_per_eval": 9},
-    **{"episode_length": 240, "discounting": 0.99, "reward_scaling": 0.1},
-    **{"num_envs": 128, "batch_size": 32, "num_minibatches": 8, "num_updates_per_batch": 8},
+    "num_timesteps": 1_105_920,
+    "num_evals": 5,
+    "num_resets_per_eval": 9,
+    "episode_length": 240,
+    "discounting": 0.99,
+    "reward_scaling": 0.1,
+    "num_envs": 128,
+    "batch_size": 32,
+    "num_minibatches": 8,
+    "num_updates_per_batch": 8,
     "network_factory": {"value_hidden_layer_sizes": (64, 64)},
 }
 Act = Callable[[Any], Any]  # From a batch of observations to their actions.
