@@ -76,7 +76,11 @@ def test_a_prize_in_an_endless_episode_is_cleared_in_time():
 
 
 @pytest.mark.parametrize(
-    "more", ["", "sac.n_step=3", "sac.critic=distributional", "env_kwargs.is_caught=true", "engine=rllib"]
+    "more",
+    [
+        *("", "sac.n_step=3", "sac.critic=distributional", "env_kwargs.is_caught=true"),
+        *("engine=rllib", "engine=rllib env_kwargs.is_caught=true"),
+    ],
 )
 def test_sacs_buffer_gets_every_prize_in_full_and_nothing_of_a_blow_up(more):
     text = f"env=unusual_envs:Fateful {SAC} sac.warmup=999 {more}"

@@ -89,7 +89,7 @@ class RllibEngine:
                 self.divergences.record(slot, ending)
         episodes = [episode for episode in sampled.episodes if len(episode)]
         self._blow_ups.start_from(np.concatenate([episode.get_rewards() for episode in episodes]))
-        fragments = [healthy_part(episode, self._blow_ups) for episode in episodes]
+        fragments = [healthy_part(episode, self._blow_ups, self.obs_normalizer) for episode in episodes]
         if obs := [episode.get_observations(slice(0, len(episode))) for episode, _, _ in fragments if episode]:
             self.obs_normalizer.update(np.concatenate(obs))
         own_rates, seed = list(self.settings.rllib), int(rng.integers(2**31))

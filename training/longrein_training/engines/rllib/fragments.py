@@ -1,11 +1,13 @@
 """Applies the health rule to the pieces of episodes that RLlib samples."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from longrein_training.engines.rllib.envs import DIVERGED, SLOT
 from longrein_training.health.blow_ups import BlowUps, Verdict
+from longrein_training.obs.normalizer import ObsNormalizer
 
 
 class Fragment(NamedTuple):
@@ -14,12 +16,13 @@ class Fragment(NamedTuple):
     verdict: Verdict  # On the steps that are left, as [time, 1].
 
 
-def healthy_part(episode: Any, blow_ups: BlowUps) -> Fragment:
+def healthy_part(episode: Any, blow_ups: BlowUps, normalizer: ObsNormalizer) -> Fragment:
     """Cut the episode before it blows up or diverges. The rest bootstraps like one that a rollout cuts off."""
     info, is_last = episode.get_infos(-1), np.arange(len(episode))[:, None] == len(episode) - 1
     slot, rewards = info[SLOT], np.asarray(episode.get_rewards(), np.float64)[:, None]
     done, diverged = is_last & episode.is_done, is_last & (DIVERGED in info)
-    rewards, verdict = blow_ups.judge(rewards, done, diverged, slice(slot, slot + 1))
+    is_wild = partial(normalizer.is_wild, normalizer.rms, episode.get_observations()[1:, None])
+    rewards, verdict = blow_ups.judge(rewards, done, diverged, slice(slot, slot + 1), is_wild)
     episode.set_rewards(new_data=rewards[:, 0])
     if verdict.is_void.any():
         length = int(verdict.is_void.argmax())
