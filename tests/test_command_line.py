@@ -43,3 +43,14 @@ def test_a_strange_path_gives_one_line(words, message, tmp_path):
 def test_ctrl_c_while_the_commands_load_gives_no_traceback(tmp_path):
     (tmp_path / "click.py").write_text("raise KeyboardInterrupt")  # A suite run in the background ignores SIGINT.
     assert longrein("--help", env={"PYTHONPATH": f"{tmp_path}:{os.getenv('PYTHONPATH', '')}"}, code=130).stderr == ""
+
+
+def test_the_command_keeps_its_own_jax_on_the_cpu_and_leaves_the_gpus_to_its_ray(tmp_path):
+    """The environment is made in the command's process, for the first check. Ray's head gets the second value."""
+    (tmp_path / "tells.py").write_text(
+        "import jax\nfrom longrein_training.process import environment_with_gpus\n"
+        "def make():\n"
+        "    raise ValueError(f\"{jax.config.jax_platforms} but {environment_with_gpus()['JAX_PLATFORMS']}\")\n"
+    )
+    said = longrein("train", "env=tells:make", "--out", "run", cwd=tmp_path, env={"JAX_PLATFORMS": "cuda,cpu"}, code=2)
+    assert "cpu but cuda,cpu" in said.stderr

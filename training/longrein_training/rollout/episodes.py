@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from longrein_base.arrays import Array
-from longrein_training.anywhere import anywhere, namespace, when
+from longrein_training.anywhere import anywhere, namespace, scan, when
 from longrein_training.health.divergences import Divergences
 from longrein_training.health.rule import DivergedEpisode
-from longrein_training.rollout.reward_scaler import discounted_returns
 from longrein_training.state import Subtree, flatten, unflatten
 
 RECENT_EPISODES = 32
@@ -91,6 +90,16 @@ class EpisodeLog:
         self._returns = unflatten(self._returns, saved, "episodes/returns")
         self._lengths = unflatten(self._lengths, saved, "episodes/lengths")
         self.divergences.restore(Subtree(saved, "diverged"))
+
+
+def discounted_returns(so_far: Array, rewards: Array, episode_start: Array, gamma: float) -> Array:
+    """Sum each episode's discounted rewards up to each step, as [time, env]."""
+
+    def step(so_far: Array, reward: Array, kept: Array) -> tuple[Array, Array]:
+        so_far = reward + kept * so_far
+        return so_far, so_far
+
+    return scan(step, so_far, (rewards, gamma * ~episode_start))[1]
 
 
 @anywhere

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from longrein_base.arrays import Array
-from longrein_training.anywhere import anywhere, namespace, scan, when
+from longrein_training.anywhere import anywhere, namespace, when
 from longrein_training.obs.statistics import RunningMeanStd
+from longrein_training.rollout.episodes import discounted_returns
 from longrein_training.state import restore_attributes, save_attributes
 
 if TYPE_CHECKING:
@@ -47,16 +48,6 @@ def _scaled(
         return return_rms, discounted_returns(so_far, reward * ~is_record, episode_start, gamma)[-1]
 
     return scale_rewards(reward, updated), *when(is_record.any(), without_records, (updated, returns[-1]))
-
-
-def discounted_returns(so_far: Array, rewards: Array, episode_start: Array, gamma: float) -> Array:
-    """Sum each episode's discounted rewards up to each step, as [time, env]."""
-
-    def step(so_far: Array, reward: Array, kept: Array) -> tuple[Array, Array]:
-        so_far = reward + kept * so_far
-        return so_far, so_far
-
-    return scan(step, so_far, (rewards, gamma * ~episode_start))[1]
 
 
 def scale_rewards(rewards: Array, return_rms: RunningMeanStd) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from longrein_base.arrays import Array
 from longrein_training.algorithms.sac.critics import MAX_VALUE
 from longrein_training.obs.statistics import RunningMeanStd
-from longrein_training.rollout.reward_scaler import discounted_returns
+from longrein_training.rollout.episodes import discounted_returns
 
 _SMALLEST, _LARGEST = 0.02, 20
 

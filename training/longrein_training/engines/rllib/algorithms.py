@@ -18,7 +18,8 @@ from longrein_training.engines.rllib import learner
 from longrein_training.engines.rllib.fragments import Fragment
 from longrein_training.engines.rllib.learner import on_learners
 from longrein_training.obs.statistics import RunningMeanStd
-from longrein_training.rollout.reward_scaler import discounted_returns, scale_rewards
+from longrein_training.rollout.episodes import discounted_returns
+from longrein_training.rollout.reward_scaler import scale_rewards
 from longrein_training.trial_spec import TrialSpec
 
 Options = dict[str, Any]
