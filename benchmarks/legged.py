@@ -17,6 +17,7 @@ from longrein_base.storage import Location
 from longrein_policy.file import save_policy
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+FALLS = ["side", "back", None]
 OBSTACLES = [{"blocks": 0.12}, {"stairs_up": 0.1}, {"stairs_down": 0.1}, {"slope_up": 20}, {"slope_down": 20}]
 
 
@@ -40,7 +41,8 @@ def score(example: str, file: Path, episodes: int) -> None:
         return result.conditions or result.policies
 
     if example.endswith("get_up"):
-        print(f"  stands up: {evaluate('falls', {})[0].metrics['success_rate']:.0%}")
+        for onto, one in zip(FALLS, evaluate("falls", {"onto": FALLS}), strict=True):
+            print(f"  dropped onto {onto or 'anything'}: {one.metrics['success_rate']:.0%} stood up")
         return
     on_flat = evaluate("flat", {"command": [None, [0, 0, 0]]}, terrain="flat")
     for name, one in zip(("random commands", "told to stand"), on_flat, strict=True):

@@ -25,6 +25,8 @@ def read_robot(file: str, trunk: str | None = None) -> tuple[mujoco.MjSpec, dict
     path = menagerie_scene(file.partition(":")[2]) if file.startswith("menagerie:") else Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"The 'model' {file} is no file. Give an MJCF or URDF file, or menagerie:NAME.")
+    if path.suffix in (".XML", ".URDF"):
+        raise InputError(f"MuJoCo reads the 'model' {file} only if its name ends in {path.suffix.lower()}. Rename it.")
     try:
         spec = mujoco.MjSpec.from_file(str(path))
         spec.compiler.fusestatic = spec.compiler.discardvisual = spec.compiler.alignfree = False

@@ -1,6 +1,7 @@
 """Any legged robot is dropped in any pose, and stands up."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -8,13 +9,17 @@ import numpy as np
 from longrein.robots.legged import gravity_direction
 from longrein.robots.legged_task import GRAVITY, LeggedTask
 from longrein_base.arrays import Array
+from longrein_base.errors import InputError
 from longrein_training.envs.tasks.simulations import Simulations
 
 _WIDEST = 2.5  # The farthest that an action moves a joint's target, in radians.
 
 
 class GetUp(LeggedTask):
-    """Makes a legged robot stand up from wherever it has fallen. It takes the arguments of LeggedTask."""
+    """Makes a legged robot stand up from wherever it has fallen. It also takes the arguments of LeggedTask.
+
+    `onto` drops it on its "side" or its "back", and not in any orientation.
+    """
 
     max_steps = 150
     only_soles_touch = False
@@ -27,6 +32,12 @@ class GetUp(LeggedTask):
         "torque": -0.05,
         "action_change": -0.03,
     }
+
+    def __init__(self, onto: str | None = None, **robot: Any) -> None:
+        if onto not in (None, "side", "back"):
+            raise InputError(f"'onto' is side or back, not {onto!r}.")
+        super().__init__(**robot)
+        self.onto = onto
 
     def default_scale(self, model: mujoco.MjModel, joint: str, angle: float, kp: float) -> float:
         """Let an action reach either end of a joint's range."""
@@ -42,14 +53,21 @@ class GetUp(LeggedTask):
             for spread in np.linspace(0.7, 0, 8):  # Until no limb lies in another.
                 self.joints.reset(sim, np.array([index]), spread * rng.uniform(-self.joints.scale, self.joints.scale))
                 data.qpos = sim.qpos[index]
-                data.qpos[:7] = 0, 0, 1e3, *rng.normal(size=4)
-                mujoco.mj_normalizeQuat(model, data.qpos)
+                data.qpos[:7] = 0, 0, 1e3, *self.draw_orientation(rng)
                 mujoco.mj_kinematics(model, data)
                 mujoco.mj_collision(model, data)
                 if not data.ncon:
                     break
             sim.qpos[index] = data.qpos
             sim.qpos[index, 2] += floor + 0.01 - (data.geom_xpos[robot, 2] - model.geom_rbound[robot]).min()
+
+    def draw_orientation(self, rng: np.random.Generator) -> Array:
+        quaternion = rng.normal(size=4)
+        if self.onto:
+            back = [0, -90, 0] if len(self.anatomy.feet) == 2 else [180, 0, 0]  # A biped's is behind it, not above.
+            angles = back if self.onto == "back" else [rng.choice([-90, 90]), 0, 0]
+            mujoco.mju_euler2Quat(quaternion, np.radians(angles), "xyz")
+        return quaternion / np.linalg.norm(quaternion)
 
     def reward(self, sim: Simulations, action: Array) -> dict[str, Array]:
         up = self.uprightness(sim)

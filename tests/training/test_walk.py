@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import longrein
-from longrein.robots import GetUp, Walk
+from longrein.robots import GetUp, Walk, gravity_direction
 from longrein_base.errors import InputError
 from longrein_training.configure.resolve import validate
 from longrein_training.envs.interface import EnvRequest
@@ -168,6 +168,16 @@ def test_get_up_starts_in_any_pose_clear_of_the_ground_and_succeeds_only_standin
     reward, _, metrics = hold_still(runner, task, 15)
     assert metrics["is_success"][:2].tolist() == [True, False]
     assert reward[0] > reward[1] + 3
+
+
+@pytest.mark.parametrize(
+    ("robot", "onto", "down"),
+    [("dog", "side", [0, 1, 0]), ("dog", "back", [0, 0, 1]), ("human", "back", [-1, 0, 0])],
+)
+def test_get_up_drops_the_robot_onto_its_side_or_back(robot, onto, down, request):
+    gravity = gravity_direction(started(GetUp(**request.getfixturevalue(robot), onto=onto), 3).sim.qpos[:, 3:7])
+    gravity[:, 1] = np.abs(gravity[:, 1])
+    np.testing.assert_allclose(gravity, [down] * 3, atol=1e-9)
 
 
 def test_a_foot_without_geoms_stands_on_the_box_that_has_its_own_inertia(tmp_path):
