@@ -124,11 +124,8 @@ def test_the_controller_sends_the_policys_own_actions_to_the_right_motors(name, 
         np.testing.assert_allclose(targets[:, motors.index(joint.joint)], expected, atol=1e-5)
 
 
-# The stored G1 has no curve: it is half trained, and turns at only a third of the speed that it is told.
-@pytest.mark.parametrize(
-    ("name", "command"),
-    [("go2", (0.5, 0, 0)), ("go2", (0.3, 0.2, -0.5)), ("go2", (0, 0, 0)), ("g1", (0.5, 0, 0)), ("g1", (0, 0, 0))],
-)
+@pytest.mark.parametrize("command", [(0.5, 0, 0), (0.3, 0.2, -0.5), (0, 0, 0)], ids=["ahead", "curve", "stand"])
+@pytest.mark.parametrize("name", ["go2", "g1"])
 def test_the_robot_walks_and_stands(name, command, controller, tmp_path):
     policy, _, _, qpos, qvel, _, _ = drive(name, command, controller, tmp_path)
     w, x, y, z = qpos[SETTLING:, 3:7].T
