@@ -50,10 +50,15 @@ def copies_in(call):
             call()
         ArrayImpl._value = property(read)
         logged = Path(folder, "log").read_text()
-    # Each copy is logged once for each device. Every one must name its array.
+    # Each copy is logged once for each device. One whose array is not named could have any size.
     sent = [re.search(r"ShapedArray\((\w+)\[([\d,]*)", line) for line in logged.splitlines() if "-to-device" in line]
-    sizes = [np.dtype(found[1]).itemsize * math.prod(map(int, filter(None, found[2].split(",")))) for found in sent]
-    return sum(sizes) // 2, sum(fetched)
+    return sum(map(_bytes_of, sent)) / 2, sum(fetched)
+
+
+def _bytes_of(found):
+    if not found:
+        return math.inf
+    return np.dtype(found[1]).itemsize * math.prod(map(int, filter(None, found[2].split(","))))
 
 
 if __name__ == "__main__":
