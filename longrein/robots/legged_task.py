@@ -94,9 +94,10 @@ class LeggedTask(MujocoTask):
         self.welded = cheaper.light_joints(spec, anatomy, self.held) if simplify else []
         if self.welded:
             self.joints.weld(spec, self.welded)
-        if simplify and self.only_soles_touch:
-            cheaper.keep_only_soles(spec, anatomy)
-        self.terrain = Terrain(spec, terrain, cell=round(self.height, 1) or self.height, boxes=not simplify)
+        soles = cheaper.keep_only_soles(spec, anatomy) if simplify and self.only_soles_touch else []
+        self.terrain = Terrain(
+            spec, terrain, cell=round(self.height, 1) or self.height, boxes=not simplify, soles=soles
+        )
         self.feet = Feet(spec, bodies={foot.body: foot.centre for foot in anatomy.feet}, forces=True)
         spec.compiler.fusestatic = simplify
         self.model = spec.compile()
@@ -129,14 +130,17 @@ class LeggedTask(MujocoTask):
 
     def default_scale(self, model: mujoco.MjModel, joint: str, angle: float, kp: float) -> float:
         """Choose how far an action of 1 moves a joint's target: farther if it is soft for the robot's weight."""
-        is_hinge = model.joint(joint).type[0] == mujoco.mjtJoint.mjJNT_HINGE
-        return round(float(np.clip(0.5 * self.weight * self.height / kp, 0.6, 1)), 2) if is_hinge else self.height / 2
+        if model.joint(joint).type[0] != mujoco.mjtJoint.mjJNT_HINGE:
+            return self.height / 2
+        share = 1 if self.anatomy.pitches(joint) else 0.5  # Steering takes less motion than a stride.
+        return round(share * float(np.clip(0.7 * self.weight * self.height / kp, 0.6, 1)), 2)
 
     def reset(self, sim: Simulations, ids: Array, rng: np.random.Generator) -> None:
         sim.memory["dynamics"][ids] = self.dynamics.randomize(sim, ids, rng, self.joints)
 
     def control(self, sim: Simulations, action: Array) -> None:
         self.joints.control(sim, action)
+        self.terrain.follow(sim, self.feet.position(sim))
         sim.memory["action_change"][:] = np.square(action - sim.memory["action"]).sum(1)
         sim.memory["action"][:] = action
 

@@ -15,15 +15,17 @@ _CORNERS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
 
 
 def coarsen(spec: mujoco.MjSpec, height: float, period: float) -> None:
-    """Take the cheapest model of friction, and few steps in a `period`: two, or more for a small and quick robot."""
+    """Take few steps in a `period`: two, or more for a small and quick robot.
+
+    The model of contact stays the maker's: a Go2 that learns without its feet's friction in torsion turns a quarter
+    too slowly with it.
+    """
     option = spec.option
     option.timestep = period / max(2, round(period / (0.06 * math.sqrt(height / 9.81))))
     option.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE  # With the others, a light foot on stiff servos chatters.
-    option.solver, option.cone = mujoco.mjtSolver.mjSOL_NEWTON, mujoco.mjtCone.mjCONE_PYRAMIDAL
-    option.iterations, option.tolerance, option.impratio, option.noslip_iterations = 10, 1e-6, 1, 0
+    option.solver = mujoco.mjtSolver.mjSOL_NEWTON
+    option.iterations, option.tolerance, option.noslip_iterations = 10, 1e-6, 0
     option.disableflags |= mujoco.mjtDisableBit.mjDSBL_FRICTIONLOSS | mujoco.mjtDisableBit.mjDSBL_ISLAND
-    for geom in spec.geoms:
-        geom.condim = min(geom.condim, 3)
 
 
 def light_joints(spec: mujoco.MjSpec, anatomy: Anatomy, held: Sequence[str]) -> list[str]:
@@ -34,16 +36,19 @@ def light_joints(spec: mujoco.MjSpec, anatomy: Anatomy, held: Sequence[str]) -> 
     return [name for name in candidates if anatomy.load(name) < _LIGHT]
 
 
-def keep_only_soles(spec: mujoco.MjSpec, anatomy: Anatomy) -> None:
-    """Let nothing collide but the soles with the ground. Four spheres replace a sole of many geoms."""
+def keep_only_soles(spec: mujoco.MjSpec, anatomy: Anatomy) -> list[list[mujoco.MjsGeom]]:
+    """Let nothing collide but the soles with the ground, and list each one's geoms. Four spheres replace many."""
     for pair in spec.pairs:
         spec.delete(pair)
     for geom in spec.geoms:
         geom.contype, geom.conaffinity = int(geom.name in anatomy.heels), 0
+    soles = []
     for foot in anatomy.feet:
         geoms = [spec.geom(name) for name in foot.geoms]
-        for geom in _corner_spheres(spec, foot, 0.02 * anatomy.height) if len(foot.points) > 4 else geoms:
+        soles.append(_corner_spheres(spec, foot, 0.02 * anatomy.height) if len(foot.points) > 4 else geoms)
+        for geom in soles[-1]:
             geom.contype = 1
+    return soles
 
 
 def _corner_spheres(spec: mujoco.MjSpec, foot: Foot, radius: float) -> list[mujoco.MjsGeom]:

@@ -30,8 +30,10 @@ class Walk(LeggedTask):
     # Each is from 0 to 1: how hard commands and pushes are, and how hard the ground is.
     persistent: Mapping[str, tuple[int, ...]] = {"level": (), "terrain_level": ()}
     reward_weights: Mapping[str, float] = {
-        "speed": 2.0,
-        "yaw": 1.5,
+        "speed": 3.0,
+        "yaw": 2.5,
+        "lag": -3.0,
+        "stride": 1.0,
         "gait": 0.5,
         "foot_height": 1.0,
         "swing_load": -0.5,
@@ -65,6 +67,8 @@ class Walk(LeggedTask):
         check_number(push, "push", 0, 100)
         check_number(stride_rate, "stride_rate", 0.1, 10)
         check_number(lift, "lift", 0.001, 10)
+        if not isinstance(scan, bool):
+            raise InputError(f"'scan' is true or false, not {scan!r}.")
         super().__init__(**robot)
         anatomy, joints, height = self.anatomy, self.joints, self.height
         x, y, _ = np.array([foot.place for foot in anatomy.feet]).T
@@ -78,10 +82,12 @@ class Walk(LeggedTask):
         # Two legs take turns, and of four the diagonal ones swing together.
         is_second = y < 0 if self.is_biped else (x > x.mean()) == (y < 0)
         self.gait = 0.5 * is_second if gait is None else np.array(gait)
-        self.stride_rate = stride_rate or round(0.4 * math.sqrt(GRAVITY / height), 2)
-        self.lift = lift or height * (0.13 if self.is_biped else 0.27) * (1 if self.terrain.is_flat else 1.4)
-        folds = np.column_stack([anatomy.fold(foot, joints.names, self.lift) for foot in anatomy.feet])
+        self.stride_rate = stride_rate or round((0.47 if self.is_biped else 0.4) * math.sqrt(GRAVITY / height), 2)
+        least = lift or height * (0.11 if self.is_biped else 0.27)
+        self.lift = least if lift or self.terrain.is_flat else 1.8 * least
+        folds = self.lift / least * np.column_stack([anatomy.fold(foot, joints.names, least) for foot in anatomy.feet])
         self.folding = folds / np.square(folds).sum(0)  # Turns joint angles into how far each leg is folded.
+        self.places = x + 1j * y  # Complex numbers make short work of vectors in the plane.
         self.sides = np.sign(y) / np.abs(y).sum()
         self.pose_weights = np.array([1 if n in anatomy.legs and anatomy.pitches(n) else 5 for n in joints.names])
         self.scan_group = "height_scan" if scan else None if self.terrain.is_flat else "privileged_scan"
@@ -114,7 +120,11 @@ class Walk(LeggedTask):
             return np.tile(self.command, (len(ids), 1))
         reach = 0.5 + 0.7 * sim.persistent["level"][ids, None] if sim.training else 1
         is_moving = rng.random((len(ids), 1)) > 0.1
-        return is_moving * reach * rng.uniform(-self.max_command, self.max_command, (len(ids), 3))
+        commands = rng.uniform(-1, 1, (len(ids), 3))
+        if sim.training and not self.terrain.is_flat:  # Most commands lead in circles, which cross little ground.
+            is_straight = rng.random(len(ids)) < 0.5
+            commands[is_straight] = [0.6, 0, 0] + commands[is_straight] * [0.3, 0.1, 0.1]
+        return is_moving * reach * self.max_command * commands
 
     def after_step(self, sim: Simulations) -> None:
         level, command, velocity = sim.persistent["level"], sim.memory["command"], sim.memory["velocity"]
@@ -135,6 +145,7 @@ class Walk(LeggedTask):
         obs["gait_phase"] = np.column_stack([np.sin(angle), np.cos(angle)]) * ~self.is_standing(sim)[:, None]
         if self.scan_group:
             obs[self.scan_group] = self.terrain.scan(sim, sim.qpos[:, :3], sim.qpos[:, 3:7]).reshape(sim.nsim, -1)
+            obs["privileged_rise"] = self.rise(sim)
         return obs
 
     def mirror(self, obs: Mapping[str, Array], action: Array) -> tuple[dict[str, Array], Array]:
@@ -146,6 +157,7 @@ class Walk(LeggedTask):
         mirrored["gait_phase"] = obs["gait_phase"] * np.sign(shift[0])
         if self.scan_group:
             mirrored[self.scan_group] = obs[self.scan_group].reshape(-1, 7, 5)[..., ::-1].reshape(len(action), -1)
+            mirrored["privileged_rise"] = obs["privileged_rise"][:, self.foot_twins]
         return mirrored, action
 
     def reward(self, sim: Simulations, action: Array) -> dict[str, Array]:
@@ -154,13 +166,19 @@ class Walk(LeggedTask):
         angles = self.joints.angles(sim) - self.joints.pose
         feet = to_local(sim.qpos[:, None, 3:7], self.feet.position(sim) - sim.qpos[:, None, :3])
         strictness = 1 if self.terrain.is_flat else 0.3  # Uneven ground asks for uneven postures.
-        insistence = 2 if self.is_biped else 1  # A biped would rather shuffle than risk a fall.
+        insistence = 2 if self.is_biped or not self.terrain.is_flat else 1  # Where a step is risky, it would shuffle.
+        level = sim.persistent["level"]  # Haste and smoothness are asked only of a robot that can walk.
+        too_low = swing + ((swing > 0) * self.rise(sim) - foot_heights) / self.lift
+        lifted = 1 - 2 * np.maximum(too_low, -strictness * too_low).clip(0, 1).mean(1)  # 1 if all feet are right.
+        credit = np.clip(lifted / 0.7, 0, 1) if self.is_biped else 1  # A shuffle earns little by following commands.
         return {
-            "speed": np.exp(-speed_error / (0.35 * self.top_speed)),
-            "yaw": np.exp(-yaw_error / 0.4),
+            "speed": credit * np.exp(-speed_error / (0.45 * self.top_speed)),
+            "yaw": credit * np.exp(-yaw_error / 0.4),
+            "lag": level * np.minimum(speed_error / self.top_speed, 1),  # It has a slope far from the command too.
+            "stride": credit * insistence * strictness * np.exp(-self.stride_error(sim, feet) / (0.4 * self.top_speed)),
             "gait": insistence * (contact == (swing == 0)).mean(1),
             # These three have a slope while all feet are down. Without them, a biped only learns to stand.
-            "foot_height": insistence * (1 - 2 * np.minimum(np.abs(foot_heights / self.lift - swing), 1).mean(1)),
+            "foot_height": insistence * lifted,
             "swing_load": insistence * np.clip(((swing > 0) * self.feet.force(sim)[..., 2]).sum(1) / self.weight, 0, 1),
             "fold": insistence * strictness * (angles @ self.folding - swing).var(1),
             "slip": (contact * np.square(self.feet.velocity(sim)[..., :2]).sum(2)).sum(1) / (GRAVITY * self.height),
@@ -171,7 +189,7 @@ class Walk(LeggedTask):
             "height": np.square(height / self.height - 1),
             "pose": np.square(angles) @ self.pose_weights,
             "torque": np.square(self.joints.torques(sim) / (self.weight * self.height)).sum(1),
-            "action_change": sim.memory["action_change"],
+            "action_change": (1 + 6 * level * strictness) * sim.memory["action_change"],
             "fidget": self.is_standing(sim) * np.abs(self.joints.speeds(sim)).sum(1),
             "fall": self.terminated(sim),
         }
@@ -203,6 +221,24 @@ class Walk(LeggedTask):
         """Give how high each foot should be [simulations, feet], from 0 to 1. All are down between two steps."""
         wave = np.sin(2 * np.pi * (self.phase(sim)[:, None] + self.gait))
         return np.maximum(wave - 0.15, 0) / 0.85 * ~self.is_standing(sim)[:, None]
+
+    def stride_error(self, sim: Simulations, feet: Array) -> Array:
+        """Measure in m/s how far the feet's stride is from the command's. Moving them all alike, to balance, is free.
+
+        A step changes the trunk's speed only later, so a biped learns far sooner from this than from its speed.
+        """
+        forward, sideways, yaw = sim.memory["command"].T[..., None]
+        velocity = forward + 1j * (sideways + yaw * self.places)
+        sweep = -velocity * np.cos(2 * np.pi * (self.phase(sim)[:, None] + self.gait))
+        room = 0.5j * np.sign(self.sides) * np.abs(sideways)  # Steps to the side need a wider stance.
+        miss = 4 * self.stride_rate * (feet[..., 0] + 1j * feet[..., 1] - self.places) - sweep - room
+        return np.abs(miss - miss.mean(1, keepdims=True)).mean(1)
+
+    def rise(self, sim: Simulations) -> Array:
+        """Give how much higher the ground is where the command takes each foot next [simulations, feet]."""
+        feet = self.feet.position(sim)
+        ahead = to_local(sim.qpos[:, 3:7] * [1, -1, -1, -1], sim.memory["command"] * [1, 1, 0]) / (3 * self.stride_rate)
+        return np.maximum(self.terrain.height(sim, feet + ahead[:, None]) - self.terrain.height(sim, feet), 0)
 
     def is_standing(self, sim: Simulations) -> Array:
         """Tell which robots should keep their feet still. Their clock reads zero."""

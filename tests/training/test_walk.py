@@ -152,6 +152,53 @@ def test_the_ground_gets_harder_for_a_robot_that_crosses_it_and_a_resume_keeps_t
     np.testing.assert_array_equal(resumed.step(action).obs, envs.step(action).obs)
 
 
+def test_in_training_a_simulation_keeps_its_kind_of_ground(dog):
+    task = Walk(**dog, terrain="rough")
+    runner = started(task, 7, training=True)
+    tiles = runner.sim.expand("geom_dataid")[:, 0].copy()
+    runner.start_episodes(np.arange(7), np.random.default_rng(1))
+    assert runner.sim.expand("geom_dataid")[:, 0].tolist() == tiles.tolist()
+    assert set(tiles // 8) == set(range(5))
+
+
+@pytest.mark.parametrize("terrain", [{"stairs_up": 0.1}, {"slope_up": 10}])
+def test_the_simplified_robot_meets_the_ground_as_the_makers_does(dog, terrain):
+    """Its front feet are thrown at the first riser, up which they would slide if it were a height field's."""
+    places = []
+    for simplify in (True, False):
+        task = Walk(**dog, terrain=terrain, simplify=simplify, command=[0, 0, 0], payload=0, friction=0.4)
+        runner = started(task)
+        sim = runner.sim
+        sim.qpos[0, 0] = 1.5 * task.terrain.cell - task.feet.position(sim)[0, :, 0].max() - 0.06
+        sim.qvel[0, 0] = 1.2
+        hold_still(runner, task, 12)
+        places.append(task.feet.position(sim)[0, :2, ::2])
+    np.testing.assert_allclose(*places, atol=0.015)
+
+
+def test_feet_that_land_hard_between_two_blocks_do_not_stick_there(dog):
+    task = Walk(**dog, terrain={"blocks": 0.01}, command=[0, 0, 0])
+    runner = started(task, 8)
+    sim = runner.sim
+    sim.qpos[:, :2] = 0.5 * task.terrain.cell - task.feet.position(sim)[:, 0, :2] + [0.002, 0.1]
+    sim.qpos[:, 2] += np.linspace(0, 0.03, 8)
+    sim.qvel[:, 2] = -3
+    sim.step(nstep=1)
+    sim.finish_step()
+    hold_still(runner, task, 25)
+    assert task.heights(sim)[1].min() > -0.01
+
+
+def test_a_stride_that_fits_the_command_has_no_error_wherever_the_trunk_is(human):
+    task = Walk(**human, command=[0.5, 0, 0], stride_rate=1.25)
+    sim = started(task).sim
+    sim.memory["first_phase"][:] = 0  # The left foot is about to swing. A step is 0.5 m/s * 0.4 s long.
+    still = np.array([[foot.place for foot in task.anatomy.feet]])
+    striding = still + np.array([[-0.1, 0, 0], [0.1, 0, 0]])
+    errors = [task.stride_error(sim, feet)[0] for feet in (striding, striding + 0.05, still)]
+    assert errors == pytest.approx([0, 0, 0.5])
+
+
 def test_only_the_critic_has_the_scan_unless_it_is_asked_for(dog):
     for scan, name in ((False, "privileged_scan"), (True, "height_scan")):
         task = Walk(**dog, terrain={"blocks": 0.1}, scan=scan)
@@ -220,6 +267,7 @@ def test_six_legs_need_a_gait(dog):
         ({"joints": ".*_roll"}, "Give other 'joints'"),
         ({"trunk": "ball"}, "'trunk'"),
         ({"terrain": "hilly"}, "'terrain' cannot be 'hilly'"),
+        ({"scan": "actor"}, "'scan' is true or false"),
         ({"command": [1]}, "forward, sideways, yaw"),
         ({"payload": -50}, "'payload' must be"),
         ({"motor_ids": {".*": 1}}, "a whole number of its own"),

@@ -73,7 +73,7 @@ jax:
       lr: 7.0e-4
       gamma: 0.97
       network: {hidden: [128, 128], activation: elu, history: 3, symmetric: auto}
-      ppo: {rollout: 16, minibatch: 1024, epochs: 4, gae_lambda: 0.9, entropy: 0.003, initial_std: 0.3, target_kl: 0.05}
+      ppo: {rollout: 16, minibatch: 1024, epochs: 4, gae_lambda: 0.9, entropy: 0.002, initial_std: 0.3, target_kl: 0.05}
     "longrein.robots*:GetUp":
       steps: 1_500_000
       num_envs: 256
