@@ -55,6 +55,8 @@ def run_on_four_devices(code, *arguments):
     flags = f"{os.getenv('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
     path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])])
     env = os.environ | {"XLA_FLAGS": flags, "PYTHONPATH": path}
+    # On a CPU, a device that waits for the others holds one of XLA's threads. With too few, they all wait for ever.
+    code = f"import os, jax\nos.environ.update(PJRT_NPROC='32')\njax.devices()\n{code}"
     subprocess.run([sys.executable, "-c", code, *arguments], env=env, check=True, timeout=900)
 
 
