@@ -107,10 +107,10 @@ def test_the_update_sees_what_the_rollout_saw_across_episodes_and_rollouts():
 
 
 def test_an_uneven_minibatch_leaves_the_weights_finite():
-    for minibatch, size in ((64, 65), (32, 32)):
-        running = trainer(f"env=Pendulum-v1 num_envs=5 ppo.rollout=13 ppo.minibatch={minibatch}")
-        assert running.engine.algorithm.minibatches.shuffle(None, np.random.default_rng(0)).order.shape[1] == size
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(advance(running, 65).engine.state))
+    for minibatch, gradient_steps in ((64, 1), (32, 2)):
+        running = trainer(f"env=Pendulum-v1 num_envs=5 ppo.rollout=13 ppo.minibatch={minibatch} ppo.epochs=1")
+        assert advance(running, 65).engine.state.actor.step == gradient_steps
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(running.engine.state))
 
 
 @pytest.mark.parametrize("network", ["actor", "critic"])

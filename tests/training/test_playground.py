@@ -111,7 +111,7 @@ def test_a_resume_mid_episode_ends_with_the_bits_of_an_unbroken_run(tmp_path, te
     if "Reach" in text:
         assert [one.name for one in resumed.policy().inputs] == ["state"]
         damping = resumed.engine.sampler.rows[:, : resumed.trial.env.inputs[0].width]
-        assert len(set(damping[:, -1])) == 4
+        assert len(set(damping[:, -1].tolist())) == 4
 
 
 def test_a_state_that_no_longer_fits_gives_new_episodes_and_a_warning(tmp_path):

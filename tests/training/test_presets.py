@@ -35,7 +35,7 @@ def preset(env, **given):
 
 @pytest.mark.parametrize("env", [f"{__name__}:Trot", f"{__name__}:SlowTrot", "longrein.robots.go1:Go1Walk"])
 def test_a_subclass_gets_the_preset_of_its_base_below_the_users_settings(env):
-    assert preset(env, lr=0.5) == preset("longrein.robots:Go1Walk", lr=0.5)
+    assert preset(env, lr=0.5, steps=100) == preset("longrein.robots:Go1Walk", lr=0.5, steps=100)
     assert (preset(env)["num_envs"], preset(env)["network.history"]) == (256, 3)
     assert preset(env, preset="none") == preset("toy_envs:Toy", preset="none")
 
