@@ -130,7 +130,7 @@ def test_overrides_reach_the_model_and_do_not_stay_behind():
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimized")
 def test_cartpole_learns_and_is_filmed_on_the_cpu():
-    running = advance(trainer("env=playground:CartpoleBalance env_kwargs.episode_length=200 steps=250000"))
+    running = advance(trainer("env=playground:CartpoleBalance env_kwargs.episode_length=200 steps=1e6"))
     env = make_env("playground:CartpoleBalance", {"episode_length": 200})
     video_renderer = VideoRenderer(env)
     episode = run_episode(running.policy(), env, 0, 10_000, video_renderer.capture)
