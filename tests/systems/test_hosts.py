@@ -68,7 +68,7 @@ def hosts(tmp_path, monkeypatch):
 
 def test_a_sharded_trial_goes_on_without_a_host_whose_link_is_cut_and_takes_it_back(tmp_path, hosts):
     def nodes_that_collected():
-        return [note.read_text().split()[0] for note in tmp_path.glob("ran-*")]
+        return [note.read_text().partition(" ")[0] for note in tmp_path.glob("ran-*")]  # It may be empty yet.
 
     def saves_again():
         return running_past(hosts.run, saves(hosts.run)[0])
