@@ -35,7 +35,7 @@ def print_trial(settings: dict[str, Any]) -> None:
 
     import longrein
 
-    one_thread = {"resources.cpus": 1, "resources.learner_threads": 1, "health.hang_timeout": "1h"}
+    one_thread = {"resources.cpus": 1, "resources.learner_threads": 1}
     with longrein.Trainer(settings | one_thread) as trainer:
         trainer.step()
         start, curve = time.process_time(), []

@@ -22,7 +22,7 @@ from trainers import trainer
 
 
 class Stormy(toy_mjx.Counter):
-    """At random it ends, diverges, wins a prize, and observes an outlier."""
+    """This MJX task ends episodes, diverges, pays rare huge rewards and gives outlying observations, all at random."""
 
     def step(self, state, action):
         state = super().step(state, action)

@@ -182,7 +182,7 @@ class LazyTask(Servo):
 
 
 class RandomLazyTask(Servo):
-    """It draws each simulation's payload in its first reset, and a slope in its first step."""
+    """This task draws each simulation's payload in its first reset, and a slope in its first step."""
 
     def __init__(self, goal=1.0):
         super().__init__()

@@ -41,7 +41,7 @@ class Cart(longrein.MujocoTask):
 
 
 class Merging(Cart):
-    """It lays `reward_weights` over its own. Its attribute `labels` has nothing to do with that argument."""
+    """This task merges `reward_weights` with its defaults. It ignores `labels`, but has an attribute of that name."""
 
     def __init__(self, reward_weights=None, labels=None):
         super().__init__({"effort": -1.0, "goal": 2.0} | (reward_weights or {}))

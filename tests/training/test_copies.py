@@ -32,7 +32,7 @@ def counted():
 
 @pytest.mark.slow
 def test_an_iteration_on_an_mjx_task_copies_only_its_metrics_whatever_happens_in_it(counted):
-    """One flag for each environment would be 2,048 bytes."""
+    """Allow so few bytes that copying even one flag for each of the 2,048 environments would fail."""
     assert counted[0]["diverged"] > 50
     assert 0 < counted[0]["sent"] < 100
     assert 0 < counted[0]["fetched"] < 300

@@ -163,7 +163,7 @@ def test_in_training_a_simulation_keeps_its_kind_of_ground(dog):
 
 @pytest.mark.parametrize("terrain", [{"stairs_up": 0.1}, {"slope_up": 10}])
 def test_the_simplified_robot_meets_the_ground_as_the_makers_does(dog, terrain):
-    """Its front feet are thrown at the first riser, up which they would slide if it were a height field's."""
+    """Throw the robot's front feet at the first stair or slope. They would slide up a height field's stair."""
     places = []
     for simplify in (True, False):
         task = Walk(**dog, terrain=terrain, simplify=simplify, command=[0, 0, 0], payload=0, friction=0.4)

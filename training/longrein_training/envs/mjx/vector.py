@@ -172,7 +172,7 @@ class MjxEnvs:
         return keys[self._slots.start :]
 
     def _reset_keys(self, *counters: int) -> jax.Array:
-        """Do the same for resets, on the devices."""
+        """Draw on the devices a key for each simulation's reset, which depends on its slot and not on its shard."""
         key = stream(self._seed, Stream.RESETS, *counters).integers(2**32, size=2, dtype=np.uint32)
         return self._for_each_slot(key)
 

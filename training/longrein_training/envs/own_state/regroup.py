@@ -22,8 +22,9 @@ def regrouped(earlier: Sequence[Json], fresh: Json, earlier_count: int, choose: 
     first = earlier[0]
     if not all(isinstance(one, list) and len(one) == len(first) for one in earlier):
         return first
-    count = len(choose([np.arange(earlier_count)] * len(earlier)))
-    if all(_length(one) == earlier_count for one in earlier) and _length(fresh) in (None, count):
+    is_as_long_as_a_shard = all(_length(one) == earlier_count for one in earlier)
+    count = len(choose([np.arange(earlier_count)] * len(earlier))) if is_as_long_as_a_shard else None
+    if is_as_long_as_a_shard and _length(fresh) in (None, count):
         match first:
             case ["new", number, "array", descr, _, order, _]:
                 array = choose([_array(*one[3:]) for one in earlier])
