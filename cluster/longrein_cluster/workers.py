@@ -5,7 +5,7 @@ A worker that is lost raises ProcessLostError, so the trial goes on from its las
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -28,6 +28,7 @@ class _Worker:
     shards: list[int] = field(default_factory=list)
     unopened: set[int] = field(default_factory=set)
     last_answered: float = 0.0
+    is_replacement: bool = False
 
 
 class RayWorkers(Workers):
@@ -128,10 +129,12 @@ class RayWorkers(Workers):
         for worker in [worker for worker in self._waiting if worker.answer in answered]:
             self._waiting.remove(worker)
             try:
-                ray.get(worker.answer)
+                self._get([worker.answer])
                 self._working.append(worker)
-            except ray.exceptions.RayActorError:  # Its node went before it held anything.
-                self._waiting.append(self._start_elsewhere())
+            except ProcessLostError:  # It held nothing yet. Its node may have gone, but a second loss is no chance.
+                if worker.is_replacement:
+                    raise
+                self._waiting.append(replace(self._start_elsewhere(), is_replacement=True))
         return len(self._working) > before
 
     def _check_answers(self, worker: _Worker, waiting_since: float) -> None:

@@ -5,11 +5,15 @@ import signal
 from dataclasses import replace
 
 import pytest
+import ray
 
 from clusters import new_cluster
 from commands import longrein, wait_for
 from launches import assert_as_if_unbroken, launched, project, running_past, saves, trial_processes
+from longrein_base.errors import ProcessLostError
+from longrein_cluster.runtime.connect import connect
 from longrein_cluster.tuning.worker_room import WorkerRoom, advice_on_shards
+from longrein_cluster.workers import RayWorkers
 from longrein_training.configure.trial import make_trial_spec
 from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.kinds import prepare_env
@@ -74,6 +78,24 @@ def test_a_trial_outlives_a_killed_and_a_frozen_worker_and_ends_on_others_with_t
     said = longrein("resume", run, "resources.workers=3", f"steps={steps}", "--address", ray_address, cwd=work).stderr
     assert "as 4 shards on" in said
     assert_as_if_unbroken(run, tmp_path, steps, more=SHARDED)
+
+
+@pytest.mark.ray
+def test_a_worker_that_cannot_start_is_tried_twice_and_then_named(ray_address, tmp_path, monkeypatch):
+    @ray.remote
+    class Broken:
+        def __init__(self, *arguments):
+            with (tmp_path / "starts").open("a") as starts:
+                starts.write("1")
+            raise ImportError("libsimulator.so")
+
+        def answer(self):
+            pass
+
+    monkeypatch.setattr("longrein_cluster.workers.ShardWorker", Broken)
+    with connect(ray_address), pytest.raises(ProcessLostError, match="ImportError: libsimulator"):
+        wait_for(RayWorkers(0, 1, 1, 60).plan_moves)
+    assert (tmp_path / "starts").read_text() == "11"
 
 
 @pytest.mark.ray
