@@ -1,4 +1,5 @@
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -154,6 +155,13 @@ def test_a_sweep_stops_weak_trials_survives_a_failing_one_and_keeps_both_on_resu
     ]
     assert before.best == "002_pay-3_seed-0"
     assert "ZeroDivisionError" in longrein("status", tmp_path / "run").stdout
+
+    copy = open_run(Location.parse(shutil.copytree(tmp_path / "run", tmp_path / "copy")))
+    rungs = [trial.rungs for trial in read_trials(copy)]
+    for record in tmp_path.glob("copy/trials/*/trial.json"):
+        record.unlink()
+    assert [trial.rungs for trial in read_trials(copy)] == rungs
+    assert [len(scores) for scores in rungs] == [3, 0, 3, 1]
 
     (tmp_path / "paid.py").write_text((tmp_path / "paid.py").read_text().replace("1 // (self.calls < 25)", "9"))
     with working_in(tmp_path):

@@ -6,27 +6,21 @@ from statistics import fmean, median
 from longrein_experiments.launching.messages import Report
 from longrein_experiments.launching.objective_check import why_missing
 from longrein_experiments.launching.recorder import Attempt
-from longrein_experiments.runs.checkpoints import STOPPED_EARLY, history_of
+from longrein_experiments.runs.checkpoints import STOPPED_EARLY, previous_row
 from longrein_experiments.runs.evaluations import with_results
 from longrein_experiments.runs.objective import Objective
 from longrein_experiments.runs.ranking import by_configuration
 from longrein_experiments.runs.records import Run, Trial
 from longrein_training.settings.schema import Settings
 
-_RUNG_FRACTIONS = (1 / 8, 1 / 4, 1 / 2)
-
 
 class Judge:
     """Judges trials by their records alone, so a resume has no state to restore."""
 
     def __init__(self, run: Run, trials: list[Trial]) -> None:
-        self._objective, self._trials = run.objective, trials
-        self._stops_early = run.settings.sweep.early_stop == "asha"
+        self._run, self._objective, self._trials = run, run.objective, trials
         self._has_scores = any(trial.last_score(run.objective) is not None for trial in trials)
         self.refusal: str | None = None  # Why the objective cannot be used. It ends the launch.
-
-    def rungs(self, settings: Settings) -> list[int]:
-        return [round(settings.steps * fraction) for fraction in _RUNG_FRACTIONS] if self._stops_early else []
 
     def rewind(self, attempt: Attempt, settings: Settings) -> list[int]:
         """Drop the verdicts beyond an attempt's checkpoint, and list the rungs where that still needs one."""
@@ -38,11 +32,9 @@ class Judge:
         is_stopped = trial.stops_at == checkpoint.steps or STOPPED_EARLY in checkpoint.manifest
         trial.stops_at = checkpoint.steps if is_stopped else None
         had_these_rungs = (checkpoint.settings or {}).get("steps", settings.steps) == settings.steps
-        if not (self._stops_early and had_these_rungs):
-            return []
-        # A trial ends a row at each rung, so only its last iteration can have reached one since the row before.
-        earlier = max((row["steps"] for row in history_of(checkpoint) if row["steps"] < checkpoint.steps), default=0)
-        return [rung for rung in self.rungs(settings) if earlier < rung <= trial.steps and str(rung) not in trial.rungs]
+        rungs = self._run.rungs(settings.steps) if had_these_rungs else []
+        unscored = [rung for rung in rungs if rung <= trial.steps and str(rung) not in trial.rungs]
+        return [rung for rung in unscored if rung > previous_row(checkpoint)]
 
     def score(self, attempt: Attempt, report: Report, settings: Settings) -> None:
         """Update the trial's score from its metrics, and set its `stops_at` if it has fallen behind."""

@@ -89,7 +89,7 @@ class Supervisor:
             checkpoint=checkpoint.location.absolute() if checkpoint else None,
             evaluations=Evaluations(self.run.evaluations(trial).folder.absolute()),
             unevaluated=attempt.unevaluated,
-            rungs=self.judge.rungs(settings),
+            rungs=self.run.rungs(settings.steps),
             undecided=undecided,
             is_stopped=trial.stops_at is not None,
             retries=self._agenda.losses[trial.name],

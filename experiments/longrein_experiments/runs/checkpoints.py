@@ -54,3 +54,8 @@ def history_of(checkpoint: Checkpoint) -> list[Row]:
     history = History()
     history.restore(checkpoint.arrays())
     return history.rows
+
+
+def previous_row(checkpoint: Checkpoint) -> float:
+    """Give the steps of the last row before a checkpoint. A trial ends a row at each rung, and has passed those."""
+    return max((row["steps"] for row in history_of(checkpoint) if row["steps"] < checkpoint.steps), default=0)

@@ -10,7 +10,7 @@ from longrein_base.errors import InputError
 from longrein_base.storage import Location
 from longrein_experiments.console import say
 from longrein_experiments.runs.best import rescore
-from longrein_experiments.runs.checkpoints import STOPPED_EARLY, good_checkpoints
+from longrein_experiments.runs.checkpoints import STOPPED_EARLY, good_checkpoints, previous_row
 from longrein_experiments.runs.records import (
     RUN_FILE,
     SETTINGS_FILE,
@@ -20,6 +20,7 @@ from longrein_experiments.runs.records import (
     Trial,
     read_trial_record,
 )
+from longrein_training.checkpoint import Checkpoint
 from longrein_training.configure.keys import SOURCES, dotted, flat_settings, is_fixed, is_placement, nested
 from longrein_training.configure.resolve import resolve, validate
 from longrein_training.configure.sweep import axes, configurations
@@ -72,7 +73,8 @@ def rebuild_trial(run: Run, name: str) -> Trial | None:
     trial = Trial(name, configuration, int(parts[2]), params, flat_settings(run.swept_settings(params)) | own)
     _warn(run.folder(trial).absolute() / TRIAL_FILE, "the trial's newest checkpoint")
     run.rebuilt.add(name)
-    if trial.objective != run.objective.text:
+    trial.rungs = dict.fromkeys(map(str, _judged_rungs(run, trial, checkpoint)), 0.0)
+    if trial.rungs or trial.objective != run.objective.text:
         rescore(run, trial)
     if STOPPED_EARLY in checkpoint.manifest:
         trial.state = "stopped"
@@ -84,6 +86,17 @@ def rebuild_trial(run: Run, name: str) -> Trial | None:
         saved_steps=checkpoint.steps,
         return_mean=checkpoint.manifest["return_mean"],
     )
+
+
+def _judged_rungs(run: Run, trial: Trial, checkpoint: Checkpoint) -> list[int]:
+    """List the rungs at which a trial has had its verdict, since the last change of task that was not planned."""
+    settings = run.settings_of(trial)
+    if not (rungs := run.rungs(settings.steps)):
+        return []
+    starts = [start for start, _ in checkpoint.manifest.get("stages", ())]
+    edited = max((start for start in starts if settings.stage_at(start) == settings.stage_before(start)), default=0)
+    judged = checkpoint.steps if STOPPED_EARLY in checkpoint.manifest else previous_row(checkpoint)
+    return [rung for rung in rungs if edited < rung <= judged]
 
 
 def _changes(location: Location, flat: Flat) -> Flat:

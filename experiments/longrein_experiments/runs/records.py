@@ -21,6 +21,7 @@ RUN_FILE, TRIAL_FILE, SETTINGS_FILE = "run.json", "trial.json", "settings.yaml"
 CHECKPOINTS_FOLDER = "checkpoints"  # It holds TRIAL.LAUNCH.ATTEMPT/checkpoint_N.
 TRIAL_NAME = r"(?:(\d+)_.*)?seed-(\d+)"  # With its configuration's number and its seed.
 PRESET_KEYS = {"env", "algo", "preset"}
+_RUNG_FRACTIONS = (1 / 8, 1 / 4, 1 / 2)
 
 State = Literal["pending", "running", "interrupted", "stopped", "failed", "done"]
 
@@ -83,6 +84,11 @@ class Run:
         entries = {key: value for key, value in trial.params.items() if "env_kwargs." in key}
         flat = trial.settings | self.changes | entries | (placed or {}) | {"seeds": [trial.seed]}
         return _validate(_unswept(flat))
+
+    def rungs(self, budget: int) -> list[int]:
+        """List the steps at which a trial with this budget may be stopped early."""
+        stops_early = self.settings.sweep.early_stop == "asha"
+        return [round(budget * fraction) for fraction in _RUNG_FRACTIONS] if stops_early else []
 
     def swept_settings(self, params: Flat) -> "Settings":
         """Give a new trial's settings. The preset is looked up again only if the sweep changes which one applies."""
