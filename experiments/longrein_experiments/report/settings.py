@@ -8,7 +8,7 @@ from longrein_experiments.evaluation.conditions import Condition, value_text
 from longrein_experiments.runs.ranking import by_configuration
 from longrein_experiments.runs.records import Run, Trial
 from longrein_training.configure.checks import settings_in_use, why_unread
-from longrein_training.configure.schedule import changes_of
+from longrein_training.configure.schedule import changes_in
 from longrein_training.migrations import Flat
 
 
@@ -50,7 +50,7 @@ def evaluation_arguments(run: Run, trial: Trial, steps: int) -> Condition:
     settings = _after(earlier, trial)
     arguments = {key: settings.get(key, "its default") for key in run.changes if key.startswith("env_kwargs.")}
     planned = run.settings_of(trial)
-    stage = changes_of(next(iter(planned.stages[planned.stage_before(steps) :]), {}))
+    stage = changes_in(planned, planned.stage_before(steps))
     arguments |= {key: value for key, value in stage.items() if key.startswith("env_kwargs.")}
     arguments |= {key: value for key, value in settings.items() if key.startswith("evaluate.env_kwargs.")}
     return redacted({key.partition("env_kwargs.")[2]: value for key, value in arguments.items()})

@@ -15,9 +15,14 @@ def changes_of(stage: Mapping[str, Any]) -> Flat:
     return dotted({key: value for key, value in stage.items() if key != "until"})
 
 
+def changes_in(settings: Settings, number: int) -> Flat:
+    """Give what the stage with this number changes, from 0. After the last stage, that is nothing."""
+    return changes_of(settings.stages[number]) if number < len(settings.stages) else {}
+
+
 def stage_settings(settings: Settings, number: int) -> Flat:
-    """Give all settings of the stage with this number, from 0. After the last stage, they are the trial's own."""
-    changes = changes_of(settings.stages[number]) if number < len(settings.stages) else {}
+    """Give all settings of the stage with this number."""
+    changes = changes_in(settings, number)
     allowed = ("env_kwargs", "lr", "lr_schedule", "gamma", settings.algo)
     for key in changes:
         if key.partition(".")[0] not in allowed or is_fixed(key):
