@@ -20,7 +20,7 @@ from longrein_training.envs.guarded import Guarded
 from longrein_training.envs.interface import EnvRequest, EnvSpec, HostEnvs, PreparedEnv
 from longrein_training.envs.kinds import make_env, prepare_env
 from longrein_training.envs.loading import Env
-from longrein_training.envs.mujoco.mirror import check_mirror
+from longrein_training.envs.mujoco.mirror import check_mirror, doubt_about_mirror
 from longrein_training.envs.mujoco.single import TaskEnv
 from longrein_training.metrics import REWARD_PREFIX, MetricLog
 from longrein_training.process import seed_global_generators
@@ -55,7 +55,7 @@ def check(experiment: str | None, overrides: Mapping[str, Any], actions: Actions
         act = _actor(env.action_space, actions)
         for seed in range(_EPISODES):
             _run(Guarded(env, spec.inputs), spec, seed, act, episodes, None if seed else renderer)
-        mirror = check_mirror(env.task) if isinstance(env, TaskEnv) else "only a MujocoTask has one."
+        mirror = _mirror_text(env)
     if video := renderer and renderer.finish():
         (folder / VIDEO).write_bytes(video)
     else:
@@ -64,7 +64,7 @@ def check(experiment: str | None, overrides: Mapping[str, Any], actions: Actions
 
     findings = [
         *spec.summary.splitlines(),
-        f"Mirror: {'none holds: ' + mirror if isinstance(mirror, str) else 'it holds.'}",
+        f"Mirror: {mirror}",
         _robot_text(spec),
         _time_text(prepared, settings, act),
     ]
@@ -146,6 +146,15 @@ def _spread(values: Array) -> list[float | None]:
     """Give the mean, the standard deviation, the lowest and the highest of the values that are finite."""
     finite = values[np.isfinite(values)]
     return [round(float(measure(finite)), 8) + 0.0 if finite.size else None for measure in _MEASURES]
+
+
+def _mirror_text(env: Env) -> str:
+    if not isinstance(env, TaskEnv):
+        return "none holds: only a MujocoTask has one."
+    if isinstance(mirror := check_mirror(env.task), str):
+        return f"none holds: {mirror}"
+    doubt = doubt_about_mirror(env.task)
+    return f"no difference was found, but symmetric=auto will not tie the weights: {doubt}" if doubt else "it holds."
 
 
 def _robot_text(spec: EnvSpec) -> str:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from commands import longrein
+from longrein.robots import Go1Walk
 from longrein_base.errors import InputError
 from longrein_experiments.checking import check
 
@@ -35,6 +36,17 @@ def test_terms_endings_and_reasons_are_the_tasks_own(tmp_path):
     assert "7 (truncated)" in findings
     assert "Cart has no mirror" in findings
     assert "no description, because action 0 sets" in findings
+
+
+class Slower(Go1Walk):
+    def terminated(self, sim):
+        return super().terminated(sim) | (sim.time > 10)
+
+
+def test_a_mirror_that_training_would_not_trust_is_not_said_to_hold(tmp_path, monkeypatch):
+    monkeypatch.setattr("longrein_experiments.checking.can_render", lambda env: False)
+    given = {"env": f"{__name__}:Slower", "env_kwargs.max_episode_steps": 2, "num_envs": 2}
+    assert "will not tie the weights: Slower changes terminated()" in check(None, given, "zero", str(tmp_path))[0]
 
 
 def test_discrete_actions_start_from_the_first_choice(tmp_path):

@@ -1,8 +1,8 @@
 """Reads a task's `mirror`, and tests it against the task's own dynamics and rewards."""
 
 from collections.abc import Mapping, Sequence
-from inspect import isfunction
 from itertools import accumulate, chain
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ _SIGNIFICANT = 6  # Standard errors. A symmetric task exceeds this in a statisti
 _NOTABLE_MEAN, _NOTABLE_PRODUCT = 0.3, 0.2
 # What `__init__` does to the model shows in the statistics.
 _NEUTRAL_METHODS = ("__init__", "__str__", "metrics")
+_METHODS = (FunctionType, property, staticmethod, classmethod)
 
 
 class _Signals(NamedTuple):
@@ -59,7 +60,7 @@ def doubt_about_mirror(task: MujocoTask) -> str | None:
     owner = next(kind for kind in classes if "mirror" in vars(kind))
     for kind in classes[: classes.index(owner)]:
         for name, value in vars(kind).items():
-            if isfunction(value) and hasattr(owner, name) and name not in _NEUTRAL_METHODS:
+            if isinstance(value, _METHODS) and hasattr(owner, name) and name not in _NEUTRAL_METHODS:
                 return (
                     f"{kind.__name__} changes {name}(), and only inherits the mirror of {owner.__name__}. If it still "
                     "treats left and right alike, give network.symmetric=true."
