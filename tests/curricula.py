@@ -167,6 +167,21 @@ class LateLazy(Levels):
         return observation, self.prize if terminated else 4 * self.goal, terminated, *rest
 
 
+class RandomLazy(Levels):
+    """This environment draws its goals in its first reset."""
+
+    def __init__(self, count=1, seeded=True):
+        super().__init__()
+        self.count, self.seeded, self.goals = count, seeded, None
+
+    def reset(self, **kwargs):
+        first = super().reset(**kwargs)
+        if self.goals is None:
+            self.goals = (self.np_random if self.seeded else np.random.default_rng()).random(self.count)
+        assert len(self.goals) == self.count
+        return first
+
+
 class LazyTask(Servo):
     def __init__(self, goal=1.0):
         super().__init__()
@@ -263,13 +278,15 @@ class LevelTask(Servo):
     def __init__(self, level=0, gain=1.0, counts=False):
         super().__init__()
         self.level, self.schedule, self.terrain = level, Schedule(gain), np.zeros((300, 300))
-        self.numbers = itertools.count() if counts else None
+        self.numbers, self.masses = itertools.count() if counts else None, {}
 
     def reset(self, sim, ids, rng):
         super().reset(sim, ids, rng)
         self.level += 1
         if not hasattr(self, "starts"):
             self.starts, self.goals = np.zeros(sim.nsim), sim.memory["goal"][:, 0]
+            self.sizes = {index: rng.random() for index in reversed(range(sim.nsim))}
+        self.masses |= {index: rng.random() for index in ids.tolist()}
         if self.level > 4:
             self.bonus = self.late_bonus
         self.starts[ids] += 1

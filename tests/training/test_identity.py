@@ -2,9 +2,11 @@
 
 import importlib
 import json
+import os
 import shutil
 import subprocess
 import sys
+import time
 from functools import partial
 
 import mujoco
@@ -203,6 +205,28 @@ def test_an_edit_to_a_loaded_module_is_noticed_after_a_resume_that_did_not_load_
     resumed = restored(trainer(text), saved(trainer(text), tmp_path / "first"))
     edit(project / "terms/near.py", "1", "2")
     assert changes_since(resumed.snapshot().details["task"], reader) == ["the code of terms.near"]
+
+
+def test_a_file_that_is_first_read_in_training_starts_a_stage_once_it_is_edited(project, reader, tmp_path):
+    edit(project / "reader.py", 'np.loadtxt("clips/walk.csv")', '(np.loadtxt("clips/walk.csv") if self.is_late else 1)')
+    edit(
+        project / "reader.py",
+        "        return import",
+        "        self.is_late = next(self.calls) == 30\n        return import",
+    )
+    edit(
+        project / "reader.py", "        self.starts = ", "        self.calls = iter(range(999))\n        self.starts = "
+    )
+    text = f"{reader} num_envs=1 ppo.rollout=32 network.hidden=4"
+    first = trainer(text)
+    assert "the file clips/walk.csv" not in first.snapshot().details["task"]
+    first.step()
+    again = restored(trainer(text), saved(first, tmp_path / "first")).snapshot().details["task"]
+    assert changes_since(again, reader) == []
+    edit(project / "clips/walk.csv", "1", "2")
+    assert changes_since(again, reader) == ["the file clips/walk.csv"]
+    os.utime(project / "clips/walk.csv", (0, time.time() + 1))  # As if another program kept writing it.
+    assert "the file clips/walk.csv" not in first.snapshot().details["task"]
 
 
 @pytest.mark.parametrize(

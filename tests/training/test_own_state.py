@@ -146,6 +146,24 @@ def test_a_new_stage_draws_anew_what_a_task_draws_once_by_a_changed_argument():
     assert [*changed.task.payload, changed.task.slope] == [*-first.task.payload, -first.task.slope]
 
 
+def test_a_new_stage_lets_each_environment_draw_anew_what_it_draws_in_its_first_reset():
+    first, changed, fresh = opened("RandomLazy"), opened("RandomLazy", count=2), opened("RandomLazy", count=2)
+    run(first, 20)
+    changed.restore(state_of(first), 40)
+    changed.reset()
+    found, expected = ([one.env.goals.tolist() for one in envs._local.envs] for envs in (changed, fresh))
+    assert found == expected
+    assert found[0] != found[1]
+
+
+def test_a_value_that_was_drawn_without_a_seed_is_kept_where_the_episode_cannot_be_replayed(monkeypatch):
+    monkeypatch.setattr(guarded, "MAX_KEPT_ACTIONS", 1)
+    first, second = opened("RandomLazy", seeded=False), opened("RandomLazy", seeded=False)
+    run(first, 20)
+    assert second.restore(first.save(), 40)
+    assert users(second).goals == users(first).goals
+
+
 def test_a_new_stage_derives_anew_also_after_the_shards_have_changed(tmp_path):
     text = f"env=curricula:LazyTask {PPO}"
     regrouped = restored(trainer(f"{text} shards=2"), saved(advance(trainer(text), 16), tmp_path / "one"))

@@ -97,6 +97,16 @@ def test_the_learner_lays_out_the_very_rows_that_the_shards_acted_on(env, monkey
     assert ends
 
 
+def test_a_handover_that_cannot_replay_an_episode_is_warned_of(monkeypatch):
+    monkeypatch.setattr("longrein_training.envs.guarded.MAX_KEPT_ACTIONS", 4)
+    told = []
+    running = Training(EnvRequest(settings(f"env=Pendulum-v1 {PPO} shards=3")), {}, told.append, Scattered(1))
+    advance(running, 30)
+    assert told == []
+    advance(running, 90)
+    assert [note[:50] for note in told] == ["Warning: 2 of 6 environments could not be restored"]
+
+
 class Drawing(Cart):
     def __init__(self):
         super().__init__()
@@ -156,6 +166,8 @@ def test_a_resume_with_other_shards_keeps_the_learner_every_episode_and_the_task
                 lambda envs: envs.sim.persistent["lifetime"],
                 lambda envs: envs.task.starts,
                 lambda envs: envs.task.goals,
+                lambda envs: [value for _, value in sorted(envs.task.masses.items())],
+                lambda envs: [value for _, value in sorted(envs.task.sizes.items())],
             )
         ]
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from longrein_policy.file import read_policy
 from longrein_training.checkpoint import Checkpoint
 from longrein_training.configure.keys import nested
 from longrein_training.envs.loading import module_name
-from longrein_training.identity import Task, changes_between, identify_arguments, loaded_parts
+from longrein_training.envs.reads import OpenedFiles
+from longrein_training.identity import Task, changes_between, identify_arguments, identify_files, loaded_parts
 from longrein_training.identity.code import CODE, as_imported
 
 
@@ -22,6 +24,8 @@ class Stages:
         self._trained_on: Task = self._task
         self._later: list[tuple[int, list[str]]] = []  # Each stage but the first: its first step, and what had changed.
         self.changes: list[str] = []  # How today's task differs from the one that was trained on.
+        self.opened = OpenedFiles()  # By the environment, as it trains.
+        self._began = time.time()  # A file that changes later is a log or a live input, and no part of the task.
 
     @property
     def latest_start(self) -> int | None:
@@ -36,7 +40,8 @@ class Stages:
 
     def save(self) -> dict[str, Any]:
         """Give the entries for a checkpoint's manifest."""
-        return {"stage_start": self.latest_start or 0, "stages": self._later, "task": self._trained_on}
+        task = {**identify_files(self.opened.digests(self._began)), **self._trained_on}
+        return {"stage_start": self.latest_start or 0, "stages": self._later, "task": task}
 
     def restore(self, checkpoint: Checkpoint, env: str) -> None:
         self.go_on_from({**checkpoint.manifest, "task": task_of(checkpoint, env)})

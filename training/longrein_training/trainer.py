@@ -91,7 +91,8 @@ class Training:
         if self._stages.changes:
             self._start_stage()
         steps_before, lr = self.steps, self._lr.at(self.steps)
-        metrics = self.engine.iterate(lr)
+        with self._stages.opened.recording():
+            metrics = self.engine.iterate(lr)
         self._is_recording = True
         try:
             latest, totals = self._record(metrics, steps_before, lr)
@@ -217,6 +218,8 @@ class Training:
 
     def _warn(self, progress: Row) -> None:
         self._warnings.check_episodes(progress, self.engine.divergences.first)
+        for warning in self.engine.take_warnings():
+            self._warnings.warn_once("unrestored", warning)
         if self._lr.warning:
             self._warnings.warn_once("kl", self._lr.warning)
         if self.history.has_dropped_metrics:

@@ -95,6 +95,9 @@ class Engine(Protocol):
     def restore(self, saved: Mapping[str, "Array"]) -> list[str]:
         """Go on from a saved state, and give a warning for whatever could not be restored."""
 
+    def take_warnings(self) -> list[str]:
+        """Give a warning for whatever could not be restored since the last call, as when a shard has moved."""
+
     def start_stage(self) -> None:
         """Begin new episodes and forget the earlier task's rewards, after a `restore` under a changed task."""
 

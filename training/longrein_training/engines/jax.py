@@ -104,7 +104,8 @@ class JaxEngine:
 
     def restore(self, saved: Mapping[str, Array]) -> list[str]:
         collector = self.collector
-        restarted, self._started_at = self.sampler.restore(saved), None
+        self.sampler.restore(saved)
+        self._started_at = None
         self.state = self._devices.put(unflatten(self.state, saved, "learner/carry"))
         collector.normalizer.rms = unflatten(collector.normalizer.rms, saved, "learner/obs_rms")
         collector.next_plan, noise = None, saved.get("learner/next_plan/noise")
@@ -112,14 +113,16 @@ class JaxEngine:
             like = Plan(self.state.actor.params, collector.normalizer.stats, noise)
             collector.next_plan = unflatten(like, saved, "learner/next_plan")
         self._restore_stage(saved)
-        warnings = self._untie_if_saved_untied()
-        if not restarted:
-            return warnings
+        return [*self._untie_if_saved_untied(), *self.take_warnings()]
+
+    def take_warnings(self) -> list[str]:
+        unrestored, self.sampler.unrestored = self.sampler.unrestored, 0
+        if not unrestored:
+            return []
         return [
-            *warnings,
-            f"{restarted} of {self._trial.settings.num_envs} environments could not be restored and began new "
+            f"{unrestored} of {self._trial.settings.num_envs} environments could not be restored and began new "
             "episodes, so this run differs from an unbroken one. They have changed or are not deterministic, "
-            "or their episodes are too long to replay.",
+            "or their episodes are too long to replay."
         ]
 
     def start_stage(self) -> None:

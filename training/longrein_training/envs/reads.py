@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import sys
 import sysconfig
@@ -26,8 +27,7 @@ _CONFIG_PARSERS: dict[str, Callable[[str], object]] = {
 }
 _DATA_SUFFIXES = (*_CONFIG_PARSERS, ".csv", ".tsv", ".txt", ".npy", ".npz", ".pkl", ".pt", ".pth", ".safetensors")
 _MAX_CONFIG_BYTES = 100_000  # A larger file is compared by its bytes, which is quicker.
-# For each block that this thread is in, the files that it has read and those that it has written.
-_recording: ContextVar[tuple[tuple[set[str], set[str]], ...]] = ContextVar("recording", default=())
+_recording: ContextVar[tuple["OpenedFiles", ...]] = ContextVar("recording", default=())
 
 
 @dataclass
@@ -36,26 +36,50 @@ class Reads:
     modules: list[str] = field(default_factory=list)  # Those that were imported for the first time.
 
 
+class OpenedFiles:
+    """Notes the data files that this thread opens in some blocks of code."""
+
+    def __init__(self) -> None:
+        self.read, self.written = set[str](), set[str]()
+        self._digests: dict[str, str | None] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        _add_audit_hook()
+        token = _recording.set((*_recording.get(), self))
+        try:
+            yield
+        finally:
+            _recording.reset(token)
+
+    def digests(self, older_than: float = math.inf) -> dict[str, str]:
+        """Give each file's digest by its name. One that was written too, or is not older than a time, is left out."""
+        files = [file for file in map(Path, self.read - self.written) if file.is_file()]
+        names = [_name_of(file) for file in files if file.stat().st_mtime < older_than]
+        self._digests = {name: self._digests.get(name) or digest_of(name) for name in names}
+        return {name: digest for name, digest in self._digests.items() if digest}
+
+
 @contextmanager
 def recording_reads() -> Iterator[Reads]:
-    """Record what the block loads. The result is filled in when the block ends.
-
-    A file that the block also writes, such as a log or a cache, is left out, and so are the files of libraries.
-    """
-    _add_audit_hook()
-    reads, read, written, imported = Reads(), set[str](), set[str](), set(sys.modules)
-    token = _recording.set((*_recording.get(), (read, written)))
-    try:
+    """Record what the block loads. The result is filled in when the block ends."""
+    reads, opened, imported = Reads(), OpenedFiles(), set(sys.modules)
+    with opened.recording():
         yield reads
-    finally:
-        _recording.reset(token)
     reads.modules += [name for name in list(sys.modules) if name not in imported]
-    for file in map(Path, read - written):
-        # Each of Ray's workers has its own copy of the working folder.
-        name = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
-        is_hidden = any(part.startswith(".") for part in name.parts)  # Libraries keep caches and logins there.
-        if file.is_file() and not (is_installed(file) or is_hidden):
-            reads.files[name.as_posix()] = _digest(file)
+    reads.files = opened.digests()
+
+
+def digest_of(name: str) -> str | None:
+    """Hash a data file, unless it is missing or a library's."""
+    file = Path(name)
+    is_hidden = any(part.startswith(".") for part in file.parts)  # Libraries keep caches and logins there.
+    return _digest(file) if file.is_file() and not (is_installed(file.absolute()) or is_hidden) else None
+
+
+def _name_of(file: Path) -> str:
+    """Name a file from the working folder, of which each of Ray's workers has its own copy."""
+    return (file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file).as_posix()
 
 
 def is_installed(file: Path) -> bool:
@@ -70,8 +94,8 @@ def _add_audit_hook() -> None:
             return
         file, flags = os.fsdecode(arguments[0]), arguments[2]
         if file.lower().endswith(_DATA_SUFFIXES):
-            for read, written in _recording.get():
-                (read if flags & os.O_ACCMODE == os.O_RDONLY else written).add(os.path.realpath(file))
+            for opened in _recording.get():
+                (opened.read if flags & os.O_ACCMODE == os.O_RDONLY else opened.written).add(os.path.realpath(file))
 
     sys.addaudithook(note_open)
 

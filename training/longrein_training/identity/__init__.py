@@ -14,7 +14,7 @@ from longrein_training.envs import playground
 from longrein_training.envs.interface import EnvMaker, EnvRequest, PreparedEnv
 from longrein_training.envs.kinds import prepare_env
 from longrein_training.envs.loading import default_arguments, laid_over, load, module_name, reads_at_import, wrappers_of
-from longrein_training.envs.reads import recording_reads
+from longrein_training.envs.reads import digest_of, recording_reads
 from longrein_training.identity.code import CODE, user_code_of
 from longrein_training.identity.model import LOOKS, MODEL, model_values
 from longrein_training.identity.values import canonical_json, digest, plain_value
@@ -32,7 +32,7 @@ def prepare_task(request: EnvRequest) -> PreparedEnv:
     with recording_reads() as checked:
         prepared = prepare_env(request, identify)
     imported, task = reads_at_import(request.settings.env), dict(prepared.spec.task)
-    task |= {_FILE + name: content for name, content in sorted((imported.files | checked.files).items())}
+    task |= identify_files(imported.files | checked.files)
     task |= _digests(user_code_of([], imported.modules + checked.modules))
     if not any(group.image for group in prepared.spec.inputs):
         task = {part: content for part, content in task.items() if part != LOOKS}
@@ -57,6 +57,10 @@ def identify_arguments(arguments: Mapping[str, object], prefix: str = _GIVEN) ->
     return {prefix + name: digest(canonical_json(value)) for name, value in redacted(arguments).items()}
 
 
+def identify_files(digests: Mapping[str, str]) -> dict[str, str]:
+    return {_FILE + name: content for name, content in sorted(digests.items())}
+
+
 def identify_anew(settings: Settings, maker: EnvMaker | None = None, instances: int = _INSTANCES) -> Task:
     """Make the environment several times, and give the parts of its task that are the same in every instance."""
     tasks: list[Task] = []
@@ -74,8 +78,11 @@ def identify_anew(settings: Settings, maker: EnvMaker | None = None, instances: 
 def changes_between(before: Task, now: Task, again: Callable[[], Task]) -> list[str]:
     """Name what has changed, for the user. `again` calls `identify_anew` for today's environment.
 
-    Only the parts that both have are compared. A module that is added or dropped changes the one that imports it.
+    Only the parts that both have are compared. A module that is added or dropped changes the one that imports it. A
+    data file that today's environment has not read yet is compared as it is on the disk.
     """
+    unread = [part.removeprefix(_FILE) for part in before if part.startswith(_FILE) and part not in now]
+    now = {**now, **identify_files({name: content for name in unread if (content := digest_of(name))})}
     compared = [part for part in now if part in before and not part.startswith((_GIVEN, _DEFAULT, _MERGED))]
     changed = [part for part in compared if before[part] != now[part]]
     if _arguments_differ(before, now):  # The arguments may have shaped the model and the wrappers.

@@ -43,6 +43,7 @@ class Sampler:
         # Once a rollout has ended, its result or its error waits here for `finish`.
         self._rollout: _Phase | list[tuple[Collected, Totals]] | LongreinError = _Phase.IDLE
         self._lent_ids: list[Array] = []
+        self.unrestored = 0  # The environments that have begun a new episode because theirs could not be restored.
         workers.open(specs)
         self.restart()
 
@@ -120,8 +121,8 @@ class Sampler:
         envs = {_name_of_shard(index): saved[0].arrays for index, saved in shards.items()}
         return self.episodes.save() | flatten(own | envs)
 
-    def restore(self, saved: Mapping[str, Array]) -> int:
-        """Go on in mid-episode, from any number of shards. Count the environments that began a new episode instead."""
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        """Go on in mid-episode, from any number of shards."""
         self.wait()
         self.episodes.restore(saved)
         newest, past = np.split(np.asarray(self.rows), [self._layout.step_width], axis=1)
@@ -136,7 +137,7 @@ class Sampler:
             SavedShard(slots, dict(Subtree(saved, _name_of_shard(index))))
             for index, slots in enumerate(_split(len(self.rows), int(saved["shards"])))
         ]
-        return self._restore_shards(
+        self._restore_shards(
             {index: [one for one in earlier if one.overlaps(slots)] for index, slots in enumerate(self._slots)}
         )
 
@@ -149,14 +150,14 @@ class Sampler:
         states = self._run(dict.fromkeys(indices, methodcaller("save", self.episodes.steps)))
         return {index: [SavedShard(self._slots[index], arrays)] for index, arrays in states.items()}
 
-    def _restore_shards(self, saved: Mapping[int, Sequence[SavedShard]]) -> int:
+    def _restore_shards(self, saved: Mapping[int, Sequence[SavedShard]]) -> None:
         restarted = self._run({index: methodcaller("restore", self.episodes.steps, saved[index]) for index in saved})
         self._rollout, self.rows = _Phase.IDLE, np.array(self.rows)
         for index, first_obs in restarted.items():
             for env, obs in first_obs.items():
                 self.rows[self._slots[index][env]] = self._first_rows(obs[None])[0]
             self.episodes.abandon([self._slots[index][env] for env in first_obs])
-        return sum(map(len, restarted.values()))
+        self.unrestored += sum(map(len, restarted.values()))
 
     def _first_rows(self, obs: Array) -> Array:
         return self.frame_store.add(obs).take(self._layout.origins, 1)

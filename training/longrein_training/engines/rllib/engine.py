@@ -130,6 +130,9 @@ class RllibEngine:
         self.algorithm.state = unflatten(self.algorithm.state, saved, "learner")
         return []
 
+    def take_warnings(self) -> list[str]:
+        return []
+
     def start_stage(self) -> None:
         self._recent = self._recent.emptied()
         self._blow_ups = BlowUps(self.settings.num_envs, can_wait=self.settings.algo == "sac")

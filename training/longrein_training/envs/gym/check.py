@@ -14,7 +14,7 @@ from longrein_base.arrays import Array
 from longrein_base.errors import InputError
 from longrein_policy.inputs import Input
 from longrein_training.envs.loading import Env
-from longrein_training.envs.own_state import OwnState
+from longrein_training.envs.own_state import OwnState, Setup
 from longrein_training.envs.own_state.unsaved import fingerprints, warnings_of_unsaved
 from longrein_training.health.rule import STEPPING, feature_name, may_skip, not_finite, raised
 from longrein_training.user_code import user_code
@@ -26,6 +26,7 @@ _OLD_API = "That is the old Gym API; see Gymnasium's migration guide."
 class Checked(NamedTuple):
     step_seconds: float  # The median.
     warnings: list[str]
+    first_step: Setup  # What the environment set up in its first step.
 
 
 def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, own: OwnState | None) -> Checked:
@@ -34,7 +35,7 @@ def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, o
     actions.seed(0)
     durations: list[float] = []
     observations: list[Array] = []
-    cause, is_over, unsaved = None, True, {}
+    cause, is_over, unsaved, first_step = None, True, {}, {}
     with user_code(f"Checking the environment {name!r}"):
         for attempt in range(_STEPS):
             try:
@@ -42,6 +43,7 @@ def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, o
                     observations.append(_flatten(inputs, _reset(env, name, attempt), f"{name}.reset()"))
                     if own and not attempt:
                         unsaved = fingerprints(own)
+                        own.note_setup()
                     if cause := not_finite(inputs, observations[-1]):
                         continue
                 action, start = actions.sample(), time.perf_counter()
@@ -62,7 +64,9 @@ def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, o
             is_over = bool(cause or terminated or truncated)
             if not cause:
                 if own and not durations:
+                    by_reset = own.setup
                     own.note_setup()
+                    first_step = {path: value for path, value in own.setup.items() if by_reset.get(path) != value}
                 durations.append(seconds)
             # A class attribute keeps what it counts here, so the number of steps must not depend on the time.
             if sum(durations) >= _SECONDS and not (own and own.changes_a_class()):
@@ -74,7 +78,7 @@ def check_env(env: Env, name: str, inputs: Sequence[Input], skip_errors: bool, o
         with suppress(Exception):  # A replay restores whatever the same seed sets up in the same way again.
             env.reset(seed=0)
         warnings += warnings_of_unsaved(own, unsaved)
-    return Checked(float(np.median(durations)), warnings)
+    return Checked(float(np.median(durations)), warnings, first_step)
 
 
 def _reset(env: Env, name: str, seed: int) -> Any:

@@ -71,7 +71,8 @@ class Group:
         """
         replayed = [env.replay(by_slot[env.slot], self._twin) for env in self.envs]
         whole = [env.restore_own_state(by_slot[env.slot], self._twin) for env in self.envs]
-        return [None if all(fine) else env.restart() for env, *fine in zip(self.envs, replayed, whole, strict=True)]
+        outcomes = zip(self.envs, replayed, whole, strict=True)
+        return [None if all(fine) else env.abandon_replay() for env, *fine in outcomes]
 
     def close(self) -> None:
         for env in self.envs:

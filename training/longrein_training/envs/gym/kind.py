@@ -53,7 +53,8 @@ def batched(made: Env, request: EnvRequest) -> PreparedEnv:
         spec = spec_of(made, "", settings)  # Refuses unsupported spaces before anything is sampled from them.
         refuse_normalizers(made, name, own)
         generators = process.global_generators_state()
-        step_seconds, warnings = check_env(made, name, spec.inputs, skip_errors, own if keeps_own_state(made) else None)
+        tracked = own if keeps_own_state(made) else None
+        step_seconds, warnings, first_step = check_env(made, name, spec.inputs, skip_errors, tracked)
         draws = process.global_generators_state() != generators or may_draw(own.objects)
         changes_class = own.changes_a_class()
         is_builtin = name in builtin.TASKS and not request.maker
@@ -79,7 +80,7 @@ def batched(made: Env, request: EnvRequest) -> PreparedEnv:
     has_time_limit = any(isinstance(wrapper, gymnasium.wrappers.TimeLimit) for wrapper in wrappers_of(made))
     spec = replace(spec, route=route, warnings=tuple(warnings), has_time_limit=has_time_limit)
     spec = replace(spec, uses_global_generators=draws, changes_a_class=changes_class, step_seconds=step_seconds)
-    found = Findings(draws, own.setup)
+    found = Findings(draws, first_step)
     return PreparedEnv(
         spec,
         lambda seed: GymEnvs(make, spec.inputs, count, seed, processes, skip_errors, found),

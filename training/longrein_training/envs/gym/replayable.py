@@ -22,7 +22,7 @@ class Findings(NamedTuple):
     """Holds what the first check has found out about the environment."""
 
     draws: bool = False  # Whether it draws from `random` or `np.random`.
-    setup: Setup | None = None
+    first_step: Setup | None = None  # What it sets up in its first step.
 
 
 def keeps_own_state(env: Env) -> bool:
@@ -43,7 +43,7 @@ class Replayable(Guarded):
     ) -> None:
         super().__init__(env, inputs, skip_errors)
         self.slot, self._trial_seed, self._episode, self._draws = slot, seed, -1, found.draws
-        self.own = OwnState(env, found.setup) if keeps_own_state(env) else None
+        self.own, self._first_step = OwnState(env) if keeps_own_state(env) else None, found.first_step
         self.shared: set[int] = set()  # The ids of the parts that other environments have too.
         self._start = np.zeros(0, np.uint8)
         self._earlier: list[bytes] = []  # The actions of each whole episode since `_start`.
@@ -59,7 +59,10 @@ class Replayable(Guarded):
         if self._draws:
             self._global_seed = int(stream(seed, Stream.GLOBAL_GENERATORS).integers(2**32))
             process.seed_global_generators(self._global_seed)
-        return self.reset(seed)
+        obs = self.reset(seed)
+        if self.own and not self._episode:  # Each environment may have drawn other values.
+            self.own.note_setup(later=self._first_step)
+        return obs
 
     def save(self, quick: bool = False) -> dict[str, Array]:
         """Save what a replay needs. A `quick` save leaves out a large own state, which the replay rebuilds."""
@@ -86,12 +89,10 @@ class Replayable(Guarded):
             self.own.restore(saved["start"], twin)
             earlier = np.split(saved["earlier_actions"], np.cumsum(saved["earlier_sizes"]))[:-1]
         self._episode, self._steps_to_next_start = episode - len(earlier) - 1, 0
-        skip_errors, self.skip_errors = self.skip_errors, True  # An exception only means that the replay has failed.
         for data in earlier:
             self._run_episode(self.as_actions(data.tobytes()))
         actions = saved["actions"].reshape(-1, *self.env.action_space.shape or ())
         is_whole = self._run_episode(actions if len(actions) == length else actions[:0]) and self.length == length
-        self.skip_errors = skip_errors
         return is_whole and np.array_equal(self._outcome(hashed=saved["outcome"].dtype == np.uint8), saved["outcome"])
 
     def restore_own_state(self, saved: Mapping[str, Array], twin: Callable[[], OwnState]) -> bool:
@@ -102,11 +103,17 @@ class Replayable(Guarded):
         return self.own.restore(saved["own"], twin)
 
     def restart(self) -> Array:
-        """Begin a new episode, from which any later replay starts."""
+        """Begin the first episode of a stage, from which any later replay starts."""
         if self.own:
             self.own.renew_setup()
         self._steps_to_next_start = 0
         return self.next_episode()
+
+    def abandon_replay(self) -> Array:
+        """Begin a new episode in place of the one that could not be replayed."""
+        self._steps_to_next_start = 0
+        self._run_episode(self.as_actions(b""))
+        return self.obs
 
     def _step_with_seeded_generators(self, action: Array) -> tuple[Array, float, bool, bool, object]:
         """Seed `random` and `np.random` and step. The draws then depend on no other environment, and replay exactly."""
@@ -114,9 +121,15 @@ class Replayable(Guarded):
         return self.step(action)
 
     def _run_episode(self, actions: Array) -> bool:
-        """Run the next episode, and tell whether it goes on after these actions."""
+        """Run the next episode, and tell whether it goes on after these actions.
+
+        An exception only ends it, since the restored state may be that of an earlier form of the task.
+        """
+        skip_errors, self.skip_errors = self.skip_errors, True
         self.next_episode()
-        return not any(done for _, _, _, done, _ in map(self.advance, actions))
+        goes_on = not any(done for _, _, _, done, _ in map(self.advance, actions))
+        self.skip_errors = skip_errors
+        return goes_on
 
     def _keep_start(self, own: OwnState) -> None:
         """Before a reset, either keep the last episode's actions or save the state as the new start of replays."""

@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import gymnasium
@@ -15,7 +15,7 @@ from longrein_base.errors import InputError
 from longrein_training.envs.own_state.changes import apply_change, changed_entries, describe_change
 from longrein_training.envs.own_state.parts import Part, Parts, child_path
 from longrein_training.envs.own_state.plain_data import MISSING, Json
-from longrein_training.envs.own_state.regroup import Choose, regrouped
+from longrein_training.envs.own_state.regroup import Choose, regrouped, regrouped_entries
 
 Outside = Mapping[str, Array] | None  # The simulator's arrays by name, of which the object may hold views.
 Setup = Mapping[str, Json]  # By path, the values that a new object sets in its first reset and step.
@@ -25,12 +25,12 @@ _SETUP = ""  # The key of their checksums in a saved state, which is no part's p
 class OwnState:
     """Tracks an object's attributes. Make it right after the environment or the task has been constructed."""
 
-    def __init__(self, made: object, setup: Setup | None = None) -> None:
+    def __init__(self, made: object) -> None:
         self.parts = Parts(made)
         self.cost = 0  # Roughly the microseconds that the last `save` took, by what it had to read and write.
         self.changed: set[int] = set()  # The ids of the objects that it found changed.
         self._all, self._saves = list(self.parts.by_path.values()), 0
-        self._keep_setup(setup or {})
+        self._keep_setup({})
 
     @property
     def objects(self) -> list[Any]:
@@ -89,23 +89,23 @@ class OwnState:
         """Make one saved state from those of the earlier shards that held this task's simulations."""
         states = [json.loads(saved.tobytes() or b"{}") for saved in earlier]
         for path in states[0].keys() & self.parts.by_path.keys():
-            changes, live = [state.get(path, {}) for state in states], self.parts.by_path[path].live
+            changes = [state.get(path, {}) for state in states]
             if "is" in changes[0]:
                 values = [change.get("is") for change in changes]
                 changes[0]["is"] = regrouped(values, self.setup.get(path), earlier_count, choose)
-            by_key = [{str(key): value for key, _, value in change.get("set", ())} for change in changes]
-            for entry in changes[0].get("set", ()):
-                values, fresh = (
-                    [one.get(str(entry[0])) for one in by_key],
-                    self.setup.get(child_path(path, live, entry[0])),
-                )
-                entry[2] = regrouped(values, fresh, earlier_count, choose)
+            if "set" in changes[0]:
+                entries, fresh = [change.get("set", []) for change in changes], partial(self._set_up_in, path)
+                changes[0]["set"] = regrouped_entries(entries, fresh, earlier_count, choose)
         return np.frombuffer(json.dumps(states[0]).encode(), np.uint8)
 
-    def note_setup(self, outside: Outside = None) -> None:
-        """Remember what the object has set since construction. Call it after a first seeded reset and step."""
+    def note_setup(self, outside: Outside = None, later: Setup | None = None) -> None:
+        """Remember what the object has set since construction. Call it after a first seeded reset and step.
+
+        To call it before the step, give as `later` what another object like it has set in that step.
+        """
         instance_parts = [part for part in self._all if not part.is_class_level]
-        self._keep_setup({path: value for part in instance_parts for path, _, value in self._entries(part, outside)})
+        so_far = {path: value for part in instance_parts for path, _, value in self._entries(part, outside)}
+        self._keep_setup({**so_far, **(later or {})})
 
     def renew_setup(self, outside: Outside = None) -> None:
         """Replace restored values that an earlier form of the task set up once, and that this one sets up otherwise.
@@ -148,6 +148,9 @@ class OwnState:
             yield
         finally:
             self.revert()
+
+    def _set_up_in(self, path: str, key: object) -> Json:
+        return self.setup.get(child_path(path, self.parts.by_path[path].live, key))
 
     def _forget_late_cached_properties(self) -> None:
         """Drop the numbers and arrays that a `cached_property` gave after the first step, so it derives them anew."""
