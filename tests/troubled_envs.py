@@ -191,6 +191,46 @@ class Listed(gymnasium.ObservationWrapper):
         return self.filters[0](observation)
 
 
+class Whitened(gymnasium.ObservationWrapper):
+    """Its statistics have none of the usual names."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.n, self.total, self.squares = 1, np.zeros(3), np.ones(3)
+
+    def observation(self, observation):
+        self.n, self.total, self.squares = self.n + 1, self.total + observation, self.squares + observation**2
+        return np.float32((observation - self.total / self.n) / np.sqrt(self.squares / self.n))
+
+
+class ByLargest(gymnasium.ObservationWrapper):
+    top = 1.0
+
+    def observation(self, observation):
+        self.top = max(self.top, float(np.abs(observation).max()))
+        return observation / np.float32(self.top)
+
+
+class LowPass(gymnasium.ObservationWrapper):
+    """A filter that no reset clears."""
+
+    last = 0.0
+
+    def observation(self, observation):
+        self.last = 0.9 * self.last + 0.1 * observation
+        return self.last
+
+
+class Drifting(gymnasium.ObservationWrapper):
+    """A sensor whose bias wanders from one episode to the next."""
+
+    bias = 0.0
+
+    def observation(self, observation):
+        self.bias += 0.01 * self.np_random.normal()
+        return np.clip(observation + np.float32(self.bias), -1, 1)
+
+
 class SelfCentring(Match):
     obs_mean = 0.0
 

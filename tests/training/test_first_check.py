@@ -39,6 +39,7 @@ def test_what_will_mislead_gets_one_warning(env, kwargs, parts):
         ("NormalizeReward", "ppo.normalize_rewards"),
         ("Renamed", "normalize_observations"),
         *((name, "normalize_observations") for name in ("Centred", "Transformed", "Bound", "Enclosed", "Listed")),
+        *((name, "normalize_observations") for name in ("Whitened", "ByLargest")),
         ("Scaled", "ppo.normalize_rewards"),
     ],
 )
@@ -62,7 +63,7 @@ def test_the_refusal_of_a_wrapper_names_its_line():
     ("env", "kwargs"),
     [
         *(("wrapped", {"wrapper": name}) for name in ("RecordEpisodeStatistics", "Frozen", "Smoothed", "Promoting")),
-        ("wrapped", {"wrapper": "Penalizing"}),
+        *(("wrapped", {"wrapper": name}) for name in ("Penalizing", "LowPass", "Drifting")),
         ("Match", {"trouble": "nan"}),
         ("Servo", {}),
     ],

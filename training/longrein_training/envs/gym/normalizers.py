@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import flatten
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TransformObservation
 
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError, LongreinError
@@ -25,7 +26,7 @@ _MEAN = re.compile(r"[._'](means?|avg|average|mu|rms)(\b|_)")
 _SPREAD = re.compile(r"[._'](var|variance|std|sigma|m2|sumsq|rms)(\b|_)")
 # In the environment itself, a curriculum looks just like a normaliser, so only a normaliser's usual names count.
 _NORMALIZER = re.compile(r"[._'](rms|normali[sz]er)\b.*[._](mean|var|std)$|[._'](obs|observation)s?_(running_)?mean\b")
-_STEPS = 5
+_STEPS, _SHIFT = 5, 100.0
 _OBSERVATIONS = (
     "No policy file would hold them, so an evaluation and a robot would see other observations than training does. "
     "The setting normalize_observations, which is on by default, does that job."
@@ -43,14 +44,21 @@ class _Steps(NamedTuple):
 
 
 class _Spy(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Env, steps: list[object]) -> None:
+    """Records the steps that a wrapper gets, and may add a shift to their observations."""
+
+    def __init__(self, env: Env, steps: list[object], shift: float) -> None:
         super().__init__(env)
-        self._steps = steps
+        self._steps, self._shift = steps, shift
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self._steps.append(deepcopy(result[:2]))
-        return result
+        observation, reward, *rest = self.env.step(action)
+        self._steps.append(deepcopy((observation, reward)))
+        return self._shifted(observation) if self._shift else observation, reward, *rest
+
+    def _shifted(self, part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: self._shifted(value) for key, value in part.items()}
+        return part + self._shift if isinstance(part, np.ndarray) and part.dtype.kind == "f" else part
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
@@ -62,13 +70,42 @@ def refuse_normalizers(env: Env, name: str, own: OwnState) -> None:
         if isinstance(one, NormalizeObservation | NormalizeReward) and one.update_running_mean:
             raise _refusal(one, name, _OBSERVATIONS if isinstance(one, NormalizeObservation) else _REWARDS)
     for layer in (*wrappers_of(env), env.unwrapped):
-        harm = None
-        if any(_named_like_statistics(own.parts, layer)):
+        checks = [_harm_of] if any(_named_like_statistics(own.parts, layer)) else []
+        if _may_change_observations(layer):
+            checks.append(_harm_under_any_name)
+        for check in checks:
+            harm = None
             # The environment's faults are for the first check and the health rule to report.
             with own.reverted_afterwards(), suppress(LongreinError), user_code("The environment"):
-                harm = _harm_of(layer, own)
-        if harm:
-            raise _refusal(layer, name, harm)
+                harm = check(layer, own)
+            if harm:
+                raise _refusal(layer, name, harm)
+
+
+def _may_change_observations(layer: Env) -> bool:
+    is_users = isinstance(layer, gymnasium.Wrapper) and not type(layer).__module__.startswith("gymnasium.")
+    return is_users or isinstance(layer, TransformObservation)
+
+
+def _harm_under_any_name(wrapper: Env, own: OwnState) -> str | None:
+    """Shift one episode's observations down and up, and see what the wrapper then makes of the next episode.
+
+    A filter or a delay passes the shift on with its sign. A normaliser works against it, in most of the values.
+    """
+    start = own.save()
+
+    def episode_after(shift: float) -> _Steps:
+        _run(wrapper, own, start, 1, shift)
+        return _run(wrapper, own, own.save(), 2)
+
+    usual, higher = episode_after(0), episode_after(_SHIFT)
+    if data_equivalence(usual, higher, exact=True) or not data_equivalence(usual, episode_after(0), exact=True):
+        return None
+    episodes = episode_after(-_SHIFT), usual, higher
+    if not all(data_equivalence(steps.inner, usual.inner, exact=True) for steps in episodes):
+        return None  # It changes the task itself, as a curriculum does.
+    low, middle, high = (flatten(wrapper.observation_space, steps.observations[-1]) for steps in episodes)
+    return _OBSERVATIONS if np.mean(np.greater(low, middle) | np.less(high, middle)) > 0.5 else None
 
 
 def _harm_of(layer: Env, own: OwnState) -> str | None:
@@ -99,23 +136,25 @@ def _harm_of(layer: Env, own: OwnState) -> str | None:
     return None if data_equivalence(run_with(spreads).rewards, usual.rewards, exact=True) else _REWARDS
 
 
-def _run(layer: Env, own: OwnState, state: Array, seed: int) -> _Steps:
-    """Take a few seeded steps from a saved state."""
+def _run(layer: Env, own: OwnState, state: Array, seed: int, shift: float = 0) -> _Steps:
+    """Take a few seeded steps from a saved state. A wrapper gets its observations with `shift` added."""
     own.restore(state)
     process.seed_global_generators(seed)
     actions, steps, is_over = deepcopy(layer.action_space), _Steps([], [], []), True
     actions.seed(seed)
     if isinstance(layer, gymnasium.Wrapper):
-        layer.env = _Spy(layer.env, steps.inner)
-    for index in range(_STEPS):
-        if is_over:
-            layer.reset(seed=seed * _STEPS + index)
-        observation, reward, terminated, truncated, _ = layer.step(actions.sample())
-        steps.observations.append(deepcopy(observation))
-        steps.rewards.append(reward)
-        is_over = terminated or truncated
-    if isinstance(layer, gymnasium.Wrapper):
-        layer.env = vars(layer.env)["env"]
+        layer.env = _Spy(layer.env, steps.inner, shift)
+    try:
+        for index in range(_STEPS):
+            if is_over:
+                layer.reset(seed=seed * _STEPS + index)
+            observation, reward, terminated, truncated, _ = layer.step(actions.sample())
+            steps.observations.append(deepcopy(observation))
+            steps.rewards.append(reward)
+            is_over = terminated or truncated
+    finally:
+        if isinstance(layer, gymnasium.Wrapper):
+            layer.env = vars(layer.env)["env"]
     return steps
 
 
