@@ -97,6 +97,25 @@ def test_discrete_ppo_and_dqn(name, activation, tmp_path, load, observations, as
     )
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"obs_shift": torch.zeros(3), "obs_div": torch.ones(3)},
+        {"scaler": {"loc": np.zeros((1, 3)), "spread": np.ones((1, 3))}},
+        {"whitening": ([0.0, 0.0, 0.0], [1.0, 1.0, 1.0])},
+    ],
+)
+def test_statistics_under_names_of_the_users_own_are_not_passed_over(extra, tmp_path, load):
+    moments = {"exp_avg": torch.zeros(3), "exp_avg_sq": torch.ones(3)}  # Of the last bias, which has that size too.
+    checkpoint = {"model_state_dict": nn.ModuleDict({"network": mlp(3)}).state_dict(), "adam": {5: moments}}
+    torch.save(checkpoint, tmp_path / "model")
+    assert load(tmp_path / "model")[0].normalizer is None
+    torch.save(checkpoint | extra, tmp_path / "model")
+    with pytest.raises(InputError, match=f"{next(iter(extra))}.* may be observation statistics.*--normalizer"):
+        load(tmp_path / "model")
+    assert load(tmp_path / "model", normalizer="none")[0].normalizer is None
+
+
 def test_td3_keeps_its_stored_bounds(tmp_path, load, observations, assert_plays):
     network = mlp(2, nn.ReLU)
     actor = nn.ModuleDict({"fc1": network[0], "fc2": network[2], "fc_mu": network[4]}).state_dict()

@@ -23,6 +23,8 @@ from longrein_policy.robot import Robot
 
 @dataclass(frozen=True)
 class Actor:
+    """Holds what an importer has found in a checkpoint. `complete` makes a policy of it."""
+
     layers: Sequence[Layer]
     # clip, rescale, tanh, argmax or none. `output` is a program's own result, which is `none` unless the actions are
     # discrete. None where the checkpoint gives no sign.
@@ -38,6 +40,7 @@ class Actor:
     probes: Probes | None = None  # Their actions come from the tool's own runtime.
     robot: Robot | None = None
     is_normalizer_a_layer: bool = False  # If so, it belongs to the network, and --normalizer must not replace it.
+    has_spare_statistics: bool = False  # Whether the tool saves observation statistics even if it does not use them.
     takes: int | None = None  # How many values the layers take, where their first weights do not show it.
 
     @property
@@ -84,6 +87,7 @@ def env_in_path(job: Conversion) -> str | None:
 
 
 def complete(actor: Actor, job: Conversion, describe_env: DescribeEnv | None) -> Policy:
+    """Give the actor its inputs, normaliser and head, from the options, the checkpoint and the environment."""
     if not (actor.takes or input_width(actor.layers)):
         raise job.refuse("it holds no layer with weights where the tool keeps its actor.")
     takes, gives = actor.sizes

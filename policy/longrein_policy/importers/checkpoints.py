@@ -10,6 +10,7 @@ from longrein_base.errors import InputError
 from longrein_base.storage import Location
 from longrein_policy.importers.actor import Actor, complete
 from longrein_policy.importers.conversion import Conversion, ConversionError
+from longrein_policy.importers.normalizers import stray_statistics
 from longrein_policy.importers.options import DescribeEnv, ImportOptions, flag, with_options
 from longrein_policy.importers.readers.files import MALFORMED, STABLE_BASELINES_2, read_content
 from longrein_policy.importers.readers.trees import Unreadable, fields_of
@@ -69,6 +70,7 @@ def import_checkpoint(
             if isinstance(actor, Policy):
                 policy, option_notes = with_options(actor, options, describe_env)
                 return policy, (f"Using Longrein's export {job.location}.", *job.notes, *option_notes)
+            _refuse_stray_statistics(tree, actor, job)
             policy = _with_probes(complete(actor, job, describe_env), actor.probes)
     except ConversionError:
         raise
@@ -95,6 +97,12 @@ def import_checkpoint(
         *(f"Warning: {text}" for text in warnings),
     )
     return replace(policy, origin={key: value for key, value in recorded.items() if value}), notes
+
+
+def _refuse_stray_statistics(tree: Any, actor: Actor, job: Conversion) -> None:
+    """Refuse an actor without a normaliser if its checkpoint seems to hold one that the user wrote."""
+    if not (actor.normalizer or actor.has_spare_statistics) and (names := stray_statistics(tree, actor.sizes[0])):
+        job.require_normalizer(f"{', '.join(names)} may be observation statistics, in a form that is not the tool's")
 
 
 def _with_probes(policy: Policy, probes: Probes | None) -> Policy:

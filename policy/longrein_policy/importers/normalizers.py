@@ -1,5 +1,6 @@
 """Read observation statistics that are kept apart from the weights."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,15 @@ from longrein_base.arrays import Array
 from longrein_base.errors import InputError
 from longrein_base.storage import Location
 from longrein_policy.importers.readers.files import read_settings, reading
-from longrein_policy.importers.readers.trees import fields_of
+from longrein_policy.importers.readers.trees import fields_of, walk
 from longrein_policy.inputs import Input, Normalizer
 
 Moments = tuple[Array, Array]  # Mean, and deviation with the tool's epsilon in it.
+# The paths of vectors that may have the observation's size, and yet are no statistics of the actor's input.
+_OTHER_VECTORS = re.compile(
+    r"critic|value|vf_|teacher|privileged|state_preprocessor|rnd_|amp_|action|distribution|optim|opt_state|exp_avg"
+    r"|(weight|bias|kernel)$"
+)
 
 
 def read_normalizer(location: Location, inputs: Sequence[Input], clip: float | None) -> Normalizer | None:
@@ -43,6 +49,18 @@ def moments_of(node: Any, epsilon: float = 1e-8) -> Moments | None:
     if "var" in attributes:
         return mean, np.sqrt(np.asarray(attributes["var"], np.float64) + epsilon)
     return mean, np.asarray(attributes["std"], np.float64)
+
+
+def stray_statistics(tree: Any, width: int) -> list[str]:
+    """Name vectors that look like observation statistics under any name: several side by side, one all positive."""
+    groups: dict[tuple[str, ...], dict[str, bool]] = {}
+    for path, node in walk(tree):
+        if isinstance(node, list) and len(node) == width and all(isinstance(value, float) for value in node):
+            node = np.array(node)
+        is_vector = isinstance(node, np.ndarray) and node.dtype.kind == "f" and node.shape in ((width,), (1, width))
+        if is_vector and not _OTHER_VECTORS.search(name := ".".join(path)):
+            groups.setdefault(tuple(re.split("[.,/]", name)[:-1]), {})[name[:80]] = bool((node > 0).all())
+    return next((list(group)[:4] for group in groups.values() if len(group) > 1 and any(group.values())), [])
 
 
 def _joined(parts: Sequence[Moments | None], inputs: Sequence[Input], clip: float | None) -> Normalizer:

@@ -63,7 +63,9 @@ def convert(tree: Any, job: Conversion) -> Actor:
     head = "none" if is_normal else "tanh"
     env_config = fields_of(job.side_file(job.location.parent / "config.json"))  # Playground writes it there.
     period = control_period(env_config.get("ctrl_dt"), env_config.get("action_repeat", 1))
-    return Actor(layers, head, inputs, normalizer=normalizer, control_period=period, algo=algo)
+    return Actor(
+        layers, head, inputs, normalizer=normalizer, control_period=period, algo=algo, has_spare_statistics=True
+    )
 
 
 def _statistics(tree: Any) -> dict[str, Any]:
@@ -115,7 +117,6 @@ def _observation(
             sizes = ", ".join(f"{name} ({np.size(values)})" for name, values in mean.items())
             raise job.refuse(f"the policy reads {width} values. Give --obs-key with their key, of {sizes[:300]}.")
         mean, std, inputs = mean[key], std[key], (Input((width,), (str(key),)),)
-    # Brax gathers the statistics whether or not it uses them.
     normalizes = config.get("normalize_observations")
     if not isinstance(normalizes, bool) and not job.options.normalizer:
         job.assumptions.append("Observations were normalised in training. If not, give --normalizer none.")
