@@ -90,10 +90,15 @@ def test_any_arguments_come_back_from_their_private_copy(value):
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".onnx", ".pt2", ".c"])
-def test_a_released_file_keeps_its_secret_and_no_export_of_it_does(suffix, tmp_path):
+def test_a_released_file_keeps_its_secret_and_no_export_of_it_does(suffix, tmp_path, capsys):
     pytest.importorskip({".onnx": "onnxruntime", ".pt2": "torch"}.get(suffix, "safetensors"))
     policy = longrein.export(FIXTURES / "policy-v1-secret.safetensors", tmp_path / f"out{suffix}")
     assert policy.env_kwargs == {"api_key": SECRET, "g": 5}
+    said = capsys.readouterr().err
+    assert "holds a secret" in said and SECRET not in said
+    if suffix == ".safetensors":
+        longrein.load_policy(tmp_path / "out.safetensors")
+        assert capsys.readouterr().err == ""
     contents = [file.read_bytes() for file in tmp_path.iterdir()]
     if suffix == ".pt2":
         with zipfile.ZipFile(tmp_path / "out.pt2") as archive:
