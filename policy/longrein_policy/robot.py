@@ -15,18 +15,6 @@ from longrein_policy.layers import whole_numbers
 Control = Literal["position", "velocity", "force"]
 Quantity = Literal["angular_velocity", "gravity", "command", "joint_position", "joint_velocity", "last_action", "clock"]
 _SIZES = {"angular_velocity": 3, "gravity": 3, "command": 3, "clock": 2}
-_NUMBERS = (
-    "scale",
-    "offset",
-    "target_min",
-    "target_max",
-    "stiffness",
-    "damping",
-    "force_limit",
-    "joint_damping",
-    "default_position",
-    "force_min",
-)
 # The keys that came with format 3, by the list that holds them. They are written only where they are set.
 _PART_KEYS = ("measures", "joints", "offset", "ranges", "period", "zero_below")
 _NEW_KEYS = {"actuators": ("force_min",), "held": ("force_min",), "observation": _PART_KEYS}
@@ -67,9 +55,9 @@ class Actuator:
             raise InputError(f"A joint's name must be text, not {str(self.joint)[:80]}.")
         if self.control not in get_args(Control):
             raise InputError(f"Unknown kind of control {str(self.control)[:80]!r}.")
-        for name in _NUMBERS:
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, _number(getattr(self, name), name))
+        for name, value in list(vars(self).items()):
+            if value is not None and name not in ("joint", "control", "motor_id"):
+                object.__setattr__(self, name, _number(value, name))
         if self.motor_id is not None:
             object.__setattr__(self, "motor_id", whole_numbers([self.motor_id], 0)[0])
         if self.target_range[0] > self.target_range[1]:
@@ -140,6 +128,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Robot:
+    """Tells a controller what each action drives, and where each measurement goes."""
+
     actuators: tuple[Actuator, ...] = ()  # One for each element of the flattened action, or none.
     observation: tuple[Part, ...] = ()  # In order. Empty where the inputs' own names say all that is known.
     held: tuple[Actuator, ...] = ()  # The joints that no action drives. Each holds its offset, and has a scale of 0.

@@ -55,8 +55,8 @@ def check_exposure(host: str, no_auth: bool) -> None:
 def reserved_port(host: str, port: int) -> Iterator[int]:
     """Hold a port for Serve, and yield its number; 0 takes a free one.
 
-    Serve listens with SO_REUSEPORT, so two servers on one port would split the requests without a word. On Linux this
-    socket, which never listens, keeps out everything but such a listener, and so stops a second Longrein here.
+    Serve listens with SO_REUSEPORT, so two servers on one port would silently split the requests. On Linux, a socket
+    stays bound here without listening. Serve can still listen on its port, but a second Longrein cannot reserve it.
     """
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # An earlier server's closed connections linger.

@@ -1,4 +1,4 @@
-"""Read request bodies so that a caller who stalls can hold neither a request nor much memory."""
+"""Read request bodies under limits of time and memory, so that a stalled caller cannot hold up the server."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""Share each watched policy's newest version, and the metrics, among replicas. No action waits for this."""
+"""Give the replicas each watched policy's newest version, and add up their metrics. No action waits for this."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""Decide whether Serve can use HAProxy, and give requests behind it a shorter way through a replica."""
+"""Decide whether Serve can use HAProxy, and let the requests that come through it skip Serve's wrapper."""
 
 import importlib.util
 import sys

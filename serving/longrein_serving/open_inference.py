@@ -1,6 +1,7 @@
 """Answer the Open Inference Protocol (KServe v2), with JSON tensors."""
 
 import math
+from collections import Counter
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -8,10 +9,10 @@ import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from longrein_base.arrays import Array
-from longrein_base.errors import InputError, did_you_mean
+from longrein_base.errors import InputError
 from longrein_serving.json_arrays import from_lists
 from longrein_serving.served import Served
-from longrein_serving.wire import MAX_DEPTH, check_batch, first_problem, parse_object, quoted
+from longrein_serving.wire import MAX_DEPTH, check_batch, check_known, first_problem, parse_object
 
 STATE = "policy_state"  # Not "state", which is a common key of observations.
 _Numeric = Literal[
@@ -85,14 +86,10 @@ def _spec(name: str, dtype: str, shape: tuple[int, ...]) -> dict[str, Any]:
 
 
 def _check_names(tensors: list[_Tensor] | list[_Named], known: list[str], kind: str) -> None:
-    seen = set()
-    for tensor in tensors:
-        if tensor.name not in known:
-            hint = did_you_mean(tensor.name, known) or f" The {kind}s are: {', '.join(known)}."
-            raise InputError(f"Unknown {kind} {quoted(tensor.name)}.{hint}")
-        if tensor.name in seen:
-            raise InputError(f"The {kind} {tensor.name!r} is given twice.")
-        seen.add(tensor.name)
+    counts = Counter(tensor.name for tensor in tensors)
+    check_known(counts, known, kind)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise InputError(f"The {kind} {repeated[0]!r} is given twice.")
 
 
 def _to_array(tensor: _Tensor, row: tuple[int, ...]) -> Array:

@@ -17,6 +17,8 @@ _POLL_SECONDS = 0.25
 
 
 class Progress:
+    """Tracks the step of the start that is awaited, and how long it has taken."""
+
     def __init__(self) -> None:
         self.step = ""
         self._waited, self._counted_at = 0.0, time.monotonic()
@@ -31,7 +33,7 @@ class Progress:
             self._waited = 0
         self.step, self._counted_at = step, now
         if self._waited > PATIENCE_SECONDS:
-            raise LongreinError(f"Ray Serve did not start: there is no progress in waiting for {step}.")
+            raise LongreinError(f"Ray Serve did not start: it waited too long for {step}.")
 
     def wait(self, missing: Callable[[], str | None]) -> None:
         """Poll `missing`, which names the step that is still awaited, until it gives None."""

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from longrein_base.errors import InputError, did_you_mean
+from longrein_base.errors import InputError
 from longrein_serving.access import TOKEN_VARIABLE, read_token
 from longrein_serving.watch import PolicySource
-from longrein_serving.wire import first_problem
+from longrein_serving.wire import check_known, first_problem
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,7 @@ class Arguments(BaseModel):
 
     @classmethod
     def parse(cls, args: Mapping[str, Any]) -> Self:
-        for key in args:
-            if key not in cls.model_fields:
-                hint = did_you_mean(key, cls.model_fields) or f" The arguments are: {', '.join(cls.model_fields)}."
-                raise InputError(f"Unknown argument {key!r}.{hint}")
+        check_known(map(str, args), cls.model_fields, "argument")
         if isinstance(args.get("policies"), str):  # `serve run longrein:serve_app policies=...` can pass only text.
             args = {**args, "policies": name_sources([args["policies"]])}
         try:

@@ -16,11 +16,13 @@ class PolicySource:
 
 
 class Watch:
+    """Polls one policy's source, and keeps the newest version that the callers of the first can use."""
+
     def __init__(self, first: Served, source: PolicySource) -> None:
         # Empty until the source has been read, so a restarted watch never turns replicas back to the first version.
         self.newest: tuple[str, bytes] | None = None  # The version and its policy file.
         self._first = first
-        self._known = first.policy  # It gains any robot or control period that a later version adds.
+        self._known = first.policy  # What new versions must match. It gains a robot or period that one adds.
         self._source = source
         self._stamp: str | None = None
         self._problem: str | None = None

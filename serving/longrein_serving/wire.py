@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ def check_depth(start: bytes | bytearray) -> None:
 
 
 def parse_object(body: bytes, keys: Collection[str]) -> dict[str, Any]:
-    """Parse a JSON object that has no keys but these. NaN passes, so that the policy can name the input that has it."""
+    """Parse a JSON object that has no keys but these. NaN is left for the policy, which names its input."""
     try:
         if not body.startswith(b'{"') and (encoding := json.detect_encoding(body)) != "utf-8":
             body = body.decode(encoding).encode()  # Windows tools write byte order marks and UTF-16.
@@ -82,11 +82,15 @@ def parse_object(body: bytes, keys: Collection[str]) -> dict[str, Any]:
         raise InputError(f"The request is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise InputError(f"The request must be a JSON object with keys from: {', '.join(keys)}.")
-    for key in value:
-        if key not in keys:
-            hint = did_you_mean(key, keys) or f" The keys are: {', '.join(keys)}."
-            raise InputError(f"Unknown key {quoted(key)}.{hint}")
+    check_known(value, keys, "key")
     return value
+
+
+def check_known(names: Iterable[str], known: Collection[str], kind: str) -> None:
+    for name in names:
+        if name not in known:
+            hint = did_you_mean(name, known) or f" The {kind}s are: {', '.join(known)}."
+            raise InputError(f"Unknown {kind} {quoted(name)}.{hint}")
 
 
 def check_batch(size: int) -> None:

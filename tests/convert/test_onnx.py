@@ -63,7 +63,7 @@ def test_our_own_export_is_followed_without_its_metadata_and_refused_with_the_wr
     policy = random_policy(hidden=(8,))
     made = onnx.load(exported(policy))
     next(node for node in made.graph.node if node.op_type == "Tanh").op_type = "Softsign"
-    with pytest.raises(InputError, match="acts otherwise in ONNX Runtime"):
+    with pytest.raises(InputError, match="disagrees with ONNX Runtime"):
         load(saved(made))
     made = onnx.load(exported(policy))
     del made.metadata_props[:]
@@ -77,7 +77,7 @@ def test_the_probes_are_those_of_onnx_runtime_and_expose_a_misreading(saved, loa
     expected = [session.run(None, {"x": row[None]})[0][0] for row in probes.observations["observation"]]
     np.testing.assert_array_equal(probes.actions, expected)
     monkeypatch.setitem(OPERATORS, "Softsign", OPERATORS["Tanh"])
-    with pytest.raises(InputError, match="acts otherwise in ONNX Runtime"):
+    with pytest.raises(InputError, match="disagrees with ONNX Runtime"):
         load(file)
 
 
@@ -242,10 +242,10 @@ def test_where_deploy_yaml_contradicts_the_metadata_both_values_are_named(saved,
     deploy = DEPLOY | {"stiffness": [99.1, 0, 41], "damping": [6.3, 0, 2.6], "actions": {"JointPositionAction": action}}
     (tmp_path / "deploy.yaml").write_text(json.dumps(deploy))
     _, told = load(saved(model(**MJLAB, observation_terms_scale="0.2,0.2,0.2,1,1,1")))
-    differences = [line.partition("another ")[2] for line in told.splitlines() if "another" in line]
+    differences = [line.partition("from the ONNX ")[2] for line in told.splitlines() if "differs" in line]
     assert differences == [
-        "stiffness than the ONNX metadata: hip 41 against 40.179.",  # The other numbers are only rounded.
-        "scale than the ONNX metadata: gyro (the last 3, oldest first) 0.2 against 1.",
+        "metadata in stiffness: hip 41 against 40.179.",  # The other numbers are only rounded.
+        "metadata in scale: gyro (the last 3, oldest first) 0.2 against 1.",
     ]
 
 

@@ -33,7 +33,7 @@ def test_a_start_that_gets_on_has_no_time_limit(wait):
 
 
 def test_a_stuck_step_fails_by_name_but_later_on_a_busy_machine(wait):
-    with pytest.raises(LongreinError, match="no progress in waiting for the proxy"):
+    with pytest.raises(LongreinError, match="waited too long for the proxy"):
         wait(["the proxy"] * 4, load=1)
     assert wait(["the proxy"] * 16, load=8) == 8 * PATIENCE_SECONDS
     with pytest.raises(LongreinError, match="the proxy"):

@@ -1,4 +1,4 @@
-"""Says what a video or a score is of: the policy's trial and step, and the arguments that were changed."""
+"""Labels videos and scores with the policy's trial and step, and with the arguments that were changed."""
 
 import json
 

@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-Digests = dict[str, str]  # By path. One in the working folder is relative, since Ray's workers have a copy of that.
+Digests = dict[str, str]  # By path. Paths in the working folder are relative, as Ray's workers have a copy of it.
 _NOT_THE_USERS = ("/proc/", "/sys/", "/dev/", sysconfig.get_path("stdlib"))
 _INSTALLED_OR_DERIVED = {"site-packages", "dist-packages", "__pycache__", ".cache"}
 _opened: set[str] = set()
@@ -61,7 +61,7 @@ def _first_seen(file: str) -> tuple[str, str] | None:
 
 
 def _digest(path: Path, unchanged_since: float = math.inf) -> str | None:
-    """Hash a file. One that was written after `unchanged_since` may have been read before, so it gets "edited"."""
+    """Hash a file, or return "edited" if it changed after `unchanged_since`, as an episode may have read it before."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:

@@ -1,6 +1,7 @@
 """Runs one seeded episode of a policy in a Gymnasium environment."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -19,16 +20,7 @@ from longrein_training.metrics import MetricLog, Totals, episode_success, totals
 
 Ending = Literal["terminated", "truncated", "cut", "diverged"]  # "cut" is our own limit, not the environment's.
 _ENDLESS_LIMIT = 10_000  # Steps, where the environment declares no longer time limit.
-_LIMITS = [
-    "max_episode_steps",
-    "max_steps",
-    "max_episode_length",
-    "episode_length",
-    "horizon",
-    "step_limit",
-    "episode_limit",
-    "time_limit",
-]
+_LIMIT_NAME = re.compile(r"_?(max_(episode_)?steps|(max_)?episode_length|horizon|(step|episode|time)_limit)")
 
 
 @dataclass(frozen=True)
@@ -82,10 +74,10 @@ def run_episode(
 
 
 def _step_limit(env: gymnasium.Env[Any, Any]) -> int:
-    """Find a number of steps that cuts no episode before a time limit of the environment, its task or a wrapper."""
-    names, longest = {*_LIMITS, *(f"_{name}" for name in _LIMITS)}, _ENDLESS_LIMIT
+    """Find the longest time limit that the environment, its task or a wrapper declares, or else our own."""
+    longest = _ENDLESS_LIMIT
     for holder in [*wrappers_of(env), env.unwrapped, *held_by(env.unwrapped, object, "spec", "task").values()]:
-        for name in names.intersection(holder if isinstance(holder, Mapping) else dir(holder)):
+        for name in filter(_LIMIT_NAME.fullmatch, map(str, holder if isinstance(holder, Mapping) else dir(holder))):
             limit = holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
             if isinstance(limit, Real) and math.isfinite(limit):
                 longest = max(longest, math.ceil(float(limit)))

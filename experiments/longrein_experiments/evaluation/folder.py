@@ -90,14 +90,14 @@ class Folder:
         return chunks
 
     def add(self, target: EvalTarget, result: ChunkResult) -> None:
-        """Take in a chunk's episodes. Videos are written at once, and the rest by `save`."""
+        """Add a chunk's episodes. Their videos are written at once, and their rows by `save`."""
         if result.episodes:
             self._files_read = result.files_read | self._files_read
         for episode in result.episodes:
             self._add_episode(target, episode)
 
     def save(self) -> None:
-        """Write the episodes, after moving those of an earlier command to earlier.parquet. Their page goes."""
+        """Remove the outdated page, move an earlier command's episodes to earlier.parquet, and write the new ones."""
         (self.location / PAGE).remove()
         if self._superseded:
             distinct = {repr(record): record for record in self._earlier + self._superseded}

@@ -1,4 +1,4 @@
-"""Has an executor run the episodes that a folder lacks, and stores them as they come back."""
+"""Runs a folder's missing episodes on an executor, and stores them as they come back."""
 
 import tempfile
 import time
@@ -82,7 +82,7 @@ def _result_of(future: Future[ChunkResult]) -> ChunkResult:
 
 
 def _store(folder: Folder, results: list[tuple[Chunk, ChunkResult]], said: set[str]) -> int:
-    """Add all the episodes to the folder and return their number, or then raise the first failure."""
+    """Add the episodes to the folder, and return their number. A chunk's failure is raised after all are added."""
     for chunk, result in results:
         folder.add(chunk.target, result)
         for remark in map(_remark, result.episodes):

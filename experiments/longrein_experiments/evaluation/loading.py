@@ -48,7 +48,7 @@ def load_targets(
     policies: list[EvalTarget] = []
     for name, location in sources:
         source = load_source(location, applied(env_kwargs, conditions[0]), **import_options)
-        if source.notes and not policies:  # Those of a run's other policies say the same.
+        if source.notes and not policies:  # A run's other policies would repeat the notes.
             say("\n".join(source.notes))
         env_id = _allowed_env(source, location, import_options.get("env"))
         arguments, physics = _as_trained(source.policy, settings or _private_settings(source))
@@ -128,7 +128,7 @@ def _settings_at(run: Run, trial_name: str, steps: int) -> Settings | None:
 
 
 def _as_trained(policy: Policy, settings: Settings | None) -> tuple[Mapping[str, Any], str]:
-    """Find the environment's arguments and physics. Warp gives way to `auto`, since a worker may have no GPU."""
+    """Find the environment's arguments and physics. Warp is replaced by `auto`, since a worker may have no GPU."""
     arguments, physics = policy.env_kwargs, policy.origin.get("physics")
     if settings and settings.env == policy.env:
         arguments, physics = restored(arguments, settings.env_kwargs), settings.asked_physics

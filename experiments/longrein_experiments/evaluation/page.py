@@ -33,9 +33,9 @@ def write_index(folder: Folder, title: str) -> None:
     evaluation = summarize(records, folder.location)
     ranked = sorted(evaluation.policies, key=lambda score: -score.return_mean)
     groups, returns = by_policy(records), [record.total_reward for record in records]
-    filmed = [record for score in ranked for record in groups[score.name] if record.video]
+    rendered = [record for score in ranked for record in groups[score.name] if record.video]
     if evaluation.conditions:
-        filmed.sort(key=lambda record: not record.is_fall)
+        rendered.sort(key=lambda record: not record.is_fall)
     write_page(
         folder.location / PAGE,
         "evaluation.html",
@@ -52,7 +52,7 @@ def write_index(folder: Folder, title: str) -> None:
         condition_text=condition_text,
         grid=evaluation.conditions and plots_of(evaluation.conditions, [score.name for score in ranked]),
         records=records,
-        videos=[(record.video, caption_of(record)) for record in filmed],
+        videos=[(record.video, caption_of(record)) for record in rendered],
         low=min(returns),
         high=max(returns),
         warnings=_warnings(folder, records),

@@ -9,15 +9,15 @@ from longrein_experiments.evaluation.conditions import value_text
 from longrein_experiments.evaluation.scores import ConditionScore
 from longrein_experiments.pages import MOST_CHARTS
 
-_FALLS, _RETURN, _SUCCESS = _JUDGED = "Falls", "Return", "env/success_rate"  # For these it is known what is bad.
+_FALLS, _RETURN, _SUCCESS = _JUDGED = "Falls", "Return", "env/success_rate"  # Their bad end is known.
 _MOST_POLICIES = 6
 
 
 @dataclass(frozen=True)
 class Cell:
     value: float | None = None
-    depth: float = 0  # Of its colour, from 0 to 1: how bad the value is, or else how high.
-    start: float = 0  # Of its bar, which runs from zero to the value, as shares of the cell's width.
+    depth: float = 0  # The colour's depth, from 0 to 1: how bad the value is, or else how high.
+    start: float = 0  # The bar runs from zero to the value. Its start and end are shares of the cell's width.
     end: float = 0
 
 
@@ -34,7 +34,7 @@ class Plots:
     across: str  # What changes from column to column, if there are several.
     rows: list[str]
     columns: list[str]
-    policy: str  # The one that is shown, if others are not.
+    policy: str  # The best policy's name, if there is room to show only that one.
     has_bars: bool
     plots: list[Plot]
 

@@ -1,4 +1,4 @@
-"""An executor of lasting workers, in which a lost worker costs only the call that it was running."""
+"""Runs calls on reused worker processes, so that a lost worker costs only the call that it was running."""
 
 import threading
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class WorkerLost(LongreinError):
 
 
 class Worker(Protocol):
-    """One process, which lasts so that imports and an MJX task's compilation are paid for once."""
+    """Runs calls in one process, which is reused so that imports and an MJX task's compilation happen once."""
 
     def run(self, call: Callable[[], Any]) -> Any:
         """Return the call's result, or raise `BrokenExecutor` if the process is lost."""
@@ -36,7 +36,7 @@ class Pool(Executor):
     """Runs calls on up to `size` workers, and starts one only when the others are busy.
 
     A call whose worker is lost goes to a new one. `shutdown(cancel_futures=True)` stops the running calls too.
-    `start_worker` is given the event that says so, for `has_ended`.
+    `start_worker` gets the event that such a shutdown sets, and passes it to `has_ended`.
     """
 
     def __init__(self, start_worker: Callable[[threading.Event], Worker], size: int, attempts: int) -> None:

@@ -28,7 +28,7 @@ def local_pool(size: int, attempts: int = 4) -> Pool:
 
 
 class _Process:
-    """One process, in a loky executor of its own, because loky fails every call of one that loses a process.
+    """Gives one process a loky executor of its own, because an executor that loses a process fails all its calls.
 
     Unlike `multiprocessing`, loky does not import the user's script again.
     """

@@ -60,7 +60,7 @@ class Record:
     changes: str | None = None  # The other arguments that differ from the policy's own, as JSON.
     trial: str | None = None
     trained_steps: int | None = None
-    version: str | None = None  # The policy's.
+    version: str | None = None  # The policy's version.
 
     @property
     def key(self) -> tuple[str, int]:
@@ -114,7 +114,7 @@ def _row(record: Record) -> dict[str, Any]:
 
 
 def _record(row: dict[str, Any]) -> Record:
-    """Read one row. Format 1 has no success, metrics or cause, 2 no condition, and 3 none of the columns after that."""
+    """Read one row. Older formats lack the metrics, or some of the columns in `_ADDED_LATER`."""
     counts = dict(row.get("metric_counts") or {})
     metrics = {name: row[ENV_PREFIX + name] for name in counts}
     fields = {name: row[name] for name in ("policy", "env", "seed", "length", "ending", "video", "setup")}

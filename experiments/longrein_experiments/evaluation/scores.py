@@ -1,10 +1,10 @@
 """Sums up episodes into the scores that `evaluate` returns."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
-from typing import Any
+from typing import Any, TypeVar
 
 from longrein_base.errors import LongreinError
 from longrein_base.storage import Location
@@ -12,23 +12,25 @@ from longrein_experiments.evaluation.conditions import condition_text
 from longrein_experiments.evaluation.records import Record
 from longrein_training.metrics import Total, add_totals, means
 
+Key = TypeVar("Key")
+
 
 @dataclass(frozen=True)
 class Score:
-    """The scores of one policy's episodes."""
+    """Holds the scores of one policy's episodes."""
 
     name: str
     episodes: int
     return_mean: float
     return_std: float
     videos: tuple[str, ...]  # Paths or URIs.
-    metrics: dict[str, float] = field(hash=False)  # The mean of each that the environment reports, and `success_rate`.
+    metrics: dict[str, float] = field(hash=False)  # Each reported metric's mean, and `success_rate`.
     diverged: int = 0  # How many of the episodes diverged. They count as failures, with what they had earned.
 
 
 @dataclass(frozen=True)
 class ConditionScore:
-    """The scores of one policy's episodes under one condition."""
+    """Holds the scores of one policy's episodes under one condition."""
 
     name: str
     condition: dict[str, Any] = field(hash=False)
@@ -43,7 +45,7 @@ class ConditionScore:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The scores of all episodes together, and those of each policy and condition."""
+    """Holds the scores of all episodes together, and those of each policy and condition."""
 
     episodes: int
     return_mean: float
@@ -56,9 +58,13 @@ class Evaluation:
 
 
 def by_policy(records: Sequence[Record]) -> dict[str, list[Record]]:
-    groups: dict[str, list[Record]] = {}
+    return _grouped(records, lambda record: record.policy)
+
+
+def _grouped(records: Sequence[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
+    groups: dict[Key, list[Record]] = {}
     for record in records:
-        groups.setdefault(record.policy, []).append(record)
+        groups.setdefault(key(record), []).append(record)
     return groups
 
 
@@ -91,18 +97,11 @@ def summarize(records: Sequence[Record], folder: Location) -> Evaluation:
 
     policies = tuple(Score(name, **figures(group)) for name, group in by_policy(records).items())
     conditions = []
-    for (name, condition), group in _by_condition(records).items():
+    for (name, condition), group in _grouped(records, lambda record: (record.policy, record.condition)).items():
         if condition:
             falls = fmean(record.is_fall for record in group)
             conditions.append(ConditionScore(name, json.loads(condition), termination_rate=falls, **figures(group)))
     return Evaluation(**figures(records), policies=policies, conditions=tuple(conditions))
-
-
-def _by_condition(records: Sequence[Record]) -> dict[tuple[str, str | None], list[Record]]:
-    groups: dict[tuple[str, str | None], list[Record]] = {}
-    for record in records:
-        groups.setdefault((record.policy, record.condition), []).append(record)
-    return groups
 
 
 def _metrics(records: Sequence[Record]) -> dict[str, float]:

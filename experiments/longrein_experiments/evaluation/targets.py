@@ -21,9 +21,9 @@ class EvalTarget:
     max_steps: int | None
     skip_errors: bool = False
     condition: Condition = field(default_factory=dict)  # Without secrets.
-    changes: Condition = field(default_factory=dict)  # The arguments that differ from the policy's own, likewise.
-    trial: str | None = None  # The one in whose folders the policy lies.
-    version: str | None = None  # Of the policy as it is stored.
+    changes: Condition = field(default_factory=dict)  # What differs from the policy's arguments, without secrets.
+    trial: str | None = None  # The trial that stored the policy.
+    version: str | None = None  # The stored policy's version.
     can_render: bool = False
     setup: str = ""  # Equal setups give equal episodes, unless a file has been edited.
 

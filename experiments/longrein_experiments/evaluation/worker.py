@@ -21,7 +21,7 @@ from longrein_training.user_code import user_code
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some episodes of one target, which a worker runs in one call."""
+    """Names the episodes of one target that a worker runs in one call."""
 
     target: EvalTarget
     seeds: tuple[int, ...]
@@ -31,7 +31,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class RenderedEpisode:
-    """An episode, with its video if one was asked for."""
+    """Holds an episode, with its video if one was asked for."""
 
     episode: Episode
     video: bytes | None = None

@@ -9,20 +9,25 @@ from longrein_base.errors import InputError, missing_extra
 from longrein_base.storage import Location
 from longrein_policy.policy import Policy
 
-# Extension: the module that writes and checks it, the extra that it needs, and that extra's packages.
+_EXTRAS = {"onnx": ("onnx", "onnxruntime"), "torch": ("torch",)}
+# By extension: the module that writes and checks the format, and the extra that it needs.
 # The module has `to_bytes`, or `to_files` if the format has several files.
 _FORMATS = {
-    ".safetensors": ("longrein_policy.file", "", ()),
-    ".onnx": ("longrein_policy.exporters.to_onnx", "onnx", ("onnx", "onnxruntime")),
-    ".pt2": ("longrein_policy.exporters.to_torch", "torch", ("torch",)),
-    ".c": ("longrein_policy.exporters.c", "", ()),
+    ".safetensors": ("longrein_policy.file", ""),
+    ".onnx": ("longrein_policy.exporters.to_onnx", "onnx"),
+    ".pt2": ("longrein_policy.exporters.to_torch", "torch"),
+    ".c": ("longrein_policy.exporters.c", ""),
 }
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    if not all(map(find_spec, _EXTRAS.get(extra, ()))):
+        raise missing_extra(purpose, extra)
 
 
 def unitree_writer() -> Callable[[Policy, Location, Sequence[str] | None], Policy]:
     """Give the function that writes a folder for Unitree's controller."""
-    if not all(map(find_spec, ("onnx", "onnxruntime"))):
-        raise missing_extra("Writing a folder for Unitree's controller", "onnx")
+    require_extra("onnx", "Writing a folder for Unitree's controller")
     from longrein_policy.exporters.to_unitree import write_folder
 
     return write_folder
@@ -35,9 +40,8 @@ def exporter_for(output: Location) -> Callable[[Policy], dict[Location, bytes]]:
         raise InputError(
             f"Cannot tell which format to write to {output}. End its name in one of {', '.join(_FORMATS)}."
         )
-    module, extra, packages = _FORMATS[suffix]
-    if not all(map(find_spec, packages)):
-        raise missing_extra(f"Writing a {suffix} file", extra)
+    module, extra = _FORMATS[suffix]
+    require_extra(extra, f"Writing a {suffix} file")
     exporter = import_module(module)
     if hasattr(exporter, "to_files"):
         return lambda policy: exporter.to_files(policy, output)

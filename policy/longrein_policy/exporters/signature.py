@@ -14,6 +14,7 @@ from longrein_policy.policy import Policy
 from longrein_policy.probes import check_actions
 
 GUARD = "longrein_guard"  # Begins the name of each ONNX node that replaces a result for an unusable observation.
+METADATA_KEY = "longrein"  # Under it, an ONNX graph holds the summary of its policy.
 CONTROLLER_KEY = "longrein_controller"  # An ONNX graph with this metadata has a controller's inputs and outputs.
 FIXED = "longrein_fixed"  # Begins the name of each ONNX node that takes an array of a layer with nothing to train.
 
@@ -75,7 +76,12 @@ def check_graph(policy: Policy, run: Callable[[list[Array]], Sequence[Array]], r
         for row in range(len(policy.probes.actions) if policy.probes else 0):
             action, *state = run([*example(policy, batch, row)[: len(policy.inputs)], *state])
             actions.append(action[-1])
-        try:
-            check_actions(policy, np.array(actions), runtime)
-        except InputError as error:
-            raise LongreinError(f"{error} Nothing was written.") from None
+        check_export(policy, np.array(actions), runtime)
+
+
+def check_export(policy: Policy, actions: Array, runtime: str) -> None:
+    """Fail an export that gives other actions than the probes'. That is our fault, and not the input's."""
+    try:
+        check_actions(policy, actions, runtime)
+    except InputError as error:
+        raise LongreinError(f"{error} Nothing was written.") from None

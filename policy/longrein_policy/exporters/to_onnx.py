@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from longrein_policy.exporters.signature import (
     FIXED,
     GUARD,
+    METADATA_KEY,
     check_graph,
     example,
     invalid_action,
@@ -128,11 +129,20 @@ def to_bytes(policy: Policy) -> bytes:
     given = example(policy, 1)
     taken = [np.zeros((1, *policy.head.shape), invalid_action(policy.head).dtype), *given[len(policy.inputs) :]]
     ends = dict(zip(inputs, given, strict=True)), dict(zip(outputs, taken, strict=True))
-    data = serialized(g, *ends, batch="batch", properties={"longrein": metadata(policy)})
+    data = serialized(g, *ends, batch="batch", properties={METADATA_KEY: metadata(policy)})
 
-    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    session = session_for(data)
     check_graph(policy, lambda arrays: session.run(None, dict(zip(inputs, arrays, strict=True))), "ONNX Runtime")
     return data
+
+
+def session_for(model: bytes, optimizes: bool = True) -> Any:
+    """Open a model in ONNX Runtime on one CPU thread, since more would only spin between a few small calls."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimizes:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
 def network(g: Builder, policy: Policy, x: str, state: str) -> tuple[str, list[str]]:

@@ -6,17 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import yaml
 
-from longrein_base.errors import InputError, LongreinError
+from longrein_base.errors import InputError
 from longrein_base.storage import Location
-from longrein_policy.exporters.signature import CONTROLLER_KEY, metadata
-from longrein_policy.exporters.to_onnx import Builder, guarded_action, network, serialized
+from longrein_policy.exporters.signature import CONTROLLER_KEY, METADATA_KEY, check_export, metadata
+from longrein_policy.exporters.to_onnx import Builder, guarded_action, network, serialized, session_for
 from longrein_policy.exporters.unitree_layout import Layout, layout_of, rest_position, trial_episode, with_motors
 from longrein_policy.file import MAX_BYTES, version_of
 from longrein_policy.policy import Policy, Probes
-from longrein_policy.probes import check_actions, episode_actions, verify
+from longrein_policy.probes import episode_actions, verify
 
 _MARK = "# Exported by Longrein"
 
@@ -91,14 +90,11 @@ def _graph(policy: Policy, layout: Layout) -> bytes:
     g("Concat", g.cast(action, np.float32), *([held] if held.size else []), axis=1, output="actions")
     sizes = {"obs": places.size}, {"actions": len(layout.joints)}
     ends = ({name: np.zeros((1, size), np.float32) for name, size in end.items()} for end in sizes)
-    data = serialized(g, *ends, batch=1, properties={"longrein": metadata(policy), CONTROLLER_KEY: "unitree"})
+    data = serialized(g, *ends, batch=1, properties={METADATA_KEY: metadata(policy), CONTROLLER_KEY: "unitree"})
 
-    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    session = session_for(data)
     observations, buffers = trial_episode(policy, layout)
     given = np.array([session.run(None, {"obs": buffer[None]})[0][0, :actions] for buffer in buffers])
     expected = replace(policy, probes=Probes(observations, episode_actions(policy, observations)))
-    try:
-        check_actions(expected, given.reshape(-1, *policy.head.shape), "ONNX Runtime")
-    except InputError as error:
-        raise LongreinError(f"{error} Nothing was written.") from None
+    check_export(expected, given.reshape(-1, *policy.head.shape), "ONNX Runtime")
     return data

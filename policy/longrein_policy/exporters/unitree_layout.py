@@ -9,6 +9,7 @@ import numpy as np
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError, did_you_mean
 from longrein_policy.heads import BoxHead
+from longrein_policy.history import stack_episode
 from longrein_policy.policy import Policy
 from longrein_policy.robot import Actuator, Part, Robot, observation_parts
 
@@ -34,7 +35,7 @@ class Layout:
     """
 
     joints: tuple[Actuator, ...]  # Those that the policy drives, then those that are held.
-    terms: dict[str, Part]  # By the controller's name: the first part that reads it, with its place in a frame.
+    terms: dict[str, Part]  # By the controller's name for each term. A part's start is its place in a frame.
     columns: Array
     scale: Array
     offset: Array
@@ -170,9 +171,8 @@ def trial_episode(policy: Policy, layout: Layout) -> tuple[dict[str, Array], Arr
     frames = np.random.default_rng(0).standard_normal((policy.history + 7, layout.frame_size), np.float32) / 2
     if layout.threshold.any():
         layout.command(frames)[::3] *= layout.threshold.max() / 10
-    times = np.maximum(np.arange(len(frames))[:, None] + np.arange(1 - policy.history, 1), 0)
     buffers = np.zeros((len(frames), policy.history * layout.frame_size), np.float32)
-    buffers[:, layout.places(policy.history)] = frames[times]
+    buffers[:, layout.places(policy.history).ravel()] = stack_episode(frames, policy.history)
     ends = np.cumsum([spec.size for spec in policy.inputs])
     parts = zip(policy.inputs, np.split(layout.features(frames), ends[:-1], 1), strict=True)
     return {spec.name: values.reshape(-1, *spec.shape) for spec, values in parts}, buffers

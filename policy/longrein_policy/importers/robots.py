@@ -47,7 +47,7 @@ def with_robot(actor: Actor, job: Conversion, metadata: Mapping[str, str] | None
 
 
 def compare_with_deploy_yaml(robot: Robot, job: Conversion) -> None:
-    """Warn of any number that deploy.yaml gives otherwise than the robot does."""
+    """Warn of any number in deploy.yaml that differs from the robot's."""
     if deploy := _deploy_settings(job):
         joints = [*robot.actuators, *robot.held]
         _deployed(job, deploy, joints, len(joints))
@@ -96,7 +96,7 @@ def _warn_of_differences(job: Conversion, what: str, pairs: Sequence[tuple[Any, 
     ]
     if differences:
         job.warnings.append(
-            f"deploy.yaml, which the controller uses, has another {what} than the ONNX metadata: "
+            f"deploy.yaml, which the controller uses, differs from the ONNX metadata in {what}: "
             f"{', '.join(differences[:40])}."
         )
 

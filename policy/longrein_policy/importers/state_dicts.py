@@ -28,6 +28,8 @@ def recurrent_layer(weight_ih: Array, weight_hh: Array, bias_ih: Any = None, bia
 
 
 class StateDict:
+    """Holds the arrays of a state dict that no layer has taken yet."""
+
     def __init__(self, tree: Any, job: Conversion) -> None:
         self._rest = {_WRAPPERS.sub("", str(key)): value for key, value in fields_of(tree).items()}
         self._job = job

@@ -11,7 +11,7 @@ TO_SUN = np.array([-0.3, -0.4, 0.866])
 
 
 def camera_for(simulation: Simulation) -> mujoco.MjvCamera:
-    """Take the environment's camera, or else its default view if the robot cannot leave that, or else make one."""
+    """Choose the environment's camera, its default view if the robot stays in that, or a view of the robot."""
     model, camera, robot = simulation.model, mujoco.MjvCamera(), travelling_body(simulation.model)
     mujoco.mjv_defaultFreeCamera(model, camera)
     if simulation.camera_id >= 0:
@@ -61,7 +61,7 @@ def travelling_body(model: mujoco.MjModel) -> int | None:
 
 
 def shown_groups(model: mujoco.MjModel) -> np.ndarray:
-    """Mark the geom groups to draw: MuJoCo's usual ones, and those of a robot or a ground that has no geom in them."""
+    """Mark the geom groups to draw: MuJoCo's defaults, and more where those would hide the robot or the ground."""
     usual, groups = mujoco.MjvOption().geomgroup.copy(), groups_of_geoms(model)
     shown = usual.copy()
     for is_part in (

@@ -18,7 +18,7 @@ from longrein_training.rendering.simulation import Simulation
 _SKY = (HAZE + (ZENITH - HAZE) * np.linspace(-0.8, 0.8, SIZE).clip(0)[:, None, None]).astype(np.uint8)  # Bottom up.
 _DEFAULT_HEADLIGHT = 0.4
 _FOG = mujoco.mjtRndFlag.mjRND_FOG
-# What a task may change within an episode, and the scene reads from the model and not from the data.
+# The model's fields that decide how things look. A task may change them within an episode.
 _LOOKS = ("geom_rgba", "geom_size", "geom_matid", "geom_dataid", "site_rgba", "site_size", "mat_rgba", "tendon_rgba")
 
 
@@ -45,7 +45,7 @@ class OpenGL:
             self._backdrop = RayCaster(simulation, full_quality=False).backdrop
             model.vis.quality.offsamples = 0  # Smoothed edges would keep a dark fringe.
         self._depth = None if full_quality and not self._backdrop else np.empty((SIZE, SIZE), np.float32)
-        self._scene.flags[mujoco.mjtRndFlag.mjRND_SKYBOX] = self._depth is None  # Or else the sky is painted.
+        self._scene.flags[mujoco.mjtRndFlag.mjRND_SKYBOX] = self._depth is None  # With depths, we paint the sky.
         if not full_quality:
             _simplify(model, self._scene)
         self._gl.make_current()
@@ -62,7 +62,7 @@ class OpenGL:
     def _update_scene(self) -> Sequence[mujoco.MjvGeom]:
         model, data = self._model, self._simulation.data
         planes = model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE.value
-        plane_sizes = model.geom_size[planes]  # These have been chosen for drawing.
+        plane_sizes = model.geom_size[planes]  # `_simplify` may have set these.
         for name in _LOOKS:
             setattr(model, name, getattr(self._simulation.model, name))
         model.geom_size[planes] = plane_sizes

@@ -137,7 +137,7 @@ def _stripes(position: np.ndarray) -> np.ndarray:
 
 
 def _shade(colours: np.ndarray, normals: np.ndarray, directions: np.ndarray) -> np.ndarray:
-    """Light the colours by the sun with a highlight, a lamp at the camera, and some light from everywhere."""
+    """Light the colours by the sun with a highlight, a headlight and ambient light."""
     to_eye = -directions / np.linalg.norm(directions, axis=1, keepdims=True)
     halfway = to_eye + TO_SUN
     halfway /= np.linalg.norm(halfway, axis=1, keepdims=True)

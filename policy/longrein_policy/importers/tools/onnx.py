@@ -1,20 +1,20 @@
 """Import ONNX from any exporter by following its graph. The result must give the actions that ONNX Runtime gives."""
 
 from dataclasses import replace
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from longrein_base.errors import InputError, missing_extra
-from longrein_policy.exporters.signature import CONTROLLER_KEY, FIXED
+from longrein_base.errors import InputError
+from longrein_policy.exporters import require_extra
+from longrein_policy.exporters.signature import CONTROLLER_KEY, FIXED, METADATA_KEY
 from longrein_policy.exporters.unitree_layout import layout_of, trial_episode
 from longrein_policy.heads import BoxHead, ChoiceHead
 from longrein_policy.importers.actor import Actor
 from longrein_policy.importers.conversion import Conversion
 from longrein_policy.importers.readers.files import OnnxFile, reading
 from longrein_policy.importers.robots import compare_with_deploy_yaml, with_robot
-from longrein_policy.importers.tools.own_exports import METADATA_KEY, rebuild
+from longrein_policy.importers.tools.own_exports import rebuild
 from longrein_policy.importers.tracing.graph import Unknown
 from longrein_policy.importers.tracing.programs import nameless
 from longrein_policy.policy import Policy, Probes
@@ -31,8 +31,7 @@ def recognises(tree: Any) -> bool:
 
 
 def convert(tree: Any, job: Conversion) -> Actor | Policy:
-    if not all(map(find_spec, ("onnx", "onnxruntime"))):
-        raise missing_extra("Reading ONNX", "onnx")
+    require_extra("onnx", "Reading ONNX")
     from longrein_policy.importers.readers.onnx_files import read_model
     from longrein_policy.importers.tracing.onnx_graph import Model
 
@@ -99,5 +98,5 @@ def _checked(policy: Policy, probes: Probes) -> Policy:
     try:
         check_actions(policy, episode_actions(policy, probes.observations), "The converted network")
     except InputError as error:
-        raise InputError(f"its graph acts otherwise in ONNX Runtime than as Longrein reads it. {error}") from None
+        raise InputError(f"Longrein's reading of its graph disagrees with ONNX Runtime. {error}") from None
     return policy

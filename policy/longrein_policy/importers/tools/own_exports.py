@@ -30,8 +30,6 @@ from longrein_policy.layers import (
 from longrein_policy.policy import Policy
 from longrein_policy.robot import Robot
 
-METADATA_KEY = "longrein"
-
 
 def rebuild(metadata: str, operators: Sequence[tuple[str, list[Array]]]) -> Policy:
     """Rebuild the policy, without probes. `operators` are the graph's, each with its constant operands."""

@@ -1,4 +1,4 @@
-"""Recognise an activation that an exporter has spelt out in other operators, each in its own order, by its curve."""
+"""Recognise a spelt-out activation by its values on a grid, since each exporter spells it in other operators."""
 
 import hashlib
 from collections.abc import Callable, Sequence

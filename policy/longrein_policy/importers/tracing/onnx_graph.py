@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
 from longrein_policy.exporters.signature import GUARD
+from longrein_policy.exporters.to_onnx import session_for
 from longrein_policy.importers.readers.onnx_files import array_of
 from longrein_policy.importers.tracing.graph import Graph, Unknown, bounded
 from longrein_policy.importers.tracing.onnx_operators import OPERATORS
@@ -20,6 +20,8 @@ _MAX_NODES = 10_000
 
 
 class Model:
+    """Holds an ONNX model's constants, inputs and nodes, without the guards of Longrein's own exports."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         if max(map(len, (model.graph.node, model.graph.input, model.graph.output))) > _MAX_NODES:
             raise InputError(f"its graph has more than the limit of {_MAX_NODES:,} nodes.")
@@ -92,15 +94,10 @@ class Model:
         )
         opsets = [opset for opset in self.model.opset_import if opset.domain in ("", "ai.onnx")]
         model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         state = {name: np.zeros(self.shape(name), self.dtype(name)) for name in states}
         actions = []
         try:
-            session = onnxruntime.InferenceSession(
-                model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
-            )
+            session = session_for(model.SerializeToString(), optimizes=False)
             for row in zip(*observations.values(), strict=True):
                 values = zip(observations, row, strict=True)
                 feed = {name: np.array(x, self.dtype(name)).reshape(self.shape(name)) for name, x in values}

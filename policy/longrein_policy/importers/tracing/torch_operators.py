@@ -181,24 +181,8 @@ def _broadcast(parts: list[Tensor]) -> list[Tensor]:
 
 
 _ACTIVATIONS = ("tanh", "relu", "sigmoid", "selu", "mish", "softsign")
-_ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "neg",
-    "pow",
-    "abs",
-    "exp",
-    "log",
-    "sin",
-    "cos",
-    "sqrt",
-    "rsqrt",
-    "reciprocal",
-    "erf",
-    "where",
-)
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "pow", "abs", "where")
+_FUNCTIONS = ("exp", "log", "sin", "cos", "sqrt", "rsqrt", "reciprocal", "erf")
 
 # These take no tensors, but numbers, text and lists.
 PLAIN: dict[str, Callable[..., Any]] = {
@@ -251,7 +235,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
 }
 OPERATORS: dict[str, Callable[..., Any]] = {
     **VIEWS,
-    **{name: partial(_arithmetic, name) for name in _ARITHMETIC},
+    **{name: partial(_arithmetic, name) for name in (*_ARITHMETIC, *_FUNCTIONS)},
     **{name: partial(activation, function=name) for name in _ACTIVATIONS},
     "rsub": lambda x, y, alpha=1: _arithmetic("sub", y, x, alpha=alpha),
     "square": lambda x: elementwise("mul", x, x),
