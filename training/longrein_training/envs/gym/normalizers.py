@@ -26,6 +26,7 @@ _MEAN = re.compile(r"[._'](means?|avg|average|mu|rms)(\b|_)")
 _SPREAD = re.compile(r"[._'](var|variance|std|sigma|m2|sumsq|rms)(\b|_)")
 # In the environment itself, a curriculum looks just like a normaliser, so only a normaliser's usual names count.
 _NORMALIZER = re.compile(r"[._'](rms|normali[sz]er)\b.*[._](mean|var|std)$|[._'](obs|observation)s?_(running_)?mean\b")
+_OF_EVERY_WRAPPER = set(vars(gymnasium.Wrapper(gymnasium.Env())))
 _STEPS, _SHIFT = 5, 100.0
 _OBSERVATIONS = (
     "No policy file would hold them, so an evaluation and a robot would see other observations than training does. "
@@ -71,7 +72,7 @@ def refuse_normalizers(env: Env, name: str, own: OwnState) -> None:
             raise _refusal(one, name, _OBSERVATIONS if isinstance(one, NormalizeObservation) else _REWARDS)
     for layer in (*wrappers_of(env), env.unwrapped):
         checks = [_harm_of] if any(_named_like_statistics(own.parts, layer)) else []
-        if _may_change_observations(layer):
+        if _may_keep_statistics(own.parts, layer):
             checks.append(_harm_under_any_name)
         for check in checks:
             harm = None
@@ -82,12 +83,15 @@ def refuse_normalizers(env: Env, name: str, own: OwnState) -> None:
                 raise _refusal(layer, name, harm)
 
 
-def _may_change_observations(layer: Env) -> bool:
+def _may_keep_statistics(parts: Parts, layer: Env) -> bool:
+    """Tell whether a layer is a wrapper that runs the user's code, and holds anything but text."""
     is_users = isinstance(layer, gymnasium.Wrapper) and not type(layer).__module__.startswith("gymnasium.")
-    return is_users or isinstance(layer, TransformObservation)
+    entries = (entry for part in parts.within(layer) if isinstance(part.first, dict) for entry in part.first.items())
+    holds_data = any(key not in _OF_EVERY_WRAPPER and not isinstance(value, str) for key, value in entries)
+    return holds_data and (is_users or isinstance(layer, TransformObservation))
 
 
-def _harm_under_any_name(wrapper: Env, own: OwnState) -> str | None:
+def _harm_under_any_name(layer: Env, own: OwnState) -> str | None:
     """Shift one episode's observations down and up, and see what the wrapper then makes of the next episode.
 
     A filter or a delay passes the shift on with its sign. A normaliser works against it, in most of the values.
@@ -95,8 +99,8 @@ def _harm_under_any_name(wrapper: Env, own: OwnState) -> str | None:
     start = own.save()
 
     def episode_after(shift: float) -> _Steps:
-        _run(wrapper, own, start, 1, shift)
-        return _run(wrapper, own, own.save(), 2)
+        _run(layer, own, start, 1, shift)
+        return _run(layer, own, own.save(), 2)
 
     usual, higher = episode_after(0), episode_after(_SHIFT)
     if data_equivalence(usual, higher, exact=True) or not data_equivalence(usual, episode_after(0), exact=True):
@@ -104,8 +108,8 @@ def _harm_under_any_name(wrapper: Env, own: OwnState) -> str | None:
     episodes = episode_after(-_SHIFT), usual, higher
     if not all(data_equivalence(steps.inner, usual.inner, exact=True) for steps in episodes):
         return None  # It changes the task itself, as a curriculum does.
-    low, middle, high = (flatten(wrapper.observation_space, steps.observations[-1]) for steps in episodes)
-    return _OBSERVATIONS if np.mean(np.greater(low, middle) | np.less(high, middle)) > 0.5 else None
+    low, middle, high = np.array([flatten(layer.observation_space, steps.observations[-1]) for steps in episodes])
+    return _OBSERVATIONS if np.mean((low > middle) | (high < middle)) > 0.5 else None
 
 
 def _harm_of(layer: Env, own: OwnState) -> str | None:
