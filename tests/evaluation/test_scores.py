@@ -1,6 +1,7 @@
 """Scores that are known to be right: after an edit, with failures, in long episodes, and with secrets."""
 
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,12 +57,14 @@ def editable(project, monkeypatch):
     monkeypatch.setattr("longrein._evaluate.usable_cpus", lambda: 1)
     edit("helper.py", 1)
     edit("scale.txt", 1)
+    monkeypatch.syspath_prepend(project)
+    yield
+    sys.modules.pop("helper", None)
 
 
-@pytest.mark.slow
-def test_a_finished_evaluation_is_run_and_rendered_again_and_the_earlier_one_is_kept(editable):
+def test_a_finished_evaluation_is_run_and_rendered_again_and_the_earlier_one_is_kept(editable, here):
     first = scored("Edited", episodes=2, videos=1)
-    edit("helper.py", 100)
+    edit("scale.txt", 100)
     second = scored("Edited", episodes=2, videos=1)
     assert (first.return_mean, second.return_mean) == (10, 1000)
     shades = [decode(Path(result.videos[0]).read_bytes())[0].mean() for result in (first, second)]
@@ -71,15 +74,15 @@ def test_a_finished_evaluation_is_run_and_rendered_again_and_the_earlier_one_is_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", ["helper.py", "scale.txt"])
-def test_an_interrupted_evaluation_does_not_go_on_across_an_edit(editable, file):
+def test_an_interrupted_evaluation_does_not_go_on_across_an_edit(editable):
     Path("stop").touch()
-    with pytest.raises(LongreinError, match="ConnectionError"):
-        scored("Edited", episodes=2)
-    assert column("return") == [10]
+    for file, earned in (("helper.py", 10), ("scale.txt", 1000)):
+        with pytest.raises(LongreinError, match="ConnectionError"):
+            scored("Edited", episodes=2)
+        assert column("return") == [earned]
+        edit(file, 100)
     Path("stop").unlink()
-    edit(file, 100)
-    assert scored("Edited", episodes=2).return_mean == 1000
+    assert scored("Edited", episodes=2).return_mean == 100_000
 
 
 @pytest.mark.parametrize(("failing", "earned", "mean"), [(4, 0, 6), (9, 5, 5.5)])

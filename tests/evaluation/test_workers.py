@@ -85,10 +85,11 @@ def test_local_workers_end_with_a_command_that_is_killed(project, tmp_path):
     wait_for(lambda: all(has_ended(child.pid) for child in children), timeout=30)
 
 
-def test_an_episode_that_hangs_is_run_again(project, address, tmp_path):
+def test_an_episode_that_hangs_is_run_again(project, tmp_path):
+    """The hang ends its worker, and from there on Ray does as for a killed one."""
     (tmp_path / "hold").touch()
     saved(corridor_policy(env_kwargs={"diary": str(tmp_path)}), "p.safetensors")
-    options = {"env": CORRIDOR, "episodes": 1, "videos": 0, "seed": 5, "address": address}
+    options = {"env": CORRIDOR, "episodes": 1, "videos": 0, "seed": 5}
     script = f"""
 import longrein, longrein_experiments.evaluation.job as job
 job.HANG_SECONDS = 1
