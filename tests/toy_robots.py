@@ -55,3 +55,9 @@ def biped(right_shin=0.3):
             link(f"{side}_ankle", 0.5, ".24 .08 .02", "0 0 -.03", f"{side}_knee", at=f"0 0 {-shin}"),
         ]
     return f'<robot name="biped">{"".join(parts)}</robot>'
+
+
+def with_fixed(urdf, links, *pairs, origin=""):
+    """Add links to a URDF, and a fixed joint for each pair of a parent and its child."""
+    joint = '<joint name="{1}_fixed" type="fixed"><parent link="{0}"/><child link="{1}"/><origin {2}/></joint>'
+    return urdf.replace("</robot>", f"{links}{''.join(joint.format(*pair, origin) for pair in pairs)}</robot>")

@@ -1,9 +1,9 @@
-"""Reads a maker's model, and finds the trunk, feet, legs and mirror of the robot in it."""
+"""Finds the feet, legs and mirror of a robot."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -11,72 +11,11 @@ import numpy as np
 from longrein.robots.joints import Patterns, matching, motor_joints
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
-from longrein_training.envs.menagerie import menagerie_scene
 
 _GEOM = mujoco.mjtGeom
+_LINKAGE = [mujoco.mjtConstraint.mjCNSTR_EQUALITY.value, mujoco.mjtConstraint.mjCNSTR_LIMIT_JOINT.value]
+CORNERS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
 _NEAR = 0.04  # As a share of the robot's height: what is so near the ground touches it, and so near a place is there.
-
-
-def read_robot(file: str, trunk: str | None = None) -> tuple[mujoco.MjSpec, dict[str, float]]:
-    """Load an MJCF or URDF file, and leave only the robot, free to move. Also give its first keyframe's pose.
-
-    The trunk is by default the body below the world that carries the most joints.
-    """
-    path = menagerie_scene(file.partition(":")[2]) if file.startswith("menagerie:") else Path(file).expanduser()
-    if not path.is_file():
-        raise InputError(f"The 'model' {file} is no file. Give an MJCF or URDF file, or menagerie:NAME.")
-    if path.suffix in (".XML", ".URDF"):
-        raise InputError(f"MuJoCo reads the 'model' {file} only if its name ends in {path.suffix.lower()}. Rename it.")
-    try:
-        spec = mujoco.MjSpec.from_file(str(path))
-        spec.compiler.fusestatic = spec.compiler.discardvisual = spec.compiler.alignfree = False
-        for kind in ("bodies", "joints", "geoms"):
-            for index, element in enumerate(getattr(spec, kind)):
-                element.name = element.name or f"{kind} {index}"
-        model = spec.compile()
-    except ValueError as error:
-        raise InputError(f"MuJoCo cannot read the 'model' {file}: {str(error).strip()}") from None
-    roots = [body.name for body in spec.worldbody.bodies]
-    carriers = {name: model.body(model.body_rootid[model.joint(name).bodyid[0]]).name for name in motor_joints(model)}
-    trunk = matching(trunk, roots, "trunk")[0] if trunk else max(roots, key=[*carriers.values()].count, default="")
-    motors = [name for name, root in carriers.items() if root == trunk]
-    if not motors:
-        raise InputError(f"The trunk {trunk!r} carries no joint that a motor drives. Give another 'trunk' or 'model'.")
-    pose = {name: model.key_qpos[0, model.joint(name).qposadr[0]] for name in motors} if model.nkey else {}
-
-    for pair in spec.pairs:  # Some models' feet touch their floor through such a pair alone.
-        geoms = [spec.geom(pair.geomname1), spec.geom(pair.geomname2)]
-        if any(model.body(model.body_rootid[model.geom(geom.name).bodyid[0]]).name != trunk for geom in geoms):
-            for geom in geoms:
-                geom.contype |= 1 << 30
-            spec.delete(pair)
-    for element in [*spec.keys, *spec.sensors, *spec.worldbody.geoms, *(spec.body(n) for n in roots if n != trunk)]:
-        spec.delete(element)
-    body = spec.body(trunk)
-    if not body.joints:
-        body.add_freejoint(name="free joint")
-    if [joint.type for joint in body.joints] != [mujoco.mjtJoint.mjJNT_FREE]:
-        raise InputError(f"The trunk {trunk!r} must have a free joint or none. Give another 'trunk' or 'model'.")
-    _give_shapes(spec)
-    return spec, pose
-
-
-def _give_shapes(spec: mujoco.MjSpec) -> None:
-    """Show a model whose meshes are removed: its hidden geoms, and for a bare body the box that has its inertia."""
-    model = spec.compile()
-    if (model.geom_group < 3).any():
-        return
-    for geom in spec.geoms:
-        geom.group, geom.rgba = 0, [0.75, 0.76, 0.8, 1]
-    for body in spec.bodies[1:]:
-        index, axes = model.body(body.name).id, np.zeros(9)  # An edit of the spec voids its own ids.
-        mujoco.mju_quat2Mat(axes, model.body_iquat[index])
-        mass, inertia = model.body_mass[index], np.square(axes.reshape(3, 3)) @ model.body_inertia[index]
-        if not body.geoms and mass > 0:
-            size = np.sqrt(np.maximum(1.5 * (inertia.sum() - 2 * inertia) / mass, 1e-6))
-            place = {"pos": model.body_ipos[index], "quat": [1, 0, 0, 0], "size": size}
-            looks = {"contype": 0, "conaffinity": 0, "mass": 0, "group": 0, "rgba": [0.3, 0.32, 0.36, 1]}
-            body.add_geom(name=f"the inertia of {body.name}", type=_GEOM.mjGEOM_BOX, **place, **looks)
 
 
 @dataclass(frozen=True)
@@ -126,12 +65,27 @@ class Anatomy:
         self.height = float(-data.contact.dist[np.isin(touching, bodies)].min(initial=0))
         if self.height <= 0 or data.contact.dist.min() < -(1 + _NEAR) * self.height:
             raise InputError("In this pose the robot does not stand on its feet. Give a standing 'pose', or 'feet'.")
+        self.qpos = data.qpos.copy()
         self.feet = [self._foot(body, touching == body) for body in bodies]
         others = data.contact.geom[~np.isin(touching, bodies) & (data.contact.dist < -0.99 * self.height), 1]
-        self.heels = [
-            model.geom(index).name for index in np.unique(others)
-        ]  # They reach the ground, and are in no foot.
+        # These geoms reach the ground, and are in no foot.
+        self.heels = [model.geom(index).name for index in np.unique(others)]
         self.legs = [name for name in motor_joints(model) if any(name in foot.leg for foot in self.feet)]
+
+    @property
+    def faces_sideways(self) -> bool:
+        """Tell whether more of the legs' joints roll than pitch."""
+        rolling, pitching, _ = sum(np.abs(self._data.joint(name).xaxis) > 0.7 for name in self.legs)
+        return bool(rolling > pitching)
+
+    def exclude_overlaps(self, spec: mujoco.MjSpec) -> None:
+        """Keep the bodies that overlap in the pose from colliding. A URDF has no way to say so itself."""
+        model = spec.compile()
+        data = mujoco.MjData(model)
+        data.qpos = self.qpos
+        mujoco.mj_fwdPosition(model, data)
+        for pair in np.unique(np.sort(model.geom_bodyid[data.contact.geom[data.contact.dist < 0]]), axis=0):
+            spec.add_exclude(bodyname1=model.body(pair[0]).name, bodyname2=model.body(pair[1]).name)
 
     def joint_twins(self, joints: Sequence[str]) -> tuple[Array, Array] | None:
         """Find the index and the sign of each joint's mirror image, or None if left and right differ."""
@@ -169,9 +123,8 @@ class Anatomy:
         model, data = self._model, mujoco.MjData(self._model)
 
         def length(name: str, motion: float) -> float:
-            data.qpos = self._data.qpos
-            data.joint(name).qpos += motion
-            mujoco.mj_kinematics(model, data)
+            data.qpos = self.qpos
+            _move(model, data, self._pose | {name: self._pose[name] + motion})
             body = data.body(foot.body)
             return math.dist(body.xpos + body.xmat.reshape(3, 3) @ foot.centre, data.joint(foot.leg[0]).xanchor)
 
@@ -191,12 +144,11 @@ class Anatomy:
         for geom in spec.geoms:
             geom.contype, geom.conaffinity = int(bool(geom.contype or geom.conaffinity)), 0
         spec.worldbody.add_geom(type=_GEOM.mjGEOM_PLANE, size=[0, 0, 1], contype=0, conaffinity=1)
+        spec.option.jacobian = mujoco.mjtJacobian.mjJAC_DENSE
         model = spec.compile()
         data = mujoco.MjData(model)
         data.qpos[:7] = 0, 0, 0, 1, 0, 0, 0
-        for name, angle in self._pose.items():
-            data.joint(name).qpos = angle
-        mujoco.mj_kinematics(model, data)
+        _move(model, data, self._pose)
         mujoco.mj_comPos(model, data)
         mujoco.mj_collision(model, data)
         return model, data
@@ -212,9 +164,14 @@ class Anatomy:
             np.minimum.at(lowest, model.body_weldid[model.geom_bodyid[data.contact.geom[:, 1]]], data.contact.dist)
             ends = np.setdiff1d(model.jnt_bodyid, model.body_weldid[model.body_parentid[model.jnt_bodyid]])
             found = [int(body) for body in ends if lowest[body] < 0.8 * lowest[ends].min()]
+            colliding = [body for body in found if model.geom_contype[_geoms_of(model, body)].any()]
+            found = colliding if len(colliding) > 1 else found  # The rods of a linkage reach down too.
         if len(found) < 2 or 1 in found:
             names = ", ".join(model.body(body).name for body in found) or "none"
-            raise InputError(f"Two or more legs must reach down, and these do: {names}. Give 'pose' or 'feet'.")
+            raise InputError(
+                f"Two or more legs must reach down, and these do: {names}. Give 'pose' or 'feet', or 'axes' if the "
+                "trunk's z is not up."
+            )
         return found
 
     def _foot(self, body: int, contacts: Array) -> Foot:
@@ -223,17 +180,49 @@ class Anatomy:
         if contact.dist[contacts].min(initial=0) > -0.8 * self.height:
             raise InputError(f"The foot {name!r} is far above the others. Give a standing 'pose', or other 'feet'.")
         lowest = contacts & (contact.dist < contact.dist[contacts].min() + _NEAR * self.height)
-        points = np.column_stack([contact.pos[lowest, :2], contact.dist[lowest]])
+        geoms = [model.geom(index) for index in np.unique(contact.geom[lowest, 1])]
+        is_on_mesh = model.geom_type[contact.geom[:, 1]] == _GEOM.mjGEOM_MESH.value
+        points = np.column_stack([contact.pos[:, :2], contact.dist])[lowest & ~is_on_mesh]
+        if meshes := [geom for geom in geoms if geom.type[0] == _GEOM.mjGEOM_MESH]:
+            points = np.vstack([points, self._corners(meshes)])
         chain = [body]
         while chain[-1] > 1:
             chain.append(model.body_parentid[chain[-1]])
         leg = [joint for joint in motor_joints(model) if model.joint(joint).bodyid[0] in chain]
         if not leg:
             raise InputError(f"No motor moves the foot {name!r}. Give other 'feet'.")
-        geoms = [model.geom(index) for index in np.unique(contact.geom[lowest, 1])]
         radius = geoms[0].size[0] * (len(geoms) == 1 and geoms[0].type[0] == _GEOM.mjGEOM_SPHERE)
         local, names = (points - data.xpos[body]) @ axes, [geom.name for geom in geoms]
         return Foot(name, leg, names, local, axes[2].copy(), points[:, :2], points.mean(0), float(radius))
+
+    def _corners(self, meshes: Sequence[Any]) -> Array:
+        """Find the four corners of a sole that is made of meshes. MuJoCo's few contacts may all be at one of them."""
+        model, data, parts = self._model, self._data, []
+        for geom in meshes:
+            mesh, posed = model.mesh(geom.dataid[0]), data.geom(geom.id)
+            parts.append(
+                posed.xpos + model.mesh_vert[mesh.vertadr[0] :][: mesh.vertnum[0]] @ posed.xmat.reshape(3, 3).T
+            )
+        points, depth = np.vstack(parts), _NEAR * self.height
+        points = points[points[:, 2] < points[:, 2].min() + depth]
+        outwards = points[:, :2] / (np.ptp(points[:, :2], axis=0) + 1e-9) @ CORNERS.T
+        return points[(outwards - points[:, 2:] / depth).argmax(0)]
+
+
+def _move(model: mujoco.MjModel, data: mujoco.MjData, pose: Mapping[str, float]) -> None:
+    """Put the motor joints in a pose. Any linkage stays closed, by moving its joints that have no motor or spring."""
+    motors = [model.joint(name).id for name in pose]
+    is_free = ~np.isin(model.dof_jntid, [0, *motors]) & (model.jnt_stiffness[model.dof_jntid] == 0)
+    start, end = data.qpos[model.jnt_qposadr[motors]], list(pose.values())
+    for share in np.linspace(0.1, 1.2, 12).clip(max=1) if model.neq else ():  # Newton's method, in small steps.
+        data.qpos[model.jnt_qposadr[motors]] = start + share * (end - start)
+        mujoco.mj_fwdPosition(model, data)
+        rows, motion = np.flatnonzero(np.isin(data.efc_type, _LINKAGE)), np.zeros(model.nv)
+        jacobian = data.efc_J.reshape(-1, model.nv)[rows][:, is_free]
+        motion[is_free] = np.linalg.lstsq(jacobian, -data.efc_pos[rows], rcond=1e-3)[0]
+        mujoco.mj_integratePos(model, data.qpos, motion, 1)
+    data.qpos[model.jnt_qposadr[motors]] = end
+    mujoco.mj_kinematics(model, data)
 
 
 def _geoms_of(model: mujoco.MjModel, body: int) -> Array:

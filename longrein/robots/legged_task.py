@@ -1,7 +1,7 @@
 """Turns a maker's model, a pose and gains into a robot on its ground, for Walk, GetUp and tasks like them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -9,10 +9,11 @@ import mujoco
 import numpy as np
 
 from longrein.robots import simplify as cheaper
-from longrein.robots.anatomy import Anatomy, given_twins, read_robot
+from longrein.robots.anatomy import Anatomy, given_twins
 from longrein.robots.dynamics import MAX_DELAY, Dynamics, check_number
 from longrein.robots.joints import ByPattern, Joints, Patterns, by_pattern, for_each, matching, motor_joints
 from longrein.robots.legged import Feet, gravity_direction, to_local
+from longrein.robots.reading import read_robot
 from longrein.robots.terrain import Terrain
 from longrein_base.arrays import Array
 from longrein_base.errors import InputError
@@ -54,6 +55,7 @@ class LeggedTask(MujocoTask):
         max_speed: ByPattern | None = None,
         motor_ids: Mapping[str, int] | None = None,
         trunk: str | None = None,
+        axes: Sequence[str] | None = None,
         feet: Patterns | None = None,
         height: float | None = None,
         twins: Mapping[str, str] | None = None,
@@ -71,7 +73,9 @@ class LeggedTask(MujocoTask):
             raise InputError(f"'simplify' is true or false, not {simplify!r}.")
         self.reward_weights = {**self.reward_weights, **(reward_weights or {})}
 
-        spec, keyframe = read_robot(str(model), trunk)
+        spec, keyframe, self.notes = read_robot(str(model), trunk, axes)
+        if pose is None and not keyframe:
+            self.notes.append("No keyframe: every joint stands at 0. If the knees are straight then, give 'pose'.")
         compiled = spec.compile()
         motors = motor_joints(compiled)
         pose = dict.fromkeys(motors, 0.0) | (keyframe if pose is None else by_pattern(pose, motors, "pose"))
@@ -79,6 +83,10 @@ class LeggedTask(MujocoTask):
         for name, value in by_pattern(armature, motors, "armature", 0).items():
             spec.joint(name).armature = value
         self.anatomy = anatomy = Anatomy(spec, pose, feet)
+        if axes is None and anatomy.faces_sideways:
+            raise InputError("The legs swing along y. Give 'axes', the trunk's forward and up, as in [y, z] or [x, z].")
+        if not (simplify and self.only_soles_touch):
+            anatomy.exclude_overlaps(spec)
         self.height, self.weight = height or anatomy.height, GRAVITY * anatomy.mass
         driven = anatomy.legs if joints is None else matching(joints, motors, "joints")
         scales = {name: self.default_scale(compiled, name, pose[name], kp[name]) for name in driven}
@@ -126,7 +134,9 @@ class LeggedTask(MujocoTask):
         ]
         if unlimited := [servo.joint for servo in self.joints.declared_robot().actuators if not servo.force_limit]:
             lines.append(f"No torque limit: {len(unlimited)} driven joints, such as {unlimited[0]}. Give 'max_torque'.")
-        return "\n".join(lines)
+        if not (self.model.dof_armature.any() or self.model.actuator_armature.any()):
+            lines.append("No rotor inertia, so the joints move more easily than geared ones do. Give 'armature'.")
+        return "\n".join([*lines, *self.notes])
 
     def default_scale(self, model: mujoco.MjModel, joint: str, angle: float, kp: float) -> float:
         """Choose how far an action of 1 moves a joint's target: farther if it is soft for the robot's weight."""
@@ -137,6 +147,8 @@ class LeggedTask(MujocoTask):
 
     def reset(self, sim: Simulations, ids: Array, rng: np.random.Generator) -> None:
         sim.memory["dynamics"][ids] = self.dynamics.randomize(sim, ids, rng, self.joints)
+        if self.model.neq:  # A linkage has joints without motors, and then none is welded.
+            sim.qpos[ids] = self.anatomy.qpos
 
     def control(self, sim: Simulations, action: Array) -> None:
         self.joints.control(sim, action)

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import mujoco
 import numpy as np
 
-from longrein.robots.anatomy import Anatomy, Foot
+from longrein.robots.anatomy import CORNERS, Anatomy, Foot
 
 # A joint that carries more of the mass is never welded, however stiff. A pelvis can twist against a torso and its arms,
 # and a policy that has not met that shakes.
 _LIGHT = 0.05
-_CORNERS = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]])
 
 
 def coarsen(spec: mujoco.MjSpec, height: float, period: float) -> None:
@@ -37,7 +36,10 @@ def light_joints(spec: mujoco.MjSpec, anatomy: Anatomy, held: Sequence[str]) -> 
 
 
 def keep_only_soles(spec: mujoco.MjSpec, anatomy: Anatomy) -> list[list[mujoco.MjsGeom]]:
-    """Let nothing collide but the soles with the ground, and list each one's geoms. Four spheres replace many."""
+    """Let nothing collide but the soles with the ground, and list each one's geoms.
+
+    Four spheres replace a flat sole that has many contacts or is a mesh. A round tip stays, as it rolls.
+    """
     for pair in spec.pairs:
         spec.delete(pair)
     for geom in spec.geoms:
@@ -45,7 +47,9 @@ def keep_only_soles(spec: mujoco.MjSpec, anatomy: Anatomy) -> list[list[mujoco.M
     soles = []
     for foot in anatomy.feet:
         geoms = [spec.geom(name) for name in foot.geoms]
-        soles.append(_corner_spheres(spec, foot, 0.02 * anatomy.height) if len(foot.points) > 4 else geoms)
+        is_costly = len(foot.points) > 4 or any(geom.type == mujoco.mjtGeom.mjGEOM_MESH for geom in geoms)
+        is_flat = np.ptp(foot.footprint, axis=0).max() > 0.1 * anatomy.height
+        soles.append(_corner_spheres(spec, foot, 0.02 * anatomy.height) if is_costly and is_flat else geoms)
         for geom in soles[-1]:
             geom.contype = 1
     return soles
@@ -53,6 +57,6 @@ def keep_only_soles(spec: mujoco.MjSpec, anatomy: Anatomy) -> list[list[mujoco.M
 
 def _corner_spheres(spec: mujoco.MjSpec, foot: Foot, radius: float) -> list[mujoco.MjsGeom]:
     offsets = foot.footprint - foot.footprint.mean(0)
-    corners = np.unique((offsets / (np.ptp(offsets, axis=0) + 1e-9) @ _CORNERS.T).argmax(0))
+    corners = np.unique((offsets / (np.ptp(offsets, axis=0) + 1e-9) @ CORNERS.T).argmax(0))
     sphere = {"type": mujoco.mjtGeom.mjGEOM_SPHERE, "size": [radius, 0, 0], "mass": 0, "group": 3, "conaffinity": 0}
     return [spec.body(foot.body).add_geom(pos=point + radius * foot.up, **sphere) for point in foot.points[corners]]

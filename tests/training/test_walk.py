@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import mujoco
 import numpy as np
 import pytest
 import yaml
+from scipy.spatial.transform import Rotation
 
 import longrein
 from longrein.robots import GetUp, Walk, gravity_direction
@@ -14,7 +16,7 @@ from longrein_training.envs.interface import EnvRequest
 from longrein_training.envs.kinds import prepare_env
 from longrein_training.envs.mujoco.mirror import check_mirror
 from longrein_training.envs.mujoco.runner import TaskRunner
-from toy_robots import BIPED_POSE, biped, quadruped
+from toy_robots import BIPED_POSE, biped, quadruped, with_fixed
 
 ROOT = Path(__file__).parents[2]
 UNITREE = ROOT.parent / "shared/robots"
@@ -241,6 +243,83 @@ def test_a_foot_without_geoms_stands_on_the_box_that_has_its_own_inertia(tmp_pat
     np.testing.assert_allclose(sizes, [[0.1] * 3, [0.05] * 3])
 
 
+def test_a_urdf_is_read_as_ros_reads_it(human, tmp_path):
+    """Its soles are meshes in a package, and its camera has an impossible inertia and a mesh in another format."""
+    ring = [(0.12 * np.cos(angle), 0.04 * np.sin(angle)) for angle in np.linspace(0, 2 * np.pi, 40, endpoint=False)]
+    (tmp_path / "meshes").mkdir()
+    vertices = "".join(f"v {x} {y} {z}\n" for x, y in ring for z in (-0.01, 0.01))
+    (tmp_path / "meshes/sole.obj").write_text(vertices)
+    camera = """<link name="camera"><inertial><mass value="0.1"/>
+      <inertia ixx="1" iyy="1e-4" izz="1e-4" ixy="0" ixz="0" iyz="0"/></inertial>
+      <collision><geometry><mesh filename="package://maker/meshes/camera.dae"/></geometry></collision></link>
+      <link name="cover"><collision><geometry><box size=".2 .3 .3"/></geometry></collision></link>"""
+    text = biped().replace('<box size=".24 .08 .02"/>', '<mesh filename="package://maker/meshes/sole.obj"/>')
+    (tmp_path / "urdf").mkdir()
+    (file := tmp_path / "urdf/human.urdf").write_text(
+        with_fixed(text, camera, ("pelvis_link", "camera"), ("pelvis_link", "cover"))
+    )
+
+    task, plain = Walk(**human | {"model": file}), Walk(**human)
+    assert (task.height, task.anatomy.mass) == pytest.approx((plain.height, plain.anatomy.mass + 0.1), abs=1e-4)
+    np.testing.assert_allclose(task.anatomy.feet[0].place, plain.anatomy.feet[0].place, atol=0.01)
+    assert np.ptp(task.anatomy.feet[0].footprint[:, 0]) > 0.15
+    assert "the meshes camera.\nMade spherical, as they were impossible: the inertias of camera." in str(task)
+    for whole in (Walk(**human | {"model": file}, simplify=False), GetUp(**human | {"model": file})):
+        data = mujoco.MjData(whole.model)
+        data.qpos[2] = 2
+        mujoco.mj_forward(whole.model, data)
+        assert data.ncon == 0  # The cover overlaps both thighs.
+
+
+@pytest.mark.parametrize(
+    ("origin", "axes"),
+    [
+        ('xyz="0 0.05 0.7"', None),
+        ('xyz="1 0 0" rpy="0 0 -1.5707963"', ["-y", "z"]),
+        ('rpy="-1.5707963 0 0"', ["x", "y"]),
+    ],
+)
+def test_a_robot_is_the_same_wherever_its_root_links_frame_is(human, origin, axes):
+    plain = Walk(**human)
+    root = '<link name="root"><inertial><mass value="1e-6"/><inertia ixx="1e-9" iyy="1e-9" izz="1e-9" ixy="0" ixz="0" '
+    root += 'iyz="0"/></inertial></link>'
+    Path(human["model"]).write_text(with_fixed(biped(), root, ("root", "pelvis_link"), origin=origin))
+    task = Walk(**human, axes=axes)
+    assert task.height == pytest.approx(plain.height, abs=0.051)
+    np.testing.assert_allclose(task.places, plain.places, atol=1e-6)
+    np.testing.assert_array_equal(task.twins, plain.twins)
+    if axes:
+        with pytest.raises(InputError, match="'axes'"):
+            Walk(**human)
+
+
+def test_a_trunk_that_is_turned_keeps_its_inertia(tmp_path):
+    inertial = '<inertial pos=".1 .02 0" mass="5" fullinertia=".1 .2 .25 .01 0 0"/>'
+    (file := tmp_path / "dog.xml").write_text(
+        quadruped().replace("<freejoint/><geom type", f"<freejoint/>{inertial}<geom type")
+    )
+    trunk = Walk(model=file, kp=40, kd=1, axes=["-x", "z"]).model.body("chassis")
+    axes = Rotation.from_quat(trunk.iquat[[1, 2, 3, 0]]).as_matrix()
+    np.testing.assert_allclose(trunk.ipos, [-0.1, -0.02, 0], atol=1e-9)
+    np.testing.assert_allclose(axes * trunk.inertia @ axes.T, [[0.1, 0.01, 0], [0.01, 0.2, 0], [0, 0, 0.25]], atol=1e-6)
+
+
+def test_a_linkage_starts_closed_and_a_test_stand_is_removed(dog):
+    """Each shin has a rod that is parallel to the thigh, and the trunk is welded to the world."""
+    model = quadruped().partition("<keyframe>")[0]
+    for leg in "abcd":
+        rod = f"""<body><joint name="{leg}_crank" axis="0 1 0"/><geom size=".005"/>
+          <body name="{leg}_rod" pos=".05 0 0"><joint axis="0 1 0"/><geom size=".005" pos="0 0 -.1"/></body></body>"""
+        joints = f'<joint name="{leg}_hip" axis="0 1 0"/>'
+        model = model.replace(joints, joints + rod)
+    loops = "".join(f'<connect body1="{leg}_rod" body2="{leg}_toe" anchor="0 0 -.2"/>' for leg in "abcd")
+    Path(dog["model"]).write_text(f'{model}<equality>{loops}<weld body1="chassis"/></equality></mujoco>')
+    task = Walk(**dog, pose={".*_hip": 0.6, ".*_knee": -1.2})
+    qpos = started(task).sim.qpos[0]
+    assert task.model.neq == 4
+    assert [qpos[task.model.joint(f"{leg}_crank").qposadr[0]] for leg in "abcd"] == pytest.approx([-1.2] * 4, abs=1e-3)
+
+
 def test_six_legs_need_a_gait(dog):
     Path(dog["model"]).write_text(quadruped(hips=[(x, y) for x in (1.5, 0, -1.5) for y in (1, -1)]))
     with pytest.raises(InputError, match="6 feet. Give 'gait'"):  # noqa: RUF043
@@ -266,6 +345,7 @@ def test_six_legs_need_a_gait(dog):
         ({"feet": "a_toe"}, "Give 'pose' or 'feet'"),
         ({"joints": ".*_roll"}, "Give other 'joints'"),
         ({"trunk": "ball"}, "'trunk'"),
+        ({"axes": ["x", "-x"]}, "'axes' must be the trunk's forward and up"),
         ({"terrain": "hilly"}, "'terrain' cannot be 'hilly'"),
         ({"scan": "actor"}, "'scan' is true or false"),
         ({"command": [1]}, "forward, sideways, yaw"),
