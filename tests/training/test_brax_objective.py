@@ -4,19 +4,24 @@ import math
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from brax.training import types
 from brax.training.acme import running_statistics
-from brax.training.agents.ppo import losses, networks
+from brax.training.agents.ppo import losses, networks, train
+from brax.training.distribution import _NormalDistribution
+from mujoco_playground import wrapper
 from mujoco_playground.config import locomotion_params
 
+import toy_mjx
 from longrein_base.errors import InputError
 from longrein_training.algorithms.ppo.brax import Networks
 from longrein_training.algorithms.ppo.gpu_preset import from_brax
 from longrein_training.configure.resolve import resolve
 from longrein_training.migrations import upgrade_settings, with_legacy_of
+from longrein_training.nn.distributions import TanhGaussian
 from longrein_training.nn.models import Memory
 from longrein_training.nn.optimizer import Adam
 from longrein_training.obs.view import Observations
@@ -93,6 +98,55 @@ def test_the_loss_its_gradients_and_a_step_of_adam_equal_those_of_brax():
     assert kl > 0.05 and norm > BRAX["max_grad_norm"]  # Both clips are at work.
 
 
+class Drift(toy_mjx.Counter):
+    """Pushes a point, which may leave its range. Its whole state is its observation, and it always starts alike."""
+
+    def reset(self, rng):
+        return super().reset(rng).replace(obs=jnp.array([0.3, 0]), metrics={}, info={})
+
+    def step(self, state, action):
+        place = state.obs[0] + 0.3 * action[0]
+        return state.replace(obs=jnp.stack([place, action[0]]), reward=1 - place**2, done=jnp.float32(abs(place) > 1))
+
+
+def test_whole_iterations_from_the_same_weights_and_noise_end_with_the_weights_of_brax(monkeypatch):
+    """Cover what lies around the loss: acting, the normaliser and when it changes, resets, time limits and unrolls."""
+
+    def noise(shape):  # Each environment keeps its own. An entropy bonus or several minibatches would need more draws.
+        return np.broadcast_to(np.linspace(-1.5, 1.5, shape[-2], dtype=np.float32)[:, None], shape)
+
+    monkeypatch.setattr(TanhGaussian, "noise", lambda _, rng, params, shape: noise((*shape, 1)))
+    monkeypatch.setattr(_NormalDistribution, "sample", lambda self, seed: self.loc + self.scale * noise(self.loc.shape))
+    replicated = lambda tree, _: jax.tree.map(lambda array: jnp.asarray(array)[None], tree)  # noqa: E731
+    monkeypatch.setitem(vars(jax), "device_put_replicated", replicated)  # Brax calls it, and JAX has dropped it.
+    config = BRAX | {"batch_size": 2 * ENVS, "entropy_cost": 0, "learning_rate": 3e-3, "episode_length": 7}
+    config |= {"num_timesteps": 4 * 2 * STEPS * ENVS, "num_evals": 1, "num_resets_per_eval": 0}
+    ours = trainer(resolve(from_brax(config) | {"env": f"{__name__}:Drift", "env_kwargs.episode_length": 7}))
+
+    def weights():
+        return [in_brax_form(jax.tree.map(np.array, part.params)) for part in ours.engine.state[:2]]
+
+    _, (normalizer, *expected), _ = train.train(
+        Drift(),
+        **config | {"network_factory": partial(networks.make_ppo_networks, **HIDDEN)},
+        wrap_env_fn=wrapper.wrap_for_brax_training,
+        restore_params=[running_statistics.init_state(jnp.zeros(2)), *weights()],
+        run_evals=False,
+    )
+    assert 3 < advance(ours).progress()["length_mean"] < 7  # Some episodes end, and some are cut off.
+    np.testing.assert_allclose(ours.engine.collector.normalizer.stats, [normalizer.mean, normalizer.std], rtol=1e-4)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), weights(), expected)
+
+
+def test_the_initial_weights_are_drawn_like_those_of_brax():
+    state = trainer(f"{TOY} network.hidden=[256,64] network.critic_hidden=[256,64]").engine.state
+    theirs = networks.make_ppo_networks(3, 1, value_hidden_layer_sizes=(256, 64)).value_network
+    for ours in (state.actor, state.critic):
+        for name, layer in theirs.init(jax.random.PRNGKey(0))["params"].items():
+            kernel = in_brax_form(ours.params)["params"][name]["kernel"]
+            assert abs(kernel).max() == pytest.approx(float(abs(layer["kernel"]).max()), rel=0.1)
+
+
 def test_without_reward_the_entropy_bonus_brings_the_deviation_to_a_finite_size():
     """No action in -1..1 has more entropy than a uniform one, which the tanh of a Gaussian comes close to."""
     text = "num_envs=64 ppo.minibatch=256 ppo.reward_scale=1e-30 ppo.normalize_rewards=false ppo.entropy=10 lr=0.02"
@@ -114,7 +168,7 @@ def test_a_minibatch_holds_whole_unrolls_and_an_epoch_each_step_once():
     minibatches = trainer(f"{TOY} resources.gpus=2").engine.algorithm.minibatches
     order = minibatches.shuffle(None, np.random.default_rng(0)).order[0]
     steps = np.arange(32).reshape(4, 8).T  # Each environment's steps have consecutive numbers.
-    taken = np.hstack([minibatches._minibatch(jax.numpy.array(steps), part) for part in np.split(order, 2, 1)])
+    taken = np.hstack([minibatches._minibatch(jnp.array(steps), part) for part in np.split(order, 2, 1)])
     assert taken.shape == (4, 8) and (np.diff(taken, axis=0) == 1).all()
     assert sorted(taken.ravel()) == list(range(32))
 

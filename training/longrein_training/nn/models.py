@@ -9,7 +9,7 @@ import numpy as np
 
 from longrein_policy.layers import Dense, Layer
 from longrein_training.nn.distributions import Distribution, SquashedGaussian, TanhGaussian
-from longrein_training.nn.initial import actor_layers, critic_layers
+from longrein_training.nn.initial import Init, actor_layers, critic_layers, lecun_uniform, orthogonal, uniform
 from longrein_training.nn.modules import Network, Params
 from longrein_training.nn.policy_layers import from_policy_layers
 from longrein_training.nn.sampling import MIN_SOFTPLUS_STD
@@ -93,7 +93,7 @@ class Critic(Model):
 
 def new_actor(trial: TrialSpec, rng: np.random.Generator, distribution: Kind) -> tuple[Actor[Kind], Params]:
     """Make an actor with orthogonal weights, or with those of `init_from`."""
-    layers: Sequence[Layer] = actor_layers(rng, trial, orthogonal=True)
+    layers: Sequence[Layer] = actor_layers(rng, trial, orthogonal)
     ties = None
     if mirror := trial.obs.mirror:
         layers, ties = tie(layers, mirror.actor, mirror.action)
@@ -105,14 +105,14 @@ def new_squashed_actor(
     trial: TrialSpec, rng: np.random.Generator, log_std: float
 ) -> tuple[Actor[SquashedGaussian], Params]:
     """Make an actor that gives a log standard deviation beside each mean. It starts at `log_std`."""
-    return _with_spread(trial, actor_layers(rng, trial, orthogonal=False), SquashedGaussian(), log_std)
+    return _with_spread(trial, actor_layers(rng, trial, uniform), SquashedGaussian(), log_std)
 
 
 def new_tanh_actor(trial: TrialSpec, rng: np.random.Generator, std: float) -> tuple[Actor[TanhGaussian], Params]:
     """Make an actor that gives a standard deviation beside each mean, before a softplus. It starts at `std`."""
     softplus = max(std - MIN_SOFTPLUS_STD, MIN_SOFTPLUS_STD)
     spread = softplus + np.log(-np.expm1(-softplus))
-    return _with_spread(trial, actor_layers(rng, trial, orthogonal=True), TanhGaussian(trial.head.width), spread)
+    return _with_spread(trial, actor_layers(rng, trial, lecun_uniform), TanhGaussian(trial.head.width), spread)
 
 
 def _with_spread(
@@ -131,8 +131,8 @@ def _with_spread(
     return Actor(network, trial.obs.actor, distribution, ties=ties), params
 
 
-def new_value_function(trial: TrialSpec, rng: np.random.Generator) -> tuple[Critic, Params]:
-    layers: Sequence[Layer] = critic_layers(rng, trial, orthogonal=True)
+def new_value_function(trial: TrialSpec, rng: np.random.Generator, init: Init = orthogonal) -> tuple[Critic, Params]:
+    layers: Sequence[Layer] = critic_layers(rng, trial, init)
     ties = None
     if mirror := trial.obs.mirror:
         layers, ties = tie(layers, mirror.critic, Reflection.identity(1))
@@ -141,7 +141,7 @@ def new_value_function(trial: TrialSpec, rng: np.random.Generator) -> tuple[Crit
 
 
 def new_q_function(trial: TrialSpec, rng: np.random.Generator, outputs: int) -> tuple[Critic, Params]:
-    layers: Sequence[Layer] = critic_layers(rng, trial, trial.head.width, outputs, orthogonal=False)
+    layers: Sequence[Layer] = critic_layers(rng, trial, uniform, trial.head.width, outputs)
     ties = None
     if mirror := trial.obs.mirror:
         layers, ties = tie(layers, Reflection.joined(mirror.critic, mirror.action), Reflection.identity(outputs))

@@ -44,11 +44,12 @@ class Samples(NamedTuple):
 
 class PPO(Algorithm[State, Batch]):
     checkpointed = ("reward_scaler",)
+    new_critic = staticmethod(new_value_function)
 
     def __init__(self, trial: TrialSpec, rng: np.random.Generator) -> None:
         self.settings = trial.settings.section(PPOSettings)
         self.gamma = trial.settings.gamma
-        self.critic, critic_params = new_value_function(trial, rng)
+        self.critic, critic_params = self.new_critic(trial, rng)
         self.actor, actor_params = self.new_actor(trial, rng)
         self.distribution = self.actor.distribution
         self.initial_state = State(

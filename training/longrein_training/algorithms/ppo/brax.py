@@ -16,7 +16,8 @@ from jax import Array
 from longrein_training.algorithms.ppo.algorithm import PPO, State
 from longrein_training.algorithms.ppo.losses import gae, policy_loss, standardize, value_loss
 from longrein_training.nn.distributions import TanhGaussian
-from longrein_training.nn.models import Actor, Memory, new_tanh_actor
+from longrein_training.nn.initial import lecun_uniform
+from longrein_training.nn.models import Actor, Memory, new_tanh_actor, new_value_function
 from longrein_training.nn.modules import Params
 from longrein_training.nn.optimizer import Adam, TrainState
 from longrein_training.obs.view import Observations
@@ -62,6 +63,8 @@ class Networks(NamedTuple):
 
 
 class BraxPPO(PPO):
+    new_critic = staticmethod(partial(new_value_function, init=lecun_uniform))
+
     def __init__(self, trial: TrialSpec, rng: np.random.Generator) -> None:
         super().__init__(trial, rng)
         self.minibatches = Minibatches(trial, self.settings.minibatch, self.settings.epochs, self.settings.unroll)
