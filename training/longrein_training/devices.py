@@ -28,17 +28,13 @@ class Devices:
         """Give each device a copy of host arrays, which an update may overwrite."""
         return jax.device_put(tree, self.sharding(None), may_alias=False)
 
-    def split(self, tree: Tree, axis: int = 0) -> Tree:
-        """Give each device its part of an axis of the arrays. Those that lie so already are not copied."""
+    def split(self, tree: Tree, axis: int | None = 0) -> Tree:
+        """Give each device its part of an axis, or with None the whole. Arrays that lie so already are not copied."""
         return tree if self.count == 1 else jax.device_put(tree, self.sharding(axis))
 
-    def shard(self, tree: Tree, axis: int = 0) -> Tree:
-        """Split an axis of the arrays over the devices, within compiled code."""
-        return self._constrain(tree, axis)
-
-    def replicate(self, tree: Tree) -> Tree:
-        """Give each device a copy of the arrays, within compiled code."""
-        return self._constrain(tree, None)
+    def shard(self, tree: Tree, axis: int | None = 0) -> Tree:
+        """Do as `split` does, within compiled code."""
+        return tree if self.count == 1 else jax.lax.with_sharding_constraint(tree, self.sharding(axis))
 
     def on_each(self, function: Callable[..., Any], in_axes: Any, out_axes: Any) -> Callable[..., Any]:
         """Have each device call a function on its own part of the arguments. The axes are given as for `jax.vmap`.
@@ -49,11 +45,6 @@ class Devices:
             return function
         in_specs, out_specs = jax.tree.map(_along, (in_axes, out_axes), is_leaf=lambda axis: axis is None)
         return jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
-
-    def _constrain(self, tree: Tree, axis: int | None) -> Tree:
-        if self.count == 1:
-            return tree
-        return jax.lax.with_sharding_constraint(tree, self.sharding(axis))
 
 
 def _along(axis: int | None) -> PartitionSpec:

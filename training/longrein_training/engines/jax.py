@@ -79,13 +79,10 @@ class JaxEngine:
 
     def iterate(self, lr: float) -> Mapping[str, SupportsFloat]:
         self._started_at = self.steps
-        metrics: Mapping[str, SupportsFloat] = dict.fromkeys(self.algorithm.metric_names, math.nan)
         with self._one_blas_thread():
-            rng = stream(self._seed, Stream.LEARNER, self.steps)
-            for batch in self.algorithm.collect(self.state, self.collector, rng):
-                self.state, metrics = self.update(self.state, batch, np.float32(lr))
+            metrics = self._start_updates(lr)
             self.sampler.wait()  # With `overlap`, for the next rollout. JAX runs the update in the background.
-            jax.block_until_ready(self.state)
+            metrics = jax.device_get(metrics)  # This waits for the update.
         self._started_at = None
         return metrics
 
@@ -132,6 +129,13 @@ class JaxEngine:
     def close(self) -> None:
         self._other_thread.shutdown()
         self.sampler.workers.close_shards()
+
+    def _start_updates(self, lr: float) -> Mapping[str, SupportsFloat]:
+        """Collect, and start the updates. The rollout is let go while they run, so the device frees it after them."""
+        metrics: Mapping[str, SupportsFloat] = dict.fromkeys(self.algorithm.metric_names, math.nan)
+        for batch in self.algorithm.collect(self.state, self.collector, stream(self._seed, Stream.LEARNER, self.steps)):
+            self.state, metrics = self.update(self.state, batch, np.float32(lr))
+        return metrics
 
     def _save_stage(self) -> dict[str, Array]:
         """Give the state that belongs to one task, such as a replay buffer."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import jax
 
 EnvMaker = Callable[..., object]  # A user's class or function, which takes the `env_kwargs`.
-ActorState = tuple[Any, Any]  # The hidden state and the earlier observations, each [env, size].
+ActorState = tuple[Any, Any]  # The hidden state and any earlier observations, each [env, size].
 
 
 @dataclass(frozen=True)

@@ -154,7 +154,7 @@ def _acting(trial: TrialSpec, actor: Actor[Any], devices: Devices) -> tuple[Acti
         acting = DeviceActing(actor, cast(BoxHead, trial.head))
         if trial.settings.shards > 1:  # They act on CPUs.
             return acting, lambda plan: jax.device_get((plan.params, plan.obs_stats))
-        return acting, lambda plan: (plan.params, devices.put(plan.obs_stats))
+        return acting, lambda plan: (plan.params, devices.split(plan.obs_stats, None))
     layers: list[Layer] = []
 
     def host_weights(plan: Plan) -> Any:

@@ -26,11 +26,12 @@ class DeviceActing:
 
     def __call__(self, envs: Envs, weights: Any, start: Position, noise: Array) -> Collected:
         layout = self.actor.view.layout
-        actor_state = start.hidden_state, _past(layout, start.rows)
+        actor_state = start.hidden_state, _past(layout, start.rows) if layout.past_width else None
         with user_code("The environment"):
             unrolled = cast(DeviceEnvs, envs).unroll(self._act, weights, actor_state, noise)
         rollout, (hidden_state, past), obs, success, diverged = unrolled
-        return Collected(rollout, _next_rows(layout, obs, past, rollout.done), hidden_state, success, diverged, {})
+        rows = _next_rows(layout, obs, past, rollout.done) if layout.past_width else obs
+        return Collected(rollout, rows, hidden_state, success, diverged, {})
 
     def _act(
         self,
@@ -47,7 +48,8 @@ class DeviceActing:
         (dist_params,), (hidden_state,) = outputs
         raw_action = self.actor.distribution.sample(dist_params, noise)
         action = jnp.tanh(raw_action) if self.head.squash == "tanh" else raw_action.clip(-1, 1)
-        return Acted(rows, dist_params, raw_action, action, (hidden_state, view.layout.next_past(rows)))
+        past = view.layout.next_past(rows) if view.layout.past_width else None
+        return Acted(rows, dist_params, raw_action, action, (hidden_state, past))
 
 
 # Outside compiled code, each index of a device's array would be a call of its own.

@@ -74,7 +74,7 @@ class Minibatches:
 
         def gradient_step(state: Learner, chosen: jax.Array) -> tuple[Learner, Metrics]:
             grads, metrics = jax.grad(loss, has_aux=True)(state.params, self._minibatch(samples, chosen))
-            return self._devices.replicate(state.apply_gradients(grads, optimizer)), metrics
+            return self._devices.shard(state.apply_gradients(grads, optimizer), None), metrics
 
         state, metrics = jax.lax.scan(gradient_step, state, by_step)
         return state, jax.tree.map(jnp.mean, metrics)

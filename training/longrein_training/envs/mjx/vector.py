@@ -26,7 +26,7 @@ from longrein_training.envs.mjx.states import (
 from longrein_training.envs.mjx.task import MjxTask, fields_read
 from longrein_training.envs.playground import Randomizer, batched
 from longrein_training.health.rule import OVERFLOW_METRIC, UNSTABLE, DivergedEpisode
-from longrein_training.metrics import Total, Totals, add_totals, success_in
+from longrein_training.metrics import Total, Totals, success_in
 from longrein_training.streams import Stream, stream
 
 # By the code that compiled steps give. 0 is a healthy step.
@@ -58,11 +58,10 @@ class _Record(NamedTuple):
 class _Summary(NamedTuple):
     """All that the host learns of a rollout. Its size does not depend on the rollout's."""
 
-    most_ends: Any  # Of one simulation.
-    overflow: Any
-    first_diverged: Any  # Its time, simulation, cause and length.
+    # The most ends of one simulation, and the overflow. Then the time, simulation, cause and length of the first step
+    # that diverged, and each metric's samples. They are one array, because each fetch takes the host's time.
+    counts: Any
     sums: Any  # Of each metric, in the order of their names.
-    samples: Any
     names: dict[str, None]
 
 
@@ -100,13 +99,13 @@ class MjxEnvs:
         self._draws = 0
         self._renews = False  # Whether the compiled rollout renews spares.
         self._metrics: Totals = {}
-        self._wants_state = True  # Only of the first episode that diverges, which is the one that is kept.
 
     def reset(self) -> Array:
         self._states = self._reset(self._reset_keys(self._draws))
         if self._task.make_room(int(self._task.overflow(self._states))):
             return self.reset()
         self._lengths = np.zeros(self._count, np.int32)
+        self._wants_state = True  # Of the first episode that diverges from here on, since a trial keeps only one.
         self._draw_spares(self._draws + 1)
         return np.asarray(self._observe(self._states))
 
@@ -114,26 +113,25 @@ class MjxEnvs:
         split = self._devices.split
         start = _Carry(self._states, *split((self._lengths, actor_state)), self._spares, None)
         end, record, obs, success, summary = self._compiled(act, self._renews)(
-            start, self._later_keys, act_params, split(noise, 1)
+            start, self._spare_keys, act_params, split(noise, 1)
         )
-        summary = jax.device_get(summary)
-        if self._task.make_room(int(summary.overflow)):
+        counts, sums, names = jax.device_get(summary)
+        most_ends, overflow, time, env, cause, length, *samples = counts.tolist()
+        if self._task.make_room(overflow):
             self._draw_spares(self._draws)
             return self.unroll(act, act_params, actor_state, noise)
-        if summary.most_ends > 1 and not self._renews:
+        if most_ends > 1 and not self._renews:
             self._renews = True
             return self.unroll(act, act_params, actor_state, noise)
 
         diverged: list[dict[int, DivergedEpisode]] = [{} for _ in range(len(noise))]
-        time, env, cause, length = summary.first_diverged.tolist()
         if cause:
             actions, state = self._way_to(record, time, env) if self._wants_state else (np.zeros(0), {})
             diverged[time][env] = DivergedEpisode(_CAUSES[cause], length, actions, state=state)
             self._wants_state = False
-        totals = map(Total, summary.sums.tolist(), summary.samples.tolist())
-        self._metrics = add_totals(self._metrics, dict(zip(sorted(summary.names), totals, strict=True)))
+        self._metrics = dict(zip(sorted(names), map(Total, sums.tolist(), samples), strict=True))
         self._states, self._lengths = end.states, end.lengths
-        if summary.most_ends:
+        if most_ends:
             self._draw_spares(self._draws + 1)
         return Unrolled(record.rollout, end.actor_state, obs, success, diverged)
 
@@ -171,14 +169,14 @@ class MjxEnvs:
         keys = stream(self._seed, purpose, *counters).integers(2**32, size=(self._slots.stop, 2), dtype=np.uint32)
         return keys[self._slots.start :]
 
-    def _reset_keys(self, *counters: int) -> jax.Array:
+    def _reset_keys(self, draws: int) -> jax.Array:
         """Draw on the devices a key for each simulation's reset, which depends on its slot and not on its shard."""
-        key = stream(self._seed, Stream.RESETS, *counters).integers(2**32, size=2, dtype=np.uint32)
+        key = stream(self._seed, Stream.RESETS, draws).integers(2**32, size=2, dtype=np.uint32)
         return self._for_each_slot(key)
 
     def _draw_spares(self, draws: int) -> None:
-        self._draws, self._spares = draws, self._reset(self._reset_keys(draws))
-        self._later_keys = self._reset_keys(draws, 1)
+        self._draws, self._spare_keys = draws, self._reset_keys(draws)
+        self._spares = self._reset(self._spare_keys)
 
     def _way_to(self, record: _Record, time: int, env: int) -> tuple[Array, dict[str, Array]]:
         """Fetch the actions that led to one step, and the state at their episode's or the rollout's start."""
@@ -186,7 +184,7 @@ class MjxEnvs:
         ends = np.flatnonzero(done[:time])
         origin, first = (self._spares, ends[-1] + 1) if ends.size else (self._states, 0)
         if ends.size > 1:
-            origin = self._reset(_keys_at(self._later_keys, ends[-1]))
+            origin = self._reset(_keys_at(self._spare_keys, ends[-1]))
         return actions[first : time + 1], jax.device_get(_of_one(named(origin), env, axis=0))
 
     def _renewed(self, spares: Any, are_used: jax.Array, ids: jax.Array, keys: jax.Array, time: jax.Array) -> Any:
@@ -214,12 +212,12 @@ class MjxEnvs:
         }
 
     def _unroll(
-        self, act: Act, renews: bool, start: _Carry, later_keys: jax.Array, act_params: object, noise: jax.Array
+        self, act: Act, renews: bool, start: _Carry, spare_keys: jax.Array, act_params: object, noise: jax.Array
     ) -> tuple[_Carry, _Record, jax.Array, jax.Array, _Summary]:
         """Give the end of a rollout, its record, the observations to act on next, each step's success and a summary."""
         steps = self._devices.on_each(partial(self._steps, act, renews), (0, 0, 0, None, 1), (0, 1))
         start = start._replace(has_ended=jnp.zeros(self._count, bool))
-        end, record = steps(start, jnp.arange(self._count), later_keys, act_params, noise)
+        end, record = steps(start, jnp.arange(self._count), spare_keys, act_params, noise)
         success = success_in(record.metrics)
         success = jnp.full_like(record.rollout.reward, jnp.nan) if success is None else success
         kept = _Record(without_weak_types(record.rollout), record.action, {}, None, None, None)
@@ -231,7 +229,7 @@ class MjxEnvs:
         renews: bool,
         start: _Carry,
         ids: jax.Array,
-        later_keys: jax.Array,
+        spare_keys: jax.Array,
         act_params: object,
         noise: jax.Array,
     ) -> tuple[_Carry, _Record]:
@@ -256,7 +254,7 @@ class MjxEnvs:
             row = RawRollout(acted.obs, episode_start, acted.dist_params, acted.raw_action, *outcome)
             metrics = {name: jnp.where(diverged, jnp.nan, x) for name, x in self._scalar_metrics(states).items()}
             if renews:
-                spares = self._renewed(spares, done & has_ended, ids, later_keys, time)
+                spares = self._renewed(spares, done & has_ended, ids, spare_keys, time)
             overflow = self._task.overflow(states) | self._task.overflow(spares)
             states = _reset_where_done(states, spares, done)
             carry = _Carry(states, jnp.where(done, 0, lengths), acted.actor_state, spares, has_ended | done)
@@ -269,14 +267,11 @@ def _summarise(record: _Record) -> _Summary:
     time = record.rollout.diverged.any(1).argmax()
     env = record.rollout.diverged[time].argmax()
     metrics = [record.metrics[name] for name in sorted(record.metrics)]
-    return _Summary(
-        most_ends=record.rollout.done.sum(0).max(),
-        overflow=combined_room(record.overflow),
-        first_diverged=jnp.stack([time, env, record.cause[time, env], record.length[time, env]]),
-        sums=jnp.array([values.sum(where=jnp.isfinite(values)) for values in metrics]),
-        samples=jnp.array([jnp.isfinite(values).sum() for values in metrics]),
-        names=dict.fromkeys(record.metrics),
-    )
+    ends = record.rollout.done.sum(0).max()
+    counts = [ends, combined_room(record.overflow), time, env, record.cause[time, env], record.length[time, env]]
+    counts += [jnp.isfinite(values).sum() for values in metrics]
+    sums = [values.sum(where=jnp.isfinite(values)) for values in metrics]
+    return _Summary(jnp.array(counts), jnp.array(sums), dict.fromkeys(record.metrics))
 
 
 @jax.jit(static_argnames="axis")
@@ -285,7 +280,8 @@ def _of_one(arrays: Any, env: int, axis: int) -> Any:
 
 
 def _keys_at(keys: Any, time: Any) -> jax.Array:
-    return jax.vmap(jax.random.fold_in, (0, None))(keys, time)
+    """Derive the keys of a time's resets. A small number would give those that the task's own `split` does."""
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, ~jnp.uint32(time))
 
 
 def _reset_where_done(states: Any, spares: Any, done: Any) -> Any:
