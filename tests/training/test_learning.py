@@ -106,10 +106,12 @@ def test_the_update_sees_what_the_rollout_saw_across_episodes_and_rollouts():
     assert abs(advance(running).history.rows[-1]["kl"]) < 1e-7
 
 
-def test_an_uneven_minibatch_leaves_the_weights_finite():
-    for minibatch, gradient_steps in ((64, 1), (32, 2)):
-        running = trainer(f"env=Pendulum-v1 num_envs=5 ppo.rollout=13 ppo.minibatch={minibatch} ppo.epochs=1")
-        assert advance(running, 65).engine.state.actor.step == gradient_steps
+@pytest.mark.parametrize(("minibatch", "sizes"), [(64, [65]), (32, [32, 32]), (20, [21, 21, 21])])
+def test_an_uneven_minibatch_grows_to_split_the_rollout_and_leaves_the_weights_finite(minibatch, sizes):
+    running = trainer(f"env=Pendulum-v1 num_envs=5 ppo.rollout=13 ppo.minibatch={minibatch} ppo.epochs=1")
+    ppo, critic_loss = running.engine.algorithm, running.engine.algorithm.critic_loss
+    ppo.critic_loss = lambda params, samples: (critic_loss(params, samples)[0], {"size": 1.0 * samples.returns.size})
+    assert [running.step()["size"]] * int(running.engine.state.critic.step) == sizes
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(running.engine.state))
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from longrein_training.health.blow_ups import BlowUps
+from longrein_training.health.blow_ups import BlowUps, judge
 from longrein_training.obs.statistics import RunningMeanStd
 from trainers import advance, assert_same_state, restored, saved, trainer
 from troubled_envs import Spike
@@ -44,9 +44,11 @@ def test_large_constants_rare_flags_and_contact_forces_count_in_full(batch):
 
 
 def judged(rewards, done, diverged, rollout):
-    blow_ups = BlowUps(rewards.shape[1], can_wait=True)
-    parts = (slice(at, at + rollout) for at in range(0, len(rewards), rollout))
-    return [blow_ups.judge(rewards[part], done[part], diverged[part]) for part in parts]
+    peaks, results = BlowUps(rewards.shape[1], can_wait=True).peaks, []
+    for part in (slice(at, at + rollout) for at in range(0, len(rewards), rollout)):
+        peaks, *result = judge(peaks, rewards[part], done[part], diverged[part], True, diverged[part].copy)
+        results.append(result)
+    return results
 
 
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])

@@ -87,25 +87,6 @@ class BlowUps:
         self.can_wait = can_wait
         self.peaks = Peaks(np.array(np.nan), np.array(False), np.zeros(envs), np.zeros(envs, np.int64))
 
-    def start_from(self, reward: Array) -> None:
-        self.peaks = self.peaks.started(reward)
-
-    def judge(
-        self,
-        reward: Array,
-        done: Array,
-        diverged: Array,
-        envs: slice = slice(None),
-        is_wild: Callable[[], Array] | None = None,
-    ) -> tuple[Array, Verdict]:
-        """Judge the rewards of some environments on the host. Without `is_wild`, only their ends count."""
-        peak, has_blown_up, episode_peaks, steps = self.peaks
-        own = Peaks(peak, has_blown_up, episode_peaks[envs], steps[envs])
-        own, reward, verdict = judge(own, reward, done, diverged, self.can_wait, is_wild or (lambda: diverged))
-        peak, has_blown_up, episode_peaks[envs], steps[envs] = own
-        self.peaks = Peaks(peak, has_blown_up, episode_peaks, steps)
-        return reward, verdict
-
     def save(self) -> dict[str, Array]:
         return {name: np.asarray(array) for name, array in self.peaks._asdict().items()}
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from longrein_base.arrays import AnyArray, Array
 from longrein_policy.inputs import Input
+from longrein_training.anywhere import is_on_device, namespace
 
 
 class Selection(NamedTuple):
@@ -62,27 +63,21 @@ class Layout:
         """Join the newest step and the earlier ones to rows [env, width]. An episode's first step fills its history."""
         if self.history == 1:
             return newest
-        xp = newest.__array_namespace__()
-        filled = newest[:, self.origins[self.step_width :]]
-        return xp.concat([newest, xp.where(episode_start[:, None], filled, past)], axis=1)
+        return self._with_newest_repeated(newest.__array_namespace__().concat([newest, past], axis=1), episode_start)
 
     def following(self, rows: Array, newest: Array, episode_start: Array) -> Array:
         """Give the rows to act on after these, where a new episode may have begun."""
-        if self.history == 1:
-            return newest
-        following = np.concatenate([newest, rows.take(self._next_past, 1)], 1)
-        self._repeat_newest(following, episode_start)
-        return following
+        return self.row(newest, self.next_past(rows), episode_start) if self.history > 1 else newest
 
     def fill_history(self, rows: Array, done: Array) -> None:
         """Write the earlier steps into rows [time, env, width], of which the first is whole."""
         for earlier, later, episode_start in zip(rows, rows[1:], done, strict=False):
-            later[:, self.step_width :] = earlier.take(self._next_past, 1)
-            self._repeat_newest(later, episode_start)
+            later[:, self.step_width :] = self.next_past(earlier)
+            self._with_newest_repeated(later, episode_start)
 
     def next_past(self, rows: AnyArray) -> AnyArray:
         """Give the earlier steps [..., past_width] of the rows that follow these."""
-        return rows[..., self._next_past]
+        return rows.take(self._next_past, -1)
 
     def next_rows(self, rows: AnyArray, next_steps: AnyArray) -> AnyArray:
         """Give the rows that follow these within their episodes."""
@@ -90,8 +85,12 @@ class Layout:
             return next_steps
         return rows.__array_namespace__().concat([next_steps, self.next_past(rows)], axis=-1)
 
-    def _repeat_newest(self, rows: Array, episode_start: Array) -> None:
+    def _with_newest_repeated(self, rows: AnyArray, episode_start: AnyArray) -> AnyArray:
+        """Fill the history of each row that starts an episode. NumPy's rows change in place, which is twice as fast."""
+        if is_on_device(rows):
+            return namespace(rows).where(episode_start[:, None], rows[:, self.origins.astype(np.int32)], rows)
         rows[episode_start] = rows[episode_start].take(self.origins, 1)
+        return rows
 
     def _in_step(self, selection: Selection) -> Array:
         offered = self.groups + self.noisy if selection.with_noise else self.groups

@@ -88,7 +88,7 @@ class RllibEngine:
             for ending in tally.endings:
                 self.divergences.record(slot, ending)
         episodes = [episode for episode in sampled.episodes if len(episode)]
-        self._blow_ups.start_from(np.concatenate([episode.get_rewards() for episode in episodes]))
+        self._blow_ups.peaks = self._blow_ups.peaks.started(np.concatenate([one.get_rewards() for one in episodes]))
         fragments = [healthy_part(episode, self._blow_ups, self.obs_normalizer) for episode in episodes]
         if obs := [episode.get_observations(slice(0, len(episode))) for episode, _, _ in fragments if episode]:
             self.obs_normalizer.update(np.concatenate(obs))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from longrein_training.engines.rllib.envs import DIVERGED, SLOT
-from longrein_training.health.blow_ups import BlowUps, Verdict
+from longrein_training.health.blow_ups import BlowUps, Peaks, Verdict, judge
 from longrein_training.obs.normalizer import ObsNormalizer
 
 
@@ -22,7 +22,11 @@ def healthy_part(episode: Any, blow_ups: BlowUps, normalizer: ObsNormalizer) -> 
     slot, rewards = info[SLOT], np.asarray(episode.get_rewards(), np.float64)[:, None]
     done, diverged = is_last & episode.is_done, is_last & (DIVERGED in info)
     is_wild = partial(normalizer.is_wild, normalizer.rms, episode.get_observations()[1:, None])
-    rewards, verdict = blow_ups.judge(rewards, done, diverged, slice(slot, slot + 1), is_wild)
+    (peak, has_blown_up, episode_peaks, steps), own = blow_ups.peaks, slice(slot, slot + 1)
+    peaks = Peaks(peak, has_blown_up, episode_peaks[own], steps[own])
+    peaks, rewards, verdict = judge(peaks, rewards, done, diverged, blow_ups.can_wait, is_wild)
+    peak, has_blown_up, episode_peaks[own], steps[own] = peaks
+    blow_ups.peaks = Peaks(peak, has_blown_up, episode_peaks, steps)
     episode.set_rewards(new_data=rewards[:, 0])
     if verdict.is_void.any():
         length = int(verdict.is_void.argmax())
