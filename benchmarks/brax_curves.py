@@ -4,7 +4,8 @@ python benchmarks/brax_curves.py CartpoleBalance CartpoleBalanceSparse --small
 python benchmarks/brax_curves.py Go1JoystickFlatTerrain --seeds 0
 
 A score is the mean return of the deterministic policy over whole episodes, from the same starts for both libraries.
-The rate is that of the last stretch between two scores, so it leaves out compiling.
+The rate is the median over the later half of the stretches between scores, so it leaves out compiling. Without a GPU,
+it is for each second of CPU time.
 """
 
 import argparse
@@ -13,119 +14,142 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import jax
 import numpy as np
 
+import longrein
+from longrein_training import process
+from longrein_training.algorithms.ppo.gpu_preset import from_brax
+from longrein_training.envs.menagerie import robots_on_demand
+from longrein_training.envs.playground import tuned_ppo_config
+
 EPISODES = 32
-# For a CPU: a small batch and critic, and short episodes with small returns, so that few steps suffice.
+# For a CPU: a small batch and critic, and short episodes with small returns. As with Playground's own settings, a
+# rollout holds whole episodes. If it held only their starts or their ends, neither library would learn steadily.
 SMALL = {
-    "num_timesteps": 1_105_920,
-    "num_evals": 5,
-    "num_resets_per_eval": 9,
+    "num_timesteps": 1_228_800,
+    "num_evals": 9,
     "episode_length": 240,
     "discounting": 0.99,
     "reward_scaling": 0.1,
-    "num_envs": 128,
+    "num_envs": 64,
     "batch_size": 32,
-    "num_minibatches": 8,
+    "num_minibatches": 16,
     "num_updates_per_batch": 8,
     "network_factory": {"value_hidden_layer_sizes": (64, 64)},
 }
+Config = dict[str, Any]  # The arguments of Brax's `train`, as Playground keeps them.
 Act = Callable[[Any], Any]  # From a batch of observations to their actions.
-Score = Callable[[Act], None]
+Report = Callable[[int, Act], None]  # Takes the steps so far and the policy, after each stretch.
 
 
-def with_longrein(task: str, config: dict[str, Any], seed: int, score: Score) -> float:
-    import longrein
-    from longrein_training.algorithms.ppo.gpu_preset import from_brax
-
-    settings, stretches = from_brax(config), config["num_evals"] - 1
+def with_longrein(task: str, config: Config, seed: int, report: Report, changes: dict[str, Any] | None = None) -> None:
+    settings, stretches = from_brax(config) | (changes or {}), config["num_evals"] - 1
     settings |= {"env": f"playground:{task}", "preset": "none", "resources.learner_threads": 1}
     with longrein.Trainer(settings, seed) as trainer:
         for stretch in range(1, stretches + 1):
-            start, steps = time.perf_counter(), trainer.steps
             while trainer.steps < settings["steps"] * stretch / stretches:
                 trainer.step()
-            rate = (trainer.steps - steps) * config["action_repeat"] / (time.perf_counter() - start)
-            score(trainer.policy().act)
-    return rate
+            report(trainer.steps * config["action_repeat"], trainer.policy().act)
 
 
-def with_brax(task: str, config: dict[str, Any], seed: int, score: Score) -> float:
-    import jax
+def with_brax(task: str, config: Config, seed: int, report: Report) -> None:
     from brax.training.agents.ppo import networks, train
-    from mujoco_playground import registry, wrapper
+    from mujoco_playground import wrapper
 
     def replicated(tree: Any, devices: list[Any]) -> Any:
         return jax.tree.map(lambda array: jax.numpy.stack([array] * len(devices)), tree)
 
     def after_stretch(steps: int, make_policy: Any, params: Any) -> None:
         if steps:
-            policy = jax.jit(make_policy(params, deterministic=True))
-            score(lambda obs: policy(obs, None)[0])
+            report(steps, partial(compiled(make_policy), params))
+
+    @cache
+    def compiled(make_policy: Any) -> Any:
+        return jax.jit(lambda params, obs: make_policy(params, deterministic=True)(obs, None)[0])
 
     jax.device_put_replicated = replicated  # Brax 0.14.2 calls it, and JAX 0.10 has dropped it.
-    rates, sizes = [], config.pop("network_factory", {})
     train.train(
-        registry.load(task, config_overrides={"impl": "jax" if jax.default_backend() == "cpu" else "warp"}),
-        **config,
+        load(task, "jax" if jax.default_backend() == "cpu" else "warp"),
+        **config | {"network_factory": partial(networks.make_ppo_networks, **config.get("network_factory", {}))},
         seed=seed,
         max_devices_per_host=1,
         wrap_env_fn=wrapper.wrap_for_brax_training,
-        network_factory=partial(networks.make_ppo_networks, **sizes),
         run_evals=False,
-        progress_fn=lambda _, metrics: rates.append(metrics["training/sps"]),
         policy_params_fn=after_stretch,
     )
-    # Brax's figure counts every start of a stretch, in the time of one.
-    return float(rates[-1]) / max(config.get("num_resets_per_eval", 0), 1)
 
 
 LIBRARIES = {"Longrein": with_longrein, "Brax": with_brax}
 
 
-def scorer(task: str, steps: int) -> Callable[[list[float], Act], None]:
-    """Give a function that appends a policy's score to a curve."""
-    import jax
+@cache
+def load(task: str, impl: str) -> Any:
     from mujoco_playground import registry
 
-    env = registry.load(task, config_overrides={"impl": "jax"})
+    from longrein_training.envs.mjx.warp import with_wide_masks
+
+    with robots_on_demand():
+        env = registry.load(task, config_overrides={"impl": impl})
+    if impl == "warp":  # On the Go1, MJX would otherwise fail, and Warp would print a warning for each step.
+        env._mjx_model = with_wide_masks(env.mjx_model).tree_replace({"opt._impl.warn_overflow": 0})
+    return env
+
+
+def scorer(task: str, steps: int) -> Callable[[Act], float]:
+    env = load(task, "jax")
     reset, step = jax.jit(jax.vmap(env.reset)), jax.jit(jax.vmap(env.step))
 
-    def score(curve: list[float], act: Act) -> None:
+    def score(act: Act) -> float:
         state = reset(jax.random.split(jax.random.PRNGKey(1000), EPISODES))
         returns, goes_on = np.zeros(EPISODES), np.ones(EPISODES, bool)
         for _ in range(steps):
             state = step(state, np.asarray(act(jax.device_get(state.obs)), np.float32))
             returns += np.where(goes_on, np.asarray(state.reward), 0)
             goes_on &= np.asarray(state.done) == 0
-        curve.append(returns.mean())
+        return returns.mean()
 
     return score
 
 
-def run(library: str, task: str, seeds: list[int], changes: dict[str, Any], scored: bool = True) -> dict[str, Any]:
-    """Train in this process, and give each seed's curve and rate."""
-    from longrein_training import process
-    from longrein_training.envs.playground import tuned_ppo_config
+def configured(task: str, changes: Config) -> Config:
+    process.prepare_jax(threads=1)  # The same pool of threads and cache of programs for both libraries.
+    return tuned_ppo_config(f"playground:{task}").to_dict() | changes  # type: ignore[union-attr]
 
-    process.prepare_jax(threads=1)  # The same pool of threads and cache of programs for both.
-    curves: list[list[float]] = []
-    config = tuned_ppo_config(f"playground:{task}").to_dict() | changes  # type: ignore[union-attr]
-    rates, score = [], scorer(task, config["episode_length"]) if scored else lambda curve, act: None
+
+def measure(train: Callable[[Report], None], score: Callable[[Act], float] | None = None) -> tuple[list[float], float]:
+    """Train in this process, and give the curve and the rate."""
+    clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
+    curve, rates, start, steps_before = [], [], clock(), 0
+
+    def report(steps: int, act: Act) -> None:
+        nonlocal start, steps_before
+        rates.append((steps - steps_before) / (clock() - start))
+        if score:
+            curve.append(score(act))
+        start, steps_before = clock(), steps
+
+    train(report)
+    return curve, float(np.median(rates[len(rates) // 2 :]))
+
+
+def run(library: str, task: str, seeds: list[int], changes: Config) -> list[tuple[list[float], float]]:
+    config, results = configured(task, changes), []
+    score = scorer(task, config["episode_length"])
     for seed in seeds:
-        curves.append([])
-        rates.append(LIBRARIES[library](task, dict(config), seed, partial(score, curves[-1])))
-        print(library, task, seed, np.round(curves[-1]), f"{rates[-1]:,.0f} steps/s", file=sys.stderr)
-    return {"curves": curves, "rates": rates}
+        curve, rate = measure(partial(LIBRARIES[library], task, config, seed), score)
+        print(library, task, seed, np.round(curve), f"{rate:,.0f} steps/s", file=sys.stderr)
+        results.append((curve, rate))
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="+")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[6, 7, 8])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[11, 12, 13])
     parser.add_argument("--small", action="store_true", help="settings that suit a CPU, for the control suite")
     parser.add_argument("--only", choices=LIBRARIES, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -136,10 +160,10 @@ def main() -> None:
     for task in args.tasks:
         for library in LIBRARIES:
             options = ["--only", library, "--seeds", *map(str, args.seeds), *["--small"] * args.small]
-            result = json.loads(subprocess.check_output([sys.executable, __file__, task, *options]).splitlines()[-1])
-            curves = np.array(result["curves"])
+            output = subprocess.check_output([sys.executable, __file__, task, *options])
+            curves, rates = map(np.array, zip(*json.loads(output.splitlines()[-1]), strict=True))
             mean, last = (", ".join(f"{score:.0f}" for score in scores) for scores in (curves.mean(0), curves[:, -1]))
-            print(f"| {task} | {library} | {mean} | {last} | {np.median(result['rates']):,.0f} |", flush=True)
+            print(f"| {task} | {library} | {mean} | {last} | {np.median(rates):,.0f} |", flush=True)
 
 
 if __name__ == "__main__":

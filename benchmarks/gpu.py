@@ -18,6 +18,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -90,7 +91,8 @@ def train(settings: dict[str, Any], folder: Path, seconds: float) -> Figures:
         advance(trainer)
         trainer.save(folder / "unbroken")
         size = sum(file.stat().st_size for file in (folder / "half").iterdir())
-        figures |= {"Steps/s on the device": rate(trainer, seconds), "Host's ms in an iteration": host_time(trainer)}
+        figures["Steps/s on the device"] = rate(trainer, seconds)
+        figures["Host's ms in an iteration"] = f"{host_time(trainer):.1f}"
         return figures | copies_in_iteration(trainer, folder) | {"MB in a checkpoint": f"{size / 1e6:.1f}"}
 
 
@@ -116,12 +118,13 @@ def on_cpu(settings: dict[str, Any], folder: Path, seconds: float) -> Figures:
 
 
 def brax(settings: dict[str, Any], folder: Path, seconds: float) -> Figures:
-    """Time Brax's PPO on the same task, with Playground's settings, for three stretches of some iterations."""
-    import brax_curves
+    """Time Brax's PPO on the same task, with Playground's settings, for four stretches of some iterations."""
+    from brax_curves import configured, measure, with_brax
 
-    short = {"num_timesteps": 5_000_000, "num_evals": 4, "num_resets_per_eval": 1}
-    result = brax_curves.run("Brax", settings["env"].removeprefix("playground:"), [0], short, scored=False)
-    return {"Steps/s of Brax": f"{result['rates'][0]:,.0f}"}
+    task = settings["env"].removeprefix("playground:")
+    config = configured(task, {"num_timesteps": 6_000_000, "num_evals": 5, "num_resets_per_eval": 1})
+    _, steps_per_second = measure(partial(with_brax, task, config, 0))
+    return {"Steps/s of Brax": f"{steps_per_second:,.0f}"}
 
 
 STAGES = {stage.__name__: stage for stage in (train, on_cpu, resume, recompile, brax)}
@@ -139,14 +142,14 @@ def rate(trainer: longrein.Trainer, seconds: float) -> str:
     return f"{(trainer.steps - steps) / (time.perf_counter() - start):,.0f}"
 
 
-def host_time(trainer: longrein.Trainer, iterations: int = ITERATIONS) -> str:
-    """Give the CPU time of this thread. Waiting for the device takes none, and stepping environments here does."""
+def host_time(trainer: longrein.Trainer, iterations: int = ITERATIONS) -> float:
+    """Give this thread's CPU time in ms. Waiting for the device takes none, and stepping environments here does."""
     times = []
     for _ in range(iterations):
         start = time.thread_time()
         trainer.step()
         times.append(time.thread_time() - start)
-    return f"{1000 * statistics.median(times):.1f}"
+    return 1000 * statistics.median(times)
 
 
 def difference(trainer: longrein.Trainer, checkpoint: Path) -> str:

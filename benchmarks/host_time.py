@@ -3,9 +3,11 @@
 python benchmarks/host_time.py
 
 It needs no GPU. So that a CPU can take the device's part, the task has no physics and the networks are narrow. The host
-handles as many arrays as it would for the Go1, with the same 8,192 environments and the same observations.
+handles as many arrays as it would for the Go1, with the same 8,192 environments and the same observations. It exits
+with 1 if a case takes 5 ms or more.
 """
 
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +20,7 @@ from mujoco_playground import MjxEnv, State
 
 import longrein
 
+TARGET_MS = 5
 SETTINGS = {
     "num_envs": 8192,
     "steps": 1e9,
@@ -69,10 +72,14 @@ class Go1Sized(MjxEnv):  # type: ignore[misc]
 
 
 def main() -> None:
+    times = []
     for name, env_kwargs in CASES.items():
         with longrein.Trainer(SETTINGS | {"env": Go1Sized, "env_kwargs": env_kwargs}) as trainer:
             host_time(trainer, 2)  # These compile.
-            print(f"{name:20} {host_time(trainer, 7):>8} ms", flush=True)
+            times.append(host_time(trainer, 7))
+            print(f"{name:20} {times[-1]:8.1f} ms", flush=True)
+    if max(times) >= TARGET_MS:
+        sys.exit(f"Missed: the target is under {TARGET_MS} ms.")
 
 
 if __name__ == "__main__":

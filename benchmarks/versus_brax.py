@@ -1,95 +1,53 @@
 """PPO on Playground's CartpoleBalance, beside the raw simulator and Brax's PPO, at equal settings.
 
-python benchmarks/versus_brax.py --brax-python PYTHON
+python benchmarks/versus_brax.py
 
-Brax 0.14.2's trainer needs a JAX from before 0.10, so PYTHON is that of an environment of its own:
-pip install playground==0.2.0 jax==0.9.2
+Each has one thread of a CPU. A rate is for each second of CPU time, and leaves out compiling.
 """
 
-import argparse
-import subprocess
-import sys
-import tempfile
-import time
 from functools import partial
 
-NAME, ENVS, ROLLOUT, MINIBATCHES, EPOCHS, ITERATIONS = "CartpoleBalance", 256, 32, 8, 4, 120
-STEPS = ENVS * ROLLOUT * ITERATIONS
+import jax
+from brax_curves import Report, configured, load, measure, with_brax, with_longrein
+
+TASK, ENVS, ROLLOUT, MINIBATCHES, STRETCHES, ITERATIONS = "CartpoleBalance", 256, 32, 8, 6, 15
+CHANGES = {
+    "num_timesteps": ENVS * ROLLOUT * ITERATIONS * STRETCHES,
+    "num_evals": STRETCHES + 1,
+    "num_resets_per_eval": 0,
+    "num_envs": ENVS,
+    "unroll_length": ROLLOUT,
+    "batch_size": ENVS // MINIBATCHES,
+    "num_minibatches": MINIBATCHES,
+    "num_updates_per_batch": 4,
+    "network_factory": {"policy_hidden_layer_sizes": (64, 64), "value_hidden_layer_sizes": (64, 64)},
+}
 
 
-def longrein() -> float:
-    import pyarrow.parquet as pq
-
-    import longrein
-
-    ppo = {"rollout": ROLLOUT, "minibatch": ENVS * ROLLOUT // MINIBATCHES, "epochs": EPOCHS}
-    settings = {"env": f"playground:{NAME}", "preset": "none", "steps": STEPS, "num_envs": ENVS, "ppo": ppo}
-    with tempfile.TemporaryDirectory() as folder:
-        rows = pq.read_table(longrein.train(settings, folder).trials[0].metrics).to_pylist()
-    first, last = rows[len(rows) // 2], rows[-1]
-    return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
-
-
-def simulator() -> float:
-    import jax
-    from mujoco_playground import registry
-
-    env = registry.load(NAME, config_overrides={"impl": "jax"})
+def simulate(report: Report) -> None:
+    env = load(TASK, "jax")
     actions = jax.random.uniform(jax.random.PRNGKey(0), (ROLLOUT, ENVS, env.action_size), minval=-1)
     unroll = jax.jit(lambda first: jax.lax.scan(lambda s, a: (jax.vmap(env.step)(s, a), None), first, actions)[0])
-    states = jax.block_until_ready(
-        unroll(unroll(jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.PRNGKey(1), ENVS))))
-    )
-    start = time.perf_counter()
-    for _ in range(ITERATIONS // 2):
-        states = unroll(states)
-    jax.block_until_ready(states)
-    return STEPS / 2 / (time.perf_counter() - start)
-
-
-def brax() -> float:
-    """The rate of its last epoch by its own clock, which leaves out compiling."""
-    import jax
-    from brax.training.agents.ppo import networks, train
-    from mujoco_playground import registry, wrapper
-
-    rates = []
-    sizes = {"policy_hidden_layer_sizes": (64, 64), "value_hidden_layer_sizes": (64, 64)}
-    train.train(
-        registry.load(NAME, config_overrides={"impl": "jax"}),
-        num_timesteps=STEPS,
-        episode_length=1000,
-        wrap_env_fn=wrapper.wrap_for_brax_training,
-        network_factory=partial(networks.make_ppo_networks, activation=jax.numpy.tanh, **sizes),
-        num_envs=ENVS,
-        unroll_length=ROLLOUT,
-        batch_size=ENVS // MINIBATCHES,
-        num_minibatches=MINIBATCHES,
-        num_updates_per_batch=EPOCHS,
-        normalize_observations=True,
-        num_evals=4,
-        run_evals=False,
-        progress_fn=lambda _, metrics: rates.append(metrics.get("training/sps")),
-    )
-    return float(rates[-1])
+    states = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.PRNGKey(1), ENVS))
+    for stretch in range(1, STRETCHES + 1):
+        for _ in range(ITERATIONS):
+            states = jax.block_until_ready(unroll(states))
+        report(ENVS * ROLLOUT * ITERATIONS * stretch, lambda obs: actions[0])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--brax-python")
-    parser.add_argument("--only", choices=["longrein", "simulator", "brax"], help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.only:
-        return print(globals()[args.only]())
-    pythons = {"simulator": sys.executable, "longrein": sys.executable, "brax": args.brax_python}
-    rates = {
-        name: float(subprocess.check_output([python, __file__, "--only", name], text=True).splitlines()[-1])
-        for name, python in pythons.items()
-        if python
+    jax.config.update("jax_platforms", "cpu")
+    arguments = TASK, configured(TASK, CHANGES), 0
+    runs = {
+        "Brax": partial(with_brax, *arguments),
+        "Longrein, with Brax's objective": partial(with_longrein, *arguments),
+        "Longrein, with its own": partial(with_longrein, *arguments, changes={"ppo.objective": "standard"}),
+        "The simulator alone, the limit": simulate,
     }
-    for name, rate in rates.items():
-        print(f"{name:10} {rate:9,.0f} steps/s {rate / rates.get('brax', rates['simulator']):6.2f}")
-    return None
+    rates: dict[str, float] = {}
+    for name, train in runs.items():
+        _, rates[name] = measure(train)
+        print(f"{name:32} {rates[name]:9,.0f} steps/s {rates[name] / rates['Brax']:6.2f}", flush=True)
 
 
 if __name__ == "__main__":

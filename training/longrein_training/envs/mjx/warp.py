@@ -47,7 +47,7 @@ def limits_for_one(asked: Mapping[str, int]) -> dict[str, int]:
 class WarpSimulator:
     def __init__(self, model: mujoco.MjModel, limits: Mapping[str, int]) -> None:
         process.quiet_warp()
-        self._model = _with_wide_masks(put_model(model, impl="warp")).tree_replace({"opt._impl.warn_overflow": 0})
+        self._model = with_wide_masks(put_model(model, impl="warp")).tree_replace({"opt._impl.warn_overflow": 0})
         self._mj_model, self._doublings = model, 0
         self._scratch = jax.device_get(make_data(model, impl="warp", **limits))
 
@@ -85,7 +85,7 @@ def has_cuda() -> bool:
     return warp.is_cuda_available()
 
 
-def _with_wide_masks(model: Any) -> Any:
+def with_wide_masks(model: Any) -> Any:
     """Make large masks int64. A contact sensor sets bit 42 of one, and JAX refuses so large a Python int."""
     masks = {name: mask for name, mask in vars(model._impl).items() if isinstance(mask, int) and mask >= 2**31}
     return model.tree_replace({f"_impl.{name}": np.int64(mask) for name, mask in masks.items()})
