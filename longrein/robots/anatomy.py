@@ -75,7 +75,7 @@ class Anatomy:
     @property
     def faces_sideways(self) -> bool:
         """Tell whether more of the legs' joints roll than pitch."""
-        rolling, pitching, _ = sum(np.abs(self._data.joint(name).xaxis) > 0.7 for name in self.legs)
+        rolling, pitching, _ = np.sum([np.abs(self._data.joint(name).xaxis) > 0.7 for name in self.legs], 0)
         return bool(rolling > pitching)
 
     def exclude_overlaps(self, spec: mujoco.MjSpec) -> None:
@@ -216,7 +216,8 @@ def _move(model: mujoco.MjModel, data: mujoco.MjData, pose: Mapping[str, float])
     start, end = data.qpos[model.jnt_qposadr[motors]], list(pose.values())
     for share in np.linspace(0.1, 1.2, 12).clip(max=1) if model.neq else ():  # Newton's method, in small steps.
         data.qpos[model.jnt_qposadr[motors]] = start + share * (end - start)
-        mujoco.mj_fwdPosition(model, data)
+        for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_tendon, mujoco.mj_makeConstraint):
+            stage(model, data)
         rows, motion = np.flatnonzero(np.isin(data.efc_type, _LINKAGE)), np.zeros(model.nv)
         jacobian = data.efc_J.reshape(-1, model.nv)[rows][:, is_free]
         motion[is_free] = np.linalg.lstsq(jacobian, -data.efc_pos[rows], rcond=1e-3)[0]
