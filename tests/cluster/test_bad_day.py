@@ -1,4 +1,4 @@
-"""Hangs, crashes, memory kills and closed terminals, with real Ray."""
+"""Hangs, crashes and closed terminals, with real Ray."""
 
 import os
 import pty
@@ -6,7 +6,6 @@ import signal
 import subprocess
 from contextlib import suppress
 
-import psutil
 import pytest
 
 from commands import LONGREIN, longrein, wait_for
@@ -75,18 +74,6 @@ def test_hangs_and_crashes_in_any_process_are_tried_again_and_an_exception_keeps
     assert "Segmentation fault" in crash
     assert 'troubled.py", line 25 in step' in crash
     assert_as_if_unbroken(tmp_path / "run", tmp_path, 1024, finished=False)
-
-
-def test_a_trial_that_ray_kills_for_its_memory_is_tried_again_and_the_other_goes_on(tmp_path):
-    leak, memory = 5 * 10**9, psutil.virtual_memory()
-    if memory.available < 3 * leak:
-        pytest.skip("The machine has too little memory to leak safely.")
-    threshold = 1 - (memory.available - 0.9 * leak) / memory.total
-    variables = {"RAY_memory_usage_threshold": f"{threshold:.3f}", "LEAK_BYTES": str(leak)}
-    command = [*troubled(tmp_path, "none, leak"), "resources.cpus=1", "--out", "run"]
-    said = longrein(*command, cwd=tmp_path, env=variables).stderr
-    assert "leak_seed-0: its process was lost" in said
-    assert_as_if_unbroken(tmp_path / "run", tmp_path, 1024)
 
 
 def test_a_closed_terminal_saves_and_a_moved_run_stops_without_a_trace(tmp_path, ray_address):

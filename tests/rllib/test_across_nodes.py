@@ -3,15 +3,16 @@
 import pyarrow.parquet as pq
 import pytest
 
+import longrein
 from clusters import new_cluster
-from commands import longrein
 from launches import launched, project, running_past, saves, trial_processes
+from launches_without_ray import working_in
 from longrein_experiments.runs.status import status
 
 pytestmark = pytest.mark.ray
 
 
-def test_two_learners_and_runners_on_two_nodes_resume_on_one_cpu_node(tmp_path, ray_address):
+def test_two_learners_and_runners_on_two_nodes_resume_in_one_process(tmp_path, capsys):
     work, settings = project(tmp_path)
     run = tmp_path / "run"
     spread = "rllib.num_env_runners=2 rllib.num_learners=2 rllib.placement_strategy=SPREAD resources.gpus=2"
@@ -31,9 +32,10 @@ def test_two_learners_and_runners_on_two_nodes_resume_on_one_cpu_node(tmp_path, 
 
     (tmp_path / "hurry").touch()
     stopped = saves(run)[0]
-    changes = [f"steps={stopped + 128}", "rllib.num_env_runners=0", "rllib.num_learners=0", "resources.gpus=auto"]
-    said = longrein("resume", run, *changes, "--address", ray_address, cwd=work).stderr
-    assert f"resuming at step {stopped:,}" in said
+    changes = {"steps": stopped + 128, "rllib.num_env_runners": 0, "rllib.num_learners": 0, "resources.gpus": "auto"}
+    with working_in(work):
+        longrein.resume(run, changes)
+    assert f"resuming at step {stopped:,}" in capsys.readouterr().err
     (trial,) = status(run).trials
     steps = pq.read_table(trial.metrics)["steps"].to_pylist()
     assert (trial.state, steps) == ("done", sorted(set(steps)))
