@@ -10,6 +10,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from gymnasium.spaces import Box
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
+from targets import at_least, exit_on_a_miss
 from torch import nn
 
 import longrein
@@ -32,7 +34,7 @@ NETWORKS = {
 BUILDS = ["gcc -O2", "gcc -O2 -march=native", "clang -O2", "clang -O2 -march=native"]
 
 
-def compare(name: str, ours: Callable[[], object], peer: str, theirs: Callable[[], object]) -> None:
+def compare(name: str, ours: Callable[[], object], peer: str, theirs: Callable[[], object]) -> float:
     turns = [
         [timeit.timeit(call, timer=time.thread_time, number=CALLS) for call in (ours, theirs)] for _ in range(TURNS)
     ]
@@ -40,6 +42,7 @@ def compare(name: str, ours: Callable[[], object], peer: str, theirs: Callable[[
     our_time, their_time = np.median(micros, 0)
     ratio = np.median(micros[:, 1] / micros[:, 0])
     print(f"  {name:<26}{our_time:6.1f} µs   {peer:<14}{their_time:6.1f} µs   {ratio:4.1f} times as fast")
+    return ratio
 
 
 def save_model(folder: Path, inputs: int, actions: int, network: dict[str, Any]) -> PPO:
@@ -76,7 +79,11 @@ def measure(folder: Path, inputs: int, actions: int, network: dict[str, Any]) ->
     model, observation = save_model(folder, inputs, actions, network), np.random.default_rng(0).random(inputs, "f")
     policy = longrein.export(folder / "model.zip", folder / "policy.safetensors")
     # Ours includes the normaliser and the checks on the input; the peer's is `predict` alone.
-    compare("act", lambda: policy.act(observation), "predict", lambda: model.predict(observation, deterministic=True))
+    predict = partial(model.predict, observation, deterministic=True)
+    ratio = compare("act", partial(policy.act, observation), "predict", predict)
+    is_small = network["net_arch"] == [64, 64]
+    if is_small:
+        at_least("Times as fast as predict", ratio, 5)
 
     for name in ("policy.onnx", "policy.c"):
         longrein.export(folder / "policy.safetensors", folder / name)
@@ -85,7 +92,8 @@ def measure(folder: Path, inputs: int, actions: int, network: dict[str, Any]) ->
             continue
         ours, theirs = np.zeros((2, actions), np.float32)
         step = c_step(folder / "policy.c", build, observation, ours)
-        compare(build, step, "ONNX Runtime", onnx_step(folder / "policy.onnx", observation, theirs))
+        ratio = compare(build, step, "ONNX Runtime", onnx_step(folder / "policy.onnx", observation, theirs))
+        at_least(f"{build}, times as fast as ONNX Runtime", ratio, 3 if is_small else 1)
         np.testing.assert_allclose([ours, theirs], [policy.act(observation)] * 2, atol=1e-5)
 
 
@@ -98,3 +106,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

@@ -12,6 +12,7 @@ from statistics import median
 from typing import Any
 
 import psutil
+from targets import at_most, exit_on_a_miss
 
 import longrein
 from longrein_training.settings.fields import seconds
@@ -48,7 +49,9 @@ def main() -> None:
     for three in (costs[1:4], costs[14:17], costs[-3:]):  # The first also compiles the probes.
         steps, cost, memory = map(median, zip(*three, strict=True))
         print(f"{steps:12,} {1e3 * cost:7.0f} {cost / interval:10.2%} {memory:9.0f}")
+    at_most("The last cost, as a share of the interval", cost / interval, 0.02)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

@@ -11,6 +11,8 @@ from dataclasses import replace
 from statistics import median
 from unittest.mock import patch
 
+from targets import at_least, exit_on_a_miss
+
 import longrein
 from longrein_training.algorithms import ALGORITHMS
 
@@ -32,8 +34,9 @@ def main() -> None:
             one = longrein.Trainer({"env": env, "steps": 1e9})
         rounds = [(seconds_of_step(two), seconds_of_step(one)) for _ in range(args.rounds)]
         with_two, with_one = map(median, zip(*rounds, strict=True))
-        print(f"{env:24} {with_one / with_two - 1:+.0%}")
+        at_least(f"{env}, the share of time that one program adds", with_one / with_two - 1, 0.1)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

@@ -12,10 +12,10 @@ from importlib import import_module
 from pathlib import Path
 from statistics import median
 
-from versus import FOLDERS
+from checkouts import FOLDERS, THIS
+from targets import at_least, exit_on_a_miss
 
-HERE = Path(__file__).parents[1]
-POLICY = HERE / "tests/fixtures/go1-walk.safetensors"
+POLICY = THIS / "tests/fixtures/go1-walk.safetensors"
 NOW = "longrein_training.envs.kinds", "longrein_experiments.evaluation.episodes", "run_episode"
 RELEASED = "longrein_training.envs.sources", "longrein_training.rollout.play", "play"
 
@@ -43,15 +43,16 @@ def main():
     parser.add_argument("release", type=Path)
     parser.add_argument("--episodes", type=int, default=10)
     options = parser.parse_args()
-    released, now = evaluator_of(options.release, *RELEASED), evaluator_of(HERE, *NOW)
+    released, now = evaluator_of(options.release, *RELEASED), evaluator_of(THIS, *NOW)
     rows = [(*released(seed), *now(seed)) for seed in range(options.episodes)]
     returns_before, before, returns_now, after = zip(*rows, strict=True)
     ratios = [old / new for old, new in zip(before, after, strict=True)]
     print(f"The release: {median(before):.0f} µs a step. Here: {median(after):.0f} µs.")
-    print(f"{median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f}).")
+    at_least(f"Times as fast ({min(ratios):.2f} to {max(ratios):.2f})", median(ratios), 2)
     largest = max(abs(old - new) for old, new in zip(returns_before, returns_now, strict=True))
     print(f"The largest difference between two returns of a seed: {largest:g}")
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

@@ -8,6 +8,7 @@ import argparse
 from typing import Any
 
 import numpy as np
+from targets import at_least, at_most, exit_on_a_miss
 
 import longrein
 from longrein.robots import gravity_direction, to_local
@@ -39,13 +40,14 @@ def main() -> None:
     policy = longrein.load_policy(args.source, env=f"playground:{args.task}")
     env = make_env(f"playground:{args.task}", {})  # The task as Playground sets it, whatever training changed.
     returns, episodes = zip(*(record(policy, env, FIRST_SEED + index) for index in range(args.episodes)), strict=True)
-    print(f"Return {np.mean(returns):.1f}")
     if args.task == "Go1Getup":
         stands = [rows[-1, 0] > 0.24 and rows[-1, 1] > 0.9 for rows in episodes if rows[0, 1] < 0.5]
-        print(f"It stood at the end of {sum(stands)} of the {len(stands)} episodes that began on its side or back")
+        at_least(f"The share of {len(stands)} falls onto its side or back from which it stood up", np.mean(stands), 0.9)
     else:
-        print(f"Error {np.concatenate(episodes)[:, 2].mean():.2f} m/s")
+        at_least("Return", np.mean(returns), 26)
+        at_most("Error, m/s", np.concatenate(episodes)[:, 2].mean(), 0.2)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

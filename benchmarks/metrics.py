@@ -11,6 +11,7 @@ from typing import Any
 
 import gymnasium
 from mujoco_playground._src.dm_control_suite.cartpole import Balance
+from targets import at_most, exit_on_a_miss
 
 import longrein
 from longrein_training.envs.kinds import make_env
@@ -75,8 +76,9 @@ def main() -> None:
         for _ in range(rounds):
             (with_metrics, count), (without, _) = timed_step(reporting), timed_step(silent)
             costs.append(with_metrics / without - 1)
-        print(f"{name:34} {count} metrics cost {median(costs):.1%}", flush=True)
+        at_most(f"{name}, the share that {count} metrics cost", median(costs), 0.03)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

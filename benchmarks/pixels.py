@@ -17,6 +17,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from targets import at_least, exit_on_a_miss
 
 ENVS, ROLLOUT, MINIBATCH, EPOCHS = 16, 64, 256, 4
 
@@ -84,7 +85,9 @@ def main() -> None:
             rate, megabytes = process.submit(measure, make, iterations).result()
         rates.append(rate)
         print(f"{name:32} {rate:7,.0f} steps/s, ratio {rate / rates[0]:.2f}; {megabytes:,.0f} MB", flush=True)
+    at_least("Times Stable-Baselines3 at equal settings", rates[1] / rates[0], 1.5)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

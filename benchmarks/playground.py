@@ -15,6 +15,7 @@ from unittest.mock import patch
 import jax
 import numpy as np
 from mujoco.batch import Batch
+from targets import at_least, exit_on_a_miss
 
 import longrein
 from longrein_training.configure.text import read_assignments
@@ -46,15 +47,15 @@ def recorded_steps(rollout: Callable[[], object]) -> Callable[[], None]:
     return repeat
 
 
-def measure(settings: dict[str, Any], budget: float) -> str:
+def measure(settings: dict[str, Any], budget: float) -> dict[str, float]:
+    """Give the seconds to the first update, and rates in steps a second."""
     start = time.perf_counter()
     with longrein.Trainer(settings) as trainer:
         steps = trainer.step()["steps"]
         first = time.perf_counter() - start
-        training = median_seconds(trainer.step, budget)
-        line = f"{first:15.1f} {steps / training:9,.0f}"
+        figures = {"first update, s": first, "training": steps / median_seconds(trainer.step, budget)}
         if settings["physics"] != "native":
-            return line
+            return figures
         engine: Any = trainer._trainer.engine
         params = engine.state.actor.params
         noise = engine.algorithm.distribution.noise(np.random.default_rng(0), params, engine.collector.shape)
@@ -63,7 +64,7 @@ def measure(settings: dict[str, Any], budget: float) -> str:
         while sum(rollouts) < budget:
             rollouts.append(median_seconds(rollout, 1e-9))
             alone.append(median_seconds(physics, 1e-9))
-        return f"{line} {steps / np.median(rollouts):9,.0f} {steps / np.median(alone):12,.0f}"
+        return figures | {"rollouts": steps / np.median(rollouts), "Batch alone": steps / np.median(alone)}
 
 
 def main() -> None:
@@ -73,12 +74,18 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10, help="For each rate.")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
-    print(f"{'steps/s':34} {'first update, s':>15} {'training':>9} {'rollouts':>9} {'Batch alone':>12}")
     for task in args.tasks:
+        found = {}
         for physics in args.physics:
             settings = {"env": f"playground:{task}", "physics": physics, **read_assignments(args.set)}
-            print(f"{task:26} {physics:7} {measure(settings, args.seconds)}", flush=True)
+            found[physics] = measure(settings, args.seconds)
+            print(task, physics, *(f"{name}: {value:,.0f}" for name, value in found[physics].items()), sep="   ")
+        if native := found.get("native"):
+            at_least(f"{task}, rollouts as a share of Batch alone", native["rollouts"] / native["Batch alone"], 0.85)
+        if native and "jax" in found:
+            at_least(f"{task}, times as fast as physics=jax", native["training"] / found["jax"]["training"], 4)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+from targets import at_least, exit_on_a_miss
+
 from longrein_training.envs.kinds import make_env
 from longrein_training.rendering.backends import find_backend
 from longrein_training.rendering.renderer import VideoRenderer
@@ -79,7 +81,9 @@ def main():
             print(
                 f"{name:16}{label:24}{timings[label]:7.2f} s{timings['Gymnasium'] / timings[label]:7.1f}x", flush=True
             )
+        at_least(f"{name}, times as fast as Gymnasium", timings["Gymnasium"] / timings["Longrein"], 5)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

@@ -11,12 +11,17 @@ from statistics import fmean
 import gymnasium
 import pyarrow.parquet as pq
 from matplotlib.figure import Figure
+from targets import at_least, exit_on_a_miss
 
 import longrein
 from longrein_experiments.evaluation.episodes import run_episode
 from longrein_training.configure.text import read_assignments
 
 EPISODE_SEEDS = range(10_000, 10_010)
+TARGETS = {
+    "ppo": {"HalfCheetah-v5": 4500, "Hopper-v5": 2400, "Walker2d-v5": 3000, "Ant-v5": 2500, "Humanoid-v5": 6500},
+    "sac": {"HalfCheetah-v5": 11000, "Hopper-v5": 3500, "Walker2d-v5": 5000, "Ant-v5": 6000, "Humanoid-v5": 7000},
+}
 
 
 def main() -> None:
@@ -47,6 +52,8 @@ def main() -> None:
             f"{env_id}: {fmean(scores):,.0f} ({each}) after {trial.steps:,} steps and {fmean(seconds):.0f} s",
             flush=True,
         )
+        if env_id in TARGETS[args.algo]:
+            at_least(f"{env_id}, the mean score", fmean(scores), TARGETS[args.algo][env_id])
     if args.plot:
         figure.supylabel("Training return", fontsize="medium")
         figure.savefig(args.plot)
@@ -54,3 +61,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

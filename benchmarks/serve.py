@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from serve_load import OBSERVATION, http_caller, load, server, socket_caller, write_policy
+from targets import at_least, at_most, exit_on_a_miss
 
 import longrein
 
@@ -89,12 +90,11 @@ def main() -> None:
     print("\nThrough longrein.Client: p50 {:.3f} ms, p99 {:.2f} ms".format(*np.median(client_rounds, axis=0)))
     ticks = round(args.loop_seconds / PERIOD)
     print(f"Missed deadlines at 500 Hz, of {ticks:,}: Longrein {missed[0]}, bare uvicorn {missed[1]}")
-    quicker, busier = stock.http_p50 / ours.http_p50, ours.per_second / stock.per_second
-    slower = ours.socket_p50 / bare.socket_p50
-    print(f"HTTP median: {quicker:.1f} times lower than stock")
-    print(f"Requests/s: {busier:.1f} times stock")
-    print(f"WebSocket median: {slower:.2f} times bare uvicorn's")
+    at_least("HTTP, times as quick as stock", stock.http_p50 / ours.http_p50, 8)
+    at_least("Requests a second, times stock's", ours.per_second / stock.per_second, 15)
+    at_most("WebSocket, times bare uvicorn's latency", ours.socket_p50 / bare.socket_p50, 3)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

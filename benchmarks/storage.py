@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 from processes import LONGREIN
+from targets import at_least, exit_on_a_miss
 
 from longrein_cluster.runtime.head import embedded_head
 
@@ -84,7 +85,9 @@ def main() -> None:
     for name, (rate, requests, load, start, stop) in results.items():
         ratio = rate / results["local folder"][0]
         print(f"{name:14} {rate:8,.0f} {ratio:6.3f} {requests:11.0f} {load:4.0f}% {start:15.0f} {stop:8.1f}")
+    at_least("The rate on S3, as a share of the local one", ratio, 0.95)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

@@ -9,7 +9,6 @@ It exits 1 unless three in four tasks are 1.5 times as fast, and none is slower.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import time
@@ -17,16 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from checkouts import THIS, environment_of
+from targets import at_least, exit_on_a_miss
 
-FOLDERS = ("", "base", "cluster", "experiments", "policy", "training")
 EPISODE_SEEDS = range(10_000, 10_010)
-
-
-def environment_of(checkout: Path) -> dict[str, str]:
-    """Give the variables with which `python -P` imports Longrein from a checkout."""
-    if not (checkout / "longrein").is_dir():
-        sys.exit(f"{checkout} is no checkout of Longrein.")
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(str(checkout.absolute() / folder) for folder in FOLDERS)}
 
 
 def print_trial(settings: dict[str, Any]) -> None:
@@ -60,7 +53,7 @@ def trials_of(checkout: Path, settings: dict[str, Any], seeds: list[int], out: P
         given = settings | {"seeds": seed}
         file = out / (",".join(f"{key}={value}" for key, value in given.items()) + ".json")
         if not file.exists():
-            command = [sys.executable, "-P", __file__, "--trial", json.dumps(given)]
+            command = [sys.executable, __file__, "--trial", json.dumps(given)]
             file.write_bytes(subprocess.check_output(command, env=environment_of(checkout)))
         trials.append(json.loads(file.read_text()))
     return np.mean([trial["curve"] for trial in trials], 0).T, [round(trial["score"]) for trial in trials]
@@ -82,7 +75,7 @@ def main() -> None:
         theirs = {"env": env, "algo": args.algo}
         ours = theirs | read_assignments(args.set)
         (their_seconds, their_returns), their_scores = trials_of(args.other, theirs, args.seeds, args.out / "other")
-        (seconds, returns), scores = trials_of(Path(__file__).parents[1], ours, args.seeds, args.out / "this")
+        (seconds, returns), scores = trials_of(THIS, ours, args.seeds, args.out / "this")
         target = their_returns[-1]
         their_time = their_seconds[their_returns >= target][0]
         our_time = min(seconds[returns >= target], default=np.inf)
@@ -90,7 +83,8 @@ def main() -> None:
         print(f"{env}: {ratios[-1]:.2f} times as fast to a training return of {target:,.0f}")
         print(f"  other: after {their_time:.0f} s of {their_seconds[-1]:.0f}. Scores: {their_scores}")
         print(f"  this: after {our_time:.0f} s of {seconds[-1]:.0f}, ending at {returns[-1]:,.0f}. Scores: {scores}")
-    sys.exit(bool(min(ratios) < 1 or np.mean(np.array(ratios) >= 1.5) < 0.75))
+    at_least("The least ratio", min(ratios), 1)
+    at_least("The share of tasks that are 1.5 times as fast", np.mean(np.array(ratios) >= 1.5), 0.75)
 
 
 if __name__ == "__main__":
@@ -98,3 +92,4 @@ if __name__ == "__main__":
         print_trial(json.loads(sys.argv[2]))
     else:
         main()
+        exit_on_a_miss()

@@ -13,6 +13,7 @@ from statistics import median
 
 import pyarrow.parquet as pq
 from processes import LONGREIN, Measured, measure
+from targets import at_least, at_most, exit_on_a_miss
 
 SETTINGS = {
     "ppo": "num_envs=64 ppo.rollout=64 ppo.minibatch=512 ppo.epochs=5 network.hidden=64,64",
@@ -20,6 +21,13 @@ SETTINGS = {
     "network.activation=relu",
 }
 STEPS = {"ppo": (102_400, 8192), "sac": (4096, 1024)}  # In all, and left out of the steady rate.
+# Times the faster peer.
+TARGETS = {
+    ("ppo", "HalfCheetah-v5"): 5.5,
+    ("ppo", "Hopper-v5"): 5.2,
+    ("ppo", "Ant-v5"): 4,
+    ("sac", "HalfCheetah-v5"): 1.3,
+}
 PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 
 
@@ -63,8 +71,10 @@ def main() -> None:
         seconds, peak = median(run.seconds for _, run in runs), max(run.peak_mb for _, run in runs)
         each = " ".join(f"{rate:,.0f}" for rate, _ in runs)
         print(f"{name:18} {rates[name]:8,.0f} {rates[name] / fastest:6.2f} {seconds:10.1f} {peak:8,.0f}  {each}")
-    print(f"The trial's process peaked at {max(max(run.trial_mb) for _, run in results['Longrein']):,.0f} MB.")
+    at_most("The trial's peak memory, MB", max(max(run.trial_mb) for _, run in results["Longrein"]), 1500)
+    at_least("Times the faster peer", rates["Longrein"] / fastest, TARGETS.get((args.algo, args.env), 1))
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

@@ -14,8 +14,9 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from checkouts import FOLDERS, THIS
+from targets import at_most, exit_on_a_miss
 
-FOLDERS = ("", "base", "cluster", "experiments", "policy", "training")
 ENVS = ["CartPole-v1", "Pendulum-v1", "Hopper-v5", "playground:CartpoleBalance"]
 
 
@@ -47,7 +48,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     for env in arguments.envs:
-        checkouts, threads = (Path(__file__).parents[1], arguments.other.absolute()), arguments.threads
+        checkouts, threads = (THIS, arguments.other.absolute()), arguments.threads
         ours, theirs = (trainer_of(checkout, env, arguments.algo, threads) for checkout in checkouts)
         costs = []
         for index in range(arguments.rounds):
@@ -57,8 +58,9 @@ def main() -> None:
             costs.append(taken[ours] / taken[theirs] - 1)
         resampled = np.median(np.random.default_rng(0).choice(costs, (1000, len(costs))), 1)
         low, high = np.quantile(resampled, [0.025, 0.975])
-        print(f"{env:28} {median(costs):+.1%} (95% interval {low:+.1%} to {high:+.1%})", flush=True)
+        at_most(f"{env}, the share of time added (95% interval {low:+.3f} to {high:+.3f})", median(costs), 0.03)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()
