@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("examples", nargs="+", choices=MINUTES, help="Names of experiment files in examples/.")
     parser.add_argument("--models", type=Path, required=True)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--episodes", type=int, default=100)
+    parser.add_argument("--episodes", type=int, default=50)
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, default=Path("runs/legged"))
     args = parser.parse_args()

@@ -14,7 +14,7 @@ from longrein_training.envs.tasks.simulations import Simulations
 # At the last level: the heights of blocks and stairs as shares of a cell's width, and slopes in degrees.
 HARDEST = {"blocks": 0.5, "stairs_up": 0.42, "stairs_down": 0.42, "slope_up": 25.0, "slope_down": 25.0}
 LEVELS = 8
-_KINDS = np.array([0, 1, 2, 3, 4, 0, 1])  # In training, the two that are hardest to learn have twice the simulations.
+_KINDS = np.array([0, 1, 2, 3, 4, 0, 1, 3])  # In training, the three hardest kinds have twice the simulations.
 _CELLS, _SAMPLES = 25, 5  # Along a tile's side, and along a cell's.
 _START = 1.5  # The level square on which a robot starts reaches so many cells from the middle.
 _SCAN = np.stack(np.meshgrid(np.linspace(-1.5, 1.5, 7), np.linspace(-1, 1, 5), indexing="ij"), -1).reshape(-1, 2)

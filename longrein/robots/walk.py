@@ -32,7 +32,8 @@ class Walk(LeggedTask):
     reward_weights: Mapping[str, float] = {
         "speed": 3.0,
         "yaw": 2.5,
-        "lag": -3.0,
+        "lag": -4.0,
+        "yaw_lag": -3.0,
         "stride": 1.0,
         "gait": 0.5,
         "foot_height": 1.0,
@@ -46,7 +47,7 @@ class Walk(LeggedTask):
         "height": -5.0,
         "pose": -0.1,
         "torque": -0.15,
-        "action_change": -0.05,
+        "action_change": -0.08,
         "fidget": -0.04,
         "fall": -20.0,
     }
@@ -174,7 +175,8 @@ class Walk(LeggedTask):
         return {
             "speed": credit * np.exp(-speed_error / (0.45 * self.top_speed)),
             "yaw": credit * np.exp(-yaw_error / 0.4),
-            "lag": level * np.minimum(speed_error / self.top_speed, 1),  # It has a slope far from the command too.
+            "lag": level * np.minimum(speed_error / self.top_speed, 1),  # These have a slope far from the command too.
+            "yaw_lag": level * np.minimum(yaw_error, 1),
             "stride": credit * insistence * strictness * np.exp(-self.stride_error(sim, feet) / (0.4 * self.top_speed)),
             "gait": insistence * (contact == (swing == 0)).mean(1),
             # These three have a slope while all feet are down. Without them, a biped only learns to stand.
