@@ -172,10 +172,13 @@ class Walk(LeggedTask):
         too_low = swing + ((swing > 0) * self.rise(sim) - foot_heights) / self.lift
         lifted = 1 - 2 * np.maximum(too_low, -strictness * too_low).clip(0, 1).mean(1)  # 1 if all feet are right.
         credit = np.clip(lifted / 0.7, 0, 1) if self.is_biped else 1  # A shuffle earns little by following commands.
+        # A biped that runs away must gain by slowing down, and never by falling to end its lag.
+        worst_lag, fall_cost = (2, 1 + 9 * level) if self.is_biped else (1, 1)
         return {
             "speed": credit * np.exp(-speed_error / (0.45 * self.top_speed)),
             "yaw": credit * np.exp(-yaw_error / 0.4),
-            "lag": level * np.minimum(speed_error / self.top_speed, 1),  # These have a slope far from the command too.
+            # These two have a slope far from the command too.
+            "lag": level * np.minimum(speed_error / self.top_speed, worst_lag),
             "yaw_lag": level * np.minimum(yaw_error, 1),
             "stride": credit * insistence * strictness * np.exp(-self.stride_error(sim, feet) / (0.4 * self.top_speed)),
             "gait": insistence * (contact == (swing == 0)).mean(1),
@@ -193,7 +196,7 @@ class Walk(LeggedTask):
             "torque": np.square(self.joints.torques(sim) / (self.weight * self.height)).sum(1),
             "action_change": (1 + 6 * level * strictness) * sim.memory["action_change"],
             "fidget": self.is_standing(sim) * np.abs(self.joints.speeds(sim)).sum(1),
-            "fall": self.terminated(sim),
+            "fall": fall_cost * self.terminated(sim),
         }
 
     def terminated(self, sim: Simulations) -> Array:
