@@ -11,7 +11,7 @@ FOLDERS = ("", "base", "cluster", "experiments", "policy", "training")
 
 
 def environment_of(checkout: Path) -> dict[str, str]:
-    """Give the variables with which `python -P` imports Longrein from a checkout."""
+    """Give the variables with which a new Python imports Longrein from a checkout."""
     if not (checkout / "longrein").is_dir():
         sys.exit(f"{checkout} is no checkout of Longrein.")
     return {**os.environ, "PYTHONPATH": os.pathsep.join(str(checkout.absolute() / folder) for folder in FOLDERS)}

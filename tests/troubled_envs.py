@@ -192,7 +192,7 @@ class Listed(gymnasium.ObservationWrapper):
 
 
 class Whitened(gymnasium.ObservationWrapper):
-    """Its statistics have none of the usual names."""
+    """Normalises observations by running statistics, which it keeps under none of the usual names."""
 
     def __init__(self, env):
         super().__init__(env)

@@ -244,7 +244,7 @@ def test_a_foot_without_geoms_stands_on_the_box_that_has_its_own_inertia(tmp_pat
 
 
 def test_a_urdf_is_read_as_ros_reads_it(human, tmp_path):
-    """Its soles are meshes in a package, and its camera has an impossible inertia and a mesh in another format."""
+    """Load a URDF whose soles are `package://` meshes, and whose camera has a bad inertia and an unreadable mesh."""
     ring = [(0.12 * np.cos(angle), 0.04 * np.sin(angle)) for angle in np.linspace(0, 2 * np.pi, 40, endpoint=False)]
     (tmp_path / "meshes").mkdir()
     vertices = "".join(f"v {x} {y} {z}\n" for x, y in ring for z in (-0.01, 0.01))

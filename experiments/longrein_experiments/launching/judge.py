@@ -34,7 +34,10 @@ class Judge:
         had_these_rungs = (checkpoint.settings or {}).get("steps", settings.steps) == settings.steps
         rungs = self._run.rungs(settings.steps) if had_these_rungs else []
         unscored = [rung for rung in rungs if rung <= trial.steps and str(rung) not in trial.rungs]
-        return [rung for rung in unscored if rung > previous_row(checkpoint)]
+        if not unscored:
+            return []
+        earlier = previous_row(checkpoint)
+        return [rung for rung in unscored if rung > earlier]
 
     def score(self, attempt: Attempt, report: Report, settings: Settings) -> None:
         """Update the trial's score from its metrics, and set its `stops_at` if it has fallen behind."""
