@@ -1,6 +1,6 @@
 # Unitree's G1 with 29 joints, from mujocolab/mjlab. The policy drives the legs, and stiff servos hold the rest.
 env: longrein.robots:Walk
-steps: 6e6
+steps: 6.5e6
 env_kwargs:
   model: g1.xml
   pose: {".*hip_pitch.*": -0.2, ".*knee.*": 0.42, ".*ankle_pitch.*": -0.22, ".*shoulder_pitch.*": 0.35,

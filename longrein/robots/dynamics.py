@@ -31,20 +31,28 @@ class Dynamics:
     """Draws for each episode the friction of `geoms`, a payload on `body`, the motors' delay, and factors on kp and kd.
 
     `payloads` is the payload's range in kg. Of the first three, those in `given` that are not None are fixed.
+    With `slippery`, training draws a low friction far more often than evaluation does.
     """
 
     def __init__(
-        self, geoms: Sequence[int], body: int, payloads: tuple[float, float], given: Sequence[float | None]
+        self,
+        geoms: Sequence[int],
+        body: int,
+        payloads: tuple[float, float],
+        given: Sequence[float | None],
+        slippery: bool = False,
     ) -> None:
         check_number(given[0], "friction", 0, 100)
         check_number(given[1], "payload", -1e6, 1e6)
         check_number(given[2], "delay", 0, MAX_DELAY)
-        self._geoms, self._body, self._given = list(geoms), body, given
+        self._geoms, self._body, self._given, self._slippery = list(geoms), body, given, slippery
         self._low, self._high = [0.4, payloads[0], 0, 0.85, 0.7], [1.2, payloads[1], 0.02, 1.15, 1.5]
 
     def randomize(self, sim: Simulations, ids: Array, rng: np.random.Generator, joints: Joints) -> Array:
         """Set the dynamics of these simulations, and return the five values of each."""
         values = rng.uniform(self._low, self._high, (len(ids), 5))
+        if self._slippery and sim.training:
+            values[:, 0] = 0.35 + (self._high[0] - 0.35) * rng.random(len(ids)) ** 2
         for column, value in enumerate(self._given):
             if value is not None:
                 values[:, column] = value

@@ -31,9 +31,9 @@ class Walk(LeggedTask):
     persistent: Mapping[str, tuple[int, ...]] = {"level": (), "terrain_level": ()}
     reward_weights: Mapping[str, float] = {
         "speed": 3.0,
-        "yaw": 2.5,
-        "lag": -4.0,
-        "yaw_lag": -3.0,
+        "yaw": 2.75,
+        "lag": -5.0,
+        "yaw_lag": -3.5,
         "stride": 1.0,
         "gait": 0.5,
         "foot_height": 1.0,
@@ -172,13 +172,12 @@ class Walk(LeggedTask):
         too_low = swing + ((swing > 0) * self.rise(sim) - foot_heights) / self.lift
         lifted = 1 - 2 * np.maximum(too_low, -strictness * too_low).clip(0, 1).mean(1)  # 1 if all feet are right.
         credit = np.clip(lifted / 0.7, 0, 1) if self.is_biped else 1  # A shuffle earns little by following commands.
-        # A biped that runs away must gain by slowing down, and never by falling to end its lag.
-        worst_lag, fall_cost = (2, 1 + 9 * level) if self.is_biped else (1, 1)
+        slip = (contact * np.square(self.feet.velocity(sim)[..., :2]).sum(2)).sum(1)
         return {
             "speed": credit * np.exp(-speed_error / (0.45 * self.top_speed)),
             "yaw": credit * np.exp(-yaw_error / 0.4),
             # These two have a slope far from the command too.
-            "lag": level * np.minimum(speed_error / self.top_speed, worst_lag),
+            "lag": level * np.minimum(speed_error / self.top_speed, 2),
             "yaw_lag": level * np.minimum(yaw_error, 1),
             "stride": credit * insistence * strictness * np.exp(-self.stride_error(sim, feet) / (0.4 * self.top_speed)),
             "gait": insistence * (contact == (swing == 0)).mean(1),
@@ -186,7 +185,7 @@ class Walk(LeggedTask):
             "foot_height": insistence * lifted,
             "swing_load": insistence * np.clip(((swing > 0) * self.feet.force(sim)[..., 2]).sum(1) / self.weight, 0, 1),
             "fold": insistence * strictness * (angles @ self.folding - swing).var(1),
-            "slip": (contact * np.square(self.feet.velocity(sim)[..., :2]).sum(2)).sum(1) / (GRAVITY * self.height),
+            "slip": slip / (GRAVITY * self.height) / strictness,  # On a slope, grip counts for more.
             "crossing": np.maximum(0.7 - feet[..., 1] @ self.sides, 0),  # The simplified legs pass through each other.
             "bounce": strictness * np.square(sim.qvel[:, 2]) / (GRAVITY * self.height),
             "sway": np.square(sim.qvel[:, 3:5]).sum(1) * self.height / GRAVITY,
@@ -196,7 +195,7 @@ class Walk(LeggedTask):
             "torque": np.square(self.joints.torques(sim) / (self.weight * self.height)).sum(1),
             "action_change": (1 + 6 * level * strictness) * sim.memory["action_change"],
             "fidget": self.is_standing(sim) * np.abs(self.joints.speeds(sim)).sum(1),
-            "fall": fall_cost * self.terminated(sim),
+            "fall": (1 + 9 * level) * self.terminated(sim),  # A robot that lags must not gain by ending its episode.
         }
 
     def terminated(self, sim: Simulations) -> Array:
