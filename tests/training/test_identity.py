@@ -334,13 +334,14 @@ TAKES = "class Goal(Toy):\n    def __init__(self, goal):\n        super().__init
         f"WEIGHTS = dict(goal=0.5){READS}terms = dict()\n        terms[0] = WEIGHTS['goal']",
         f"GOAL = 0.5{READS}pass\n    def paid(self, goal=GOAL): return goal",
         f"CONFIG = dataclasses.make_dataclass('Config', ['goal'])(0.5){READS}return CONFIG.goal",
+        f"@dataclasses.dataclass\nclass Config:\n    goal: float\nCONFIG = Config(0.5){READS}return CONFIG.goal",
         f"TERMS = dict(goal=lambda action: action - 0.5){READS}return TERMS",
         f"def goal(action): return action - 0.5\nTERMS = [goal]{READS}return TERMS",
         f"{TAKES}args = argparse.Namespace(goal=0.5)\nENV = lambda: Goal(args.goal)",
         f"{TAKES}ENV = lambda: Goal('0.5')",
         f"{TAKES}ENV = functools.partial(Goal, goal=np.array([0.5]))",
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_script_changes_its_task_through_any_data_that_the_environment_reads(tmp_path, source):
     first, same, other = (task_of_script(tmp_path, text) for text in (source, source, source.replace("0.5", "0.7")))

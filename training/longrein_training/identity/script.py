@@ -6,6 +6,7 @@ import inspect
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -25,7 +26,9 @@ def script_code(objects: Iterable[object]) -> tuple[dict[str, bytes], list[str]]
     The script as a whole is no part of the task, since it also holds the training loop.
     """
     definitions, modules = _reachable_from(objects)
-    functions = [defined for defined in definitions if isinstance(defined, FunctionType)]
+    # A dataclass's constructor assigns every field, which does not make them state.
+    constructors = [vars(defined).get("__init__") for defined in definitions if is_dataclass(defined)]
+    functions = [one for one in definitions if isinstance(one, FunctionType) and one not in constructors]
     steps = [step for function in functions for step in _instructions(function.__code__)]
     state = _changed_by(steps)  # What the code changes is no part of the task.
     attributes = {step.argval for step in steps if step.opname in _ATTRIBUTE_READS and f".{step.argval}" not in state}
