@@ -17,8 +17,9 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 process.prepare_jax(threads=2)  # Before any test computes, so that their order does not change the rounding.
 
 # Most tests compile a program to run it a few times. These options of XLA compile it in a third of the time.
-QUICK = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-USUAL = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
+QUICK, USUAL = "--xla_backend_optimization_level=0", {"xla_backend_optimization_level": 3}
+if jax.__version_info__ < (0, 11):  # Later versions have only the slower emitters.
+    QUICK, USUAL = f"{QUICK} --xla_cpu_use_fusion_emitters=false", USUAL | {"xla_cpu_use_fusion_emitters": True}
 
 
 def pytest_configure(config):

@@ -144,5 +144,5 @@ class Replayable(Guarded):
 
     def _outcome(self, hashed: bool) -> Array:
         """Give the observation and the return so far, to compare a replay with. With images, give their hash."""
-        outcome = np.append(self.obs, self.total_reward)
+        outcome = np.append(self.obs, np.float64(self.total_reward))
         return np.frombuffer(hashlib.sha256(outcome.data).digest(), np.uint8) if hashed else outcome

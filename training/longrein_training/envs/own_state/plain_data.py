@@ -206,7 +206,7 @@ class Codec:
             form, owner = [dtype_to_descr(value.dtype), value.shape], owner_of(value)
             if id(owner) in self._names and owner.flags.c_contiguous and value.size:
                 return ["view", *form, self._names[id(owner)], value.ctypes.data - owner.ctypes.data, value.strides]
-            order = "F" if np.isfortran(value) else "C"  # It decides in which order NumPy sums.
+            order = "F" if value.flags.fnc else "C"  # It decides in which order NumPy sums.
             return ["array", *form, order, as_text(value.tobytes(order))]
         if kind in (list, set, deque):
             return [kind.__name__, getattr(value, "maxlen", None), self.write_all(value)]
