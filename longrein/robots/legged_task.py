@@ -115,7 +115,8 @@ class LeggedTask(MujocoTask):
         check_number(payload, "payload", -0.9 * self.model.body_mass[heaviest], 100 * anatomy.mass)
         payloads = max(-0.05 * anatomy.mass, -0.5 * self.model.body_mass[heaviest]), 0.15 * anatomy.mass
         colliding = np.flatnonzero(self.model.geom_contype | self.model.geom_conaffinity).tolist()
-        self.dynamics = Dynamics(colliding, heaviest, payloads, (friction, payload, delay), not self.terrain.is_flat)
+        given = friction, payload, delay
+        self.dynamics = Dynamics(colliding, heaviest, payloads, given, slippery=not self.terrain.is_flat)
         self.twins = anatomy.joint_twins(driven) if twins is None else given_twins(twins, driven)
         self.foot_twins = anatomy.foot_twins()
         self.action_space, count = self.joints.action_space, len(driven)
