@@ -368,3 +368,12 @@ def test_the_examples_fit_unitrees_models(name, driven, feet):
     hold_still(runner, task, 15)
     assert (len(task.joints.names), task.feet.contact(runner.sim).sum(), task.frame_skip) == (driven, feet, 2)
     assert "Left and right are alike" in str(task)
+
+
+@pytest.mark.parametrize(
+    ("terrain", "training", "share"), [("rough", True, 0.42), ("rough", False, 0.125), ("flat", True, 0.125)]
+)
+def test_only_training_on_rough_ground_draws_a_low_friction_often(dog, terrain, training, share):
+    task = Walk(**dog, terrain=terrain)
+    frictions = started(task, 200, training).sim.expand("geom_friction")[:, task.terrain.geoms[0], 0]
+    assert (frictions < 0.5).mean() == pytest.approx(share, abs=0.1)
