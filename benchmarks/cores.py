@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from checkouts import THIS
 from threadpoolctl import threadpool_limits
 
 from longrein_experiments.runs.opening import TRAINER, open_settings, read_given
@@ -29,7 +30,7 @@ from longrein_training.rollout.shard import Shard, ShardSpec
 from longrein_training.rollout.workers import Calls, OwnProcess
 from longrein_training.trainer import Training
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "g1.yaml"
+EXAMPLE = THIS / "examples" / "g1.yaml"
 LARGE = {"num_envs": 1024, "ppo.minibatch": 4096}
 EXPERIMENTS = {
     "As it is": {},
@@ -101,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", type=Path, required=True)
     parser.add_argument(
-        "--cores", nargs="+", type=int, default=[n for n in (2, 4, 8, 16) if n <= process.usable_cpus()]
+        "--cores", nargs="+", type=int, default=[n for n in (1, 2, 4, 8, 16) if n <= process.usable_cpus()]
     )
     parser.add_argument("--one", choices=EXPERIMENTS, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -119,7 +120,8 @@ def main() -> None:
                 digests[name].add(digest)
     if differing := [name for name, found in digests.items() if len(found) > 1]:
         sys.exit(f"The weights depend on the cores: {'; '.join(differing)}.")
-    print("Each experiment has the same weights on any number of cores.")
+    if len(set(args.cores)) > 1:
+        print(f"Each experiment has the same weights on {', '.join(map(str, args.cores))} cores.")
 
 
 if __name__ == "__main__":
