@@ -340,8 +340,10 @@ TAKES = "class Goal(Toy):\n    def __init__(self, goal):\n        super().__init
         f"{TAKES}args = argparse.Namespace(goal=0.5)\nENV = lambda: Goal(args.goal)",
         f"{TAKES}ENV = lambda: Goal('0.5')",
         f"{TAKES}ENV = functools.partial(Goal, goal=np.array([0.5]))",
+        "args = argparse.Namespace(goal=0.5)\n@dataclasses.dataclass(init=False)\nclass ENV(Toy):\n"
+        "    def __init__(self):\n        super().__init__()\n        self.paid = args.goal",
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_script_changes_its_task_through_any_data_that_the_environment_reads(tmp_path, source):
     first, same, other = (task_of_script(tmp_path, text) for text in (source, source, source.replace("0.5", "0.7")))

@@ -26,11 +26,11 @@ def script_code(objects: Iterable[object]) -> tuple[dict[str, bytes], list[str]]
     The script as a whole is no part of the task, since it also holds the training loop.
     """
     definitions, modules = _reachable_from(objects)
-    # A dataclass's constructor assigns every field, which does not make them state.
+    steps_of = {one: list(_instructions(one.__code__)) for one in definitions if isinstance(one, FunctionType)}
+    steps = [step for own in steps_of.values() for step in own]
+    # What the code changes is no part of the task. A dataclass's constructor only gives its fields their values.
     constructors = [vars(defined).get("__init__") for defined in definitions if is_dataclass(defined)]
-    functions = [one for one in definitions if isinstance(one, FunctionType) and one not in constructors]
-    steps = [step for function in functions for step in _instructions(function.__code__)]
-    state = _changed_by(steps)  # What the code changes is no part of the task.
+    state = _changed_by([step for function, own in steps_of.items() if function not in constructors for step in own])
     attributes = {step.argval for step in steps if step.opname in _ATTRIBUTE_READS and f".{step.argval}" not in state}
     contents: defaultdict[str, list[bytes]] = defaultdict(list)  # Lambdas share a name.
     for defined in definitions:
