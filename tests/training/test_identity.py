@@ -324,6 +324,15 @@ def task_of_script(tmp_path, source, **variables):
 
 READS = "\nclass ENV(Toy):\n    def reward(self, action):\n        "
 TAKES = "class Goal(Toy):\n    def __init__(self, goal):\n        super().__init__()\n"
+OPTIONS = """import time
+class Config:
+    def __init__(self, goal, level=0):
+        self.goal = np.array(goal)
+        self.started = time.perf_counter()
+        self.level = level
+    def promote(self):
+        self.level = self.level + 1
+"""
 
 
 @pytest.mark.parametrize(
@@ -342,8 +351,12 @@ TAKES = "class Goal(Toy):\n    def __init__(self, goal):\n        super().__init
         f"{TAKES}ENV = functools.partial(Goal, goal=np.array([0.5]))",
         "args = argparse.Namespace(goal=0.5)\n@dataclasses.dataclass(init=False)\nclass ENV(Toy):\n"
         "    def __init__(self):\n        super().__init__()\n        self.paid = args.goal",
+        f"{OPTIONS}CONFIG = Config(0.5){READS}return CONFIG.goal",
+        f"{OPTIONS}CONFIG = Config(0.5){READS}self.goal = CONFIG.goal",
+        f"args = argparse.Namespace(goal=0.5){READS}self.goal = args.goal",
+        f"class Config:\n    goal = 0.5{READS}self.goal = Config.goal",
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_a_script_changes_its_task_through_any_data_that_the_environment_reads(tmp_path, source):
     first, same, other = (task_of_script(tmp_path, text) for text in (source, source, source.replace("0.5", "0.7")))
@@ -360,8 +373,11 @@ def test_a_script_changes_its_task_through_any_data_that_the_environment_reads(t
         f"{READS}self.best['reward'] = action\n    best = dict(reward=0.5)",
         f"LAST = dict(reward=0.5){READS}LAST.update(reward=action)",
         f"API_KEY = 'key-0.5'{READS}return len(API_KEY)",
+        f"{OPTIONS}CONFIG = Config(1){READS}return CONFIG.started",
+        f"{OPTIONS}CONFIG = Config(1, 0.5){READS}return CONFIG.level",
+        f"{OPTIONS}CONFIG = Config(0.5){READS}CONFIG.goal = CONFIG.goal + action",
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_scripts_other_options_state_and_secrets_are_no_part_of_its_task(tmp_path, source):
     assert task_of_script(tmp_path, source) == task_of_script(tmp_path, source.replace("0.5", "0.7"))

@@ -6,8 +6,8 @@ import inspect
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import is_dataclass
 from functools import partial
+from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -28,13 +28,18 @@ def script_code(objects: Iterable[object]) -> tuple[dict[str, bytes], list[str]]
     definitions, modules = _reachable_from(objects)
     steps_of = {one: list(_instructions(one.__code__)) for one in definitions if isinstance(one, FunctionType)}
     steps = [step for own in steps_of.values() for step in own]
-    # What the code changes is no part of the task. A dataclass's constructor only gives its fields their values.
-    constructors = [vars(defined).get("__init__") for defined in definitions if is_dataclass(defined)]
-    state = _changed_by([step for function, own in steps_of.items() if function not in constructors for step in own])
+    state = _changed_by(steps)  # What the code changes is no part of the task.
     attributes = {step.argval for step in steps if step.opname in _ATTRIBUTE_READS and f".{step.argval}" not in state}
+
+    def options_of(kind: type) -> set[str]:
+        """Name the attributes that count in an object of this class. Its own methods keep state in the others."""
+        prefixes = tuple(f"{base.__qualname__}." for base in kind.__mro__)
+        methods = [function for function in steps_of if function.__qualname__.startswith(prefixes)]
+        return attributes.difference(*(_state_of_self(method, steps_of[method]) for method in methods))
+
     contents: defaultdict[str, list[bytes]] = defaultdict(list)  # Lambdas share a name.
     for defined in definitions:
-        data = {name: plain_value(value, attributes) for name, value in _used_by(defined).items() if name not in state}
+        data = {name: plain_value(value, options_of) for name, value in _used_by(defined).items() if name not in state}
         syntax, _ = _syntax(defined)
         contents[defined.__qualname__].append(syntax + json.dumps(redacted(data), sort_keys=True).encode())
     return {name: b"".join(sorted(parts)) for name, parts in contents.items()}, modules
@@ -112,7 +117,10 @@ def _lambdas_beside(function: FunctionType) -> str:
 
 
 def _changed_by(steps: list[dis.Instruction]) -> set[str]:
-    """Name the variables that the instructions assign or change in place, and the attributes, with a dot in front."""
+    """Name the variables that the instructions assign or change in place, and the attributes, with a dot in front.
+
+    An assignment to `self.name` is left out, since it says nothing about another object's attribute of that name.
+    """
 
     def start(step: dis.Instruction) -> object:
         return step.positions and (step.positions.lineno, step.positions.col_offset)
@@ -123,13 +131,35 @@ def _changed_by(steps: list[dis.Instruction]) -> set[str]:
     # In `a.b[c] = d` and `a.b.append(c)`, the reads of `a` and `b` start where the change does, and that of `c` not.
     starts = {start(step) for step in steps if changes_in_place(step)}
     names = set()
-    for step in steps:
-        is_changed = step.opname.startswith("STORE") or start(step) in starts
+    for previous, step in pairwise(steps):
+        is_changed = (step.opname.startswith("STORE") and not _assigns_to_self(previous, step)) or start(step) in starts
         if is_changed and step.opname.endswith(("_GLOBAL", "_DEREF")):
             names.add(step.argval)
         elif is_changed and step.opname.endswith("_ATTR"):
             names.add(f".{step.argval}")
     return names
+
+
+def _state_of_self(method: FunctionType, steps: list[dis.Instruction]) -> set[str]:
+    """Name the attributes that a method assigns to `self`, except those that a constructor makes from its arguments."""
+    arguments = set(inspect.signature(method).parameters) - {"self"} if method.__name__ == "__init__" else set()
+    names, is_given = set(), False
+    for previous, step in pairwise(steps):
+        is_given |= not arguments.isdisjoint(_locals_read(previous))
+        if _assigns_to_self(previous, step):
+            if not is_given:
+                names.add(step.argval)
+            is_given = False
+    return names
+
+
+def _assigns_to_self(previous: dis.Instruction, step: dis.Instruction) -> bool:
+    return step.opname == "STORE_ATTR" and _locals_read(previous)[-1:] == ["self"]
+
+
+def _locals_read(step: dis.Instruction) -> list[str]:
+    """Name the local variables that an instruction reads. Since Python 3.13, one instruction may read two."""
+    return step.argrepr.split(", ") if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) else []
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

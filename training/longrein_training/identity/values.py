@@ -3,7 +3,7 @@
 import argparse
 import hashlib
 import json
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 
@@ -24,11 +24,11 @@ def canonical_json(value: object) -> bytes:
     return json.dumps(json.loads(text, parse_int=float), sort_keys=True).encode()
 
 
-def plain_value(value: object, attributes: Container[str] | None = None, depth: int = 0) -> object:
+def plain_value(value: object, options_of: Callable[[type], Container[str]] | None = None, depth: int = 0) -> object:
     """Give the numbers, text and arrays in a value as JSON can hold them, and None in place of anything else.
 
-    Of an object, only the `attributes` count, as a script's options also hold those of its training loop.
-    Without `attributes`, all fields of a dataclass count.
+    `options_of` names the attributes that count in an object of a class, as a script's options also hold those of its
+    training loop. Without it, all fields of a dataclass count.
     """
     if isinstance(value, str | int | float):
         return value
@@ -40,14 +40,14 @@ def plain_value(value: object, attributes: Container[str] | None = None, depth: 
         array = np.asarray(value)
         return hashlib.sha256(array.astype(np.float32).tobytes()).hexdigest() if array.dtype.kind in "biuf" else None
     if isinstance(value, list | tuple):
-        return [plain_value(item, attributes, depth + 1) for item in value]
+        return [plain_value(item, options_of, depth + 1) for item in value]
     if isinstance(value, dict):
         entries = {str(key): item for key, item in value.items() if isinstance(key, str | int | float)}
-    elif attributes is None:
+    elif options_of is None:
         entries = fields_of(value) if is_dataclass(value) else {}
     else:
-        entries = {name: item for name, item in fields_of(value).items() if name in attributes}
-    return {name: plain_value(item, attributes, depth + 1) for name, item in entries.items()} or None
+        entries = {name: item for name, item in fields_of(value).items() if name in options_of(type(value))}
+    return {name: plain_value(item, options_of, depth + 1) for name, item in entries.items()} or None
 
 
 def fields_of(value: object) -> dict[str, object]:
