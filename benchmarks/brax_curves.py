@@ -19,6 +19,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from targets import at_least, exit_on_a_miss
 
 import longrein
 from longrein_training import process
@@ -157,6 +158,7 @@ def main() -> None:
         print(json.dumps(run(args.only, args.tasks[0], args.seeds, SMALL if args.small else {})))
         return
     print("| Task | Library | Mean score after each stretch | Last score of each seed | Steps/s |\n" + "|---" * 5 + "|")
+    finals = {}
     for task in args.tasks:
         for library in LIBRARIES:
             options = ["--only", library, "--seeds", *map(str, args.seeds), *["--small"] * args.small]
@@ -164,7 +166,11 @@ def main() -> None:
             curves, rates = map(np.array, zip(*json.loads(output.splitlines()[-1]), strict=True))
             mean, last = (", ".join(f"{score:.0f}" for score in scores) for scores in (curves.mean(0), curves[:, -1]))
             print(f"| {task} | {library} | {mean} | {last} | {np.median(rates):,.0f} |", flush=True)
+            finals[task, library] = round(curves[:, -1].mean())
+    for task in args.tasks:
+        at_least(f"{task}, the mean last score against Brax's", finals[task, "Longrein"], finals[task, "Brax"])
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

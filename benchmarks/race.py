@@ -1,14 +1,16 @@
 """Return against training time on HalfCheetah-v5, for Longrein's preset and its peers' defaults, as a plot.
 
-python benchmarks/race.py ppo --seconds 60 --plot docs/images/race-ppo.png --set seeds=7,8,9
-python benchmarks/race.py sac --seconds 400 --plot docs/images/race-sac.png
+python benchmarks/race.py ppo --seconds 40 --plot docs/images/race-ppo.png --set seeds=7,8,9
+python benchmarks/race.py sac --seconds 800 --plot docs/images/race-sac.png
 
 Each library has the same seconds and cores. A return is the mean of the last 32 training episodes.
+SAC must reach 5,000 five times as soon as SBX's SAC. A peer that never does counts with the seconds that it was given.
 """
 
 import argparse
 import itertools
 import json
+import math
 import multiprocessing
 import time
 from pathlib import Path
@@ -18,6 +20,7 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 from matplotlib.figure import Figure
+from targets import at_least, exit_on_a_miss
 
 import longrein
 from longrein_training.configure.text import read_assignments
@@ -49,6 +52,10 @@ def peer(kind: str, algo: str, seconds: float, file: Path) -> None:
 
     model.learn(10**8, watch)
     file.write_text(json.dumps(curve))
+
+
+def seconds_to_mark(curve: Curve, otherwise: float) -> float:
+    return next((seconds for seconds, _, score in curve if score >= MARK), otherwise)
 
 
 def main() -> None:
@@ -87,7 +94,12 @@ def main() -> None:
     axes.grid(alpha=0.25)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(args.plot)
+    if args.algo == "sac":
+        slowest = max(seconds_to_mark(curve, math.inf) for name, curve in curves.items() if name.startswith("Longrein"))
+        theirs = seconds_to_mark(curves["SBX, SAC"], curves["SBX, SAC"][-1][0])
+        at_least(f"Times as soon at {MARK:,} as SBX's SAC", theirs / slowest, 5)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()

@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from processes import LONGREIN
+from targets import at_most, exit_on_a_miss
 from train import PEERS, SETTINGS
 
 ONE_UPDATE = 64 * 64
@@ -66,7 +67,11 @@ def main() -> None:
     for name, rounds in results.items():
         each = " ".join(f"{seconds:.1f}" for seconds in rounds)
         print(f"{name:34} {median(rounds):8.1f} {median(rounds) / fastest:6.2f}  {each}")
+    for when in ("first run", "compiled before"):
+        ratio = median(results[f"longrein.Trainer, {when}"]) / median(results["Stable-Baselines3"])
+        at_most(f"longrein.Trainer, {when}, times as long as Stable-Baselines3", ratio, 1)
 
 
 if __name__ == "__main__":
     main()
+    exit_on_a_miss()
