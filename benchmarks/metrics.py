@@ -31,7 +31,7 @@ class Filtered(gymnasium.Wrapper[Any, Any, Any, Any]):
 def task(env_id: str, report: bool) -> Any:
     made: Any = builtin_task(env_id, make_env(env_id, {}), {})
     if not report:
-        made.metrics = None
+        made.metrics = lambda sim: {}
     return made
 
 
