@@ -143,5 +143,5 @@ def test_the_notebook_films_trains_on_and_deploys(tmp_path, monkeypatch):
         cell.source = shortened(cell.source)
     NotebookClient(notebook, resources={"metadata": {"path": os.fspath(tmp_path)}}).execute()
     shown = str([cell.get("outputs") for cell in notebook.cells])
-    for expected in ("data:video/mp4;base64,AAAA", "softer: return", "The self-test passed", "with a gain of 28"):
+    for expected in ("data:video/mp4;base64,AAAA", "softer: return", "The self-test passed", "with a gain of 20"):
         assert expected in shown

@@ -16,7 +16,7 @@ from longrein_training.obs.statistics import RunningMeanStd
 from longrein_training.obs.view import Observations
 from longrein_training.rollout.collector import Rollout
 from longrein_training.rollout.reward_scaler import RewardScaler, scale_rewards
-from trainers import trainer
+from trainers import advance, trainer
 
 
 def steps(reward, terminated, done, weight=1):
@@ -135,3 +135,19 @@ def test_the_update_in_two_threads_gives_the_weights_of_one_program_and_of_plain
     with jax.disable_jit():
         plain = weights(2)
     np.testing.assert_allclose([split, plain], [whole, whole], atol=1e-5)
+
+
+@pytest.mark.parametrize("objective", ["standard", "brax"])
+def test_the_critic_catches_up_while_an_actor_is_fine_tuned_at_a_low_rate(objective):
+    """Every state is worth 1."""
+    text = f"env=toy_envs:Toy ppo.objective={objective} ppo.normalize_rewards=false ppo.rollout=20 ppo.minibatch=40"
+    source = trainer(text).policy()
+    running = trainer(f"{text} lr=1e-7 steps=3200", init_policy=source)
+    advance(running, 2880)
+    assert running.step()["critic_loss"] < 1e-3
+    np.testing.assert_allclose(running.policy().layers[0].weight, source.layers[0].weight, atol=2e-4)
+
+
+def test_a_new_critic_gives_an_inherited_actor_no_random_advantages():
+    text = "env=Pendulum-v1 num_envs=2 ppo.epochs=1"
+    assert abs(trainer(text, init_policy=trainer(text).policy()).step()["explained_variance"]) < 0.01

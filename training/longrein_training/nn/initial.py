@@ -47,7 +47,8 @@ def critic_layers(
     network, (encoder, width) = trial.settings.network, _encoder(rng, trial, trial.obs.critic)
     widths = [width + action_size, *network.critic_widths]
     trunk = _trunk(rng, network, widths, init, network.layer_norm)
-    return (*encoder, *trunk, _dense(rng, widths[-1], outputs, 1, init))
+    gain = 0.01 if trial.init_policy else 1  # Random values would mislead an actor that is good already.
+    return (*encoder, *trunk, _dense(rng, widths[-1], outputs, gain, init))
 
 
 def _encoder(rng: np.random.Generator, trial: TrialSpec, view: View) -> tuple[list[Layer], int]:

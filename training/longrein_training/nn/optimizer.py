@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -21,6 +22,9 @@ class Adam(NamedTuple):
     lr: jax.Array
     max_grad_norm: float | None = None
     epsilon: float = 1e-8
+
+    def at_least(self, lr: float) -> "Adam":
+        return self._replace(lr=jnp.maximum(self.lr, lr))
 
 
 class TrainState(NamedTuple):

@@ -20,6 +20,9 @@ from longrein_training.rollout.minibatches import Batch, Metrics, Minibatches
 from longrein_training.rollout.reward_scaler import RewardScaler
 from longrein_training.trial_spec import TrialSpec
 
+# An actor from `init_from` needs a low rate. At that rate a new critic would stay wrong, and mislead the actor.
+_FINE_TUNING_CRITIC_LR = 1e-3
+
 
 class State(NamedTuple):
     actor: TrainState
@@ -49,6 +52,7 @@ class PPO(Algorithm[State, Batch]):
     def __init__(self, trial: TrialSpec, rng: np.random.Generator) -> None:
         self.settings = trial.settings.section(PPOSettings)
         self.gamma = trial.settings.gamma
+        self.least_critic_lr = _FINE_TUNING_CRITIC_LR if trial.init_policy else 0.0
         self.critic, critic_params = self.new_critic(trial, rng)
         self.actor, actor_params = self.new_actor(trial, rng)
         self.distribution = self.actor.distribution
@@ -98,7 +102,8 @@ class PPO(Algorithm[State, Batch]):
         adam = Adam(lr, self.settings.max_grad_norm, epsilon=1e-5)
         minimize = self.minibatches.minimize
         actor, actor_metrics = minimize(actor_loss, state.actor, samples, batch.order, adam)
-        critic, critic_metrics = minimize(self.critic_loss, state.critic, samples, batch.order, adam)
+        critic_adam = adam.at_least(self.least_critic_lr)
+        critic, critic_metrics = minimize(self.critic_loss, state.critic, samples, batch.order, critic_adam)
 
         explained_variance = 1 - advantage.var() / (samples.returns.var() + 1e-8)
         metrics = actor_metrics | critic_metrics | {"explained_variance": explained_variance}

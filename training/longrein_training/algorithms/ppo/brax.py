@@ -50,6 +50,7 @@ class Networks(NamedTuple):
 
     actor: TrainState
     critic: TrainState
+    least_critic_lr: float = 0.0
 
     @property
     def params(self) -> Params:
@@ -59,7 +60,8 @@ class Networks(NamedTuple):
         grads, _ = optax.clip_by_global_norm(adam.max_grad_norm).update(grads, optax.EmptyState())
         adam = adam._replace(max_grad_norm=None)
         actor = self.actor.apply_gradients(grads["actor"], adam)
-        return Networks(actor, self.critic.apply_gradients(grads["critic"], adam))
+        critic = self.critic.apply_gradients(grads["critic"], adam.at_least(self.least_critic_lr))
+        return self._replace(actor=actor, critic=critic)
 
 
 class BraxPPO(PPO):
@@ -78,8 +80,8 @@ class BraxPPO(PPO):
         *_, critic_hidden_state = self.critic.values(
             state.critic.params, rollout.obs, rollout.next_obs, Memory(state.critic_hidden_state, rollout.episode_start)
         )
-        networks = Networks(state.actor, state.critic)
-        (actor, critic), metrics = self.minibatches.minimize(self.loss, networks, unrolls, batch.order, adam)
+        networks = Networks(state.actor, state.critic, self.least_critic_lr)
+        (actor, critic, _), metrics = self.minibatches.minimize(self.loss, networks, unrolls, batch.order, adam)
         return state._replace(actor=actor, critic=critic, critic_hidden_state=critic_hidden_state), metrics
 
     def unrolls(self, state: State, rollout: Rollout) -> Unrolls:
