@@ -52,7 +52,7 @@ def main() -> None:
             f"{env_id}: {fmean(scores):,.0f} ({each}) after {trial.steps:,} steps and {fmean(seconds):.0f} s",
             flush=True,
         )
-        if env_id in TARGETS[args.algo]:
+        if env_id in TARGETS[args.algo] and given.keys().isdisjoint({"steps", "preset", "engine"}):
             at_least(f"{env_id}, the mean score", fmean(scores), TARGETS[args.algo][env_id])
     if args.plot:
         figure.supylabel("Training return", fontsize="medium")
