@@ -139,13 +139,15 @@ def test_the_update_in_two_threads_gives_the_weights_of_one_program_and_of_plain
 
 @pytest.mark.parametrize("objective", ["standard", "brax"])
 def test_the_critic_catches_up_while_an_actor_is_fine_tuned_at_a_low_rate(objective):
-    """Every state is worth 1."""
+    """Every state is worth 1. The entropy bonus gives the actor a gradient."""
     text = f"env=toy_envs:Toy ppo.objective={objective} ppo.normalize_rewards=false ppo.rollout=20 ppo.minibatch=40"
     source = trainer(text).policy()
-    running = trainer(f"{text} lr=1e-7 steps=3200", init_policy=source)
+    running = trainer(f"{text} lr=1e-7 ppo.entropy=0.1 steps=3200", init_policy=source)
+    before, _ = ravel_pytree(running.engine.state.actor.params)
     advance(running, 2880)
     assert running.step()["critic_loss"] < 1e-3
     np.testing.assert_allclose(running.policy().layers[0].weight, source.layers[0].weight, atol=2e-4)
+    assert 0 < abs(ravel_pytree(running.engine.state.actor.params)[0] - before).max() < 2e-4
 
 
 def test_a_new_critic_gives_an_inherited_actor_no_random_advantages():

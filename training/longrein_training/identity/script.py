@@ -6,7 +6,7 @@ import inspect
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -31,6 +31,7 @@ def script_code(objects: Iterable[object]) -> tuple[dict[str, bytes], list[str]]
     state = _changed_by(steps)  # What the code changes is no part of the task.
     attributes = {step.argval for step in steps if step.opname in _ATTRIBUTE_READS and f".{step.argval}" not in state}
 
+    @cache
     def options_of(kind: type) -> set[str]:
         """Name the attributes that count in an object of this class. Its own methods keep state in the others."""
         prefixes = tuple(f"{base.__qualname__}." for base in kind.__mro__)
